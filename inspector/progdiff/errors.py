@@ -1,0 +1,17 @@
+"""The one exception that bad input raises."""
+
+from collections.abc import Iterable
+
+
+class ProgdiffError(Exception):
+    """Input or usage that progdiff cannot work with. The message names the place and the cause."""
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> ProgdiffError:
+    """An error for a mistyped name, with the nearest right one."""
+    import difflib
+
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(name, choices, n=1, cutoff=0.5)
+    hint = f"did you mean '{nearest[0]}'?" if nearest else f"choose from {', '.join(choices[:30])}"
+    return ProgdiffError(f"unknown {what} '{name}': {hint}")

@@ -1,0 +1,1 @@
+"""One representation for the programs of every Paddle era, and the dataflow facts derived from it."""

@@ -1,0 +1,43 @@
+"""A job: the programs of one or more ranks, and what is known about how they were made."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from progdiff.ir.program import Program
+
+
+@dataclass
+class Request:
+    """The strategies that somebody asked for, with any settings, and where that is written."""
+
+    strategies: dict[str, dict[str, Any]]
+    origin: str
+
+
+@dataclass(eq=False)
+class Job:
+    """`programs` is ordered by rank, main first. A single dump is a job of one program."""
+
+    programs: list[Program]
+    name: str = ""
+    #: The contents of run.json, if the folder has one.
+    run: dict[str, Any] | None = None
+    request: Request | None = None
+    is_folder: bool = False
+    #: Other dumps of the same programs that hold call stacks, by (name, rank).
+    callstack_files: dict[tuple[str, int], str] = field(default_factory=dict, repr=False)
+
+    @property
+    def ranks(self) -> list[int]:
+        return sorted({program.rank for program in self.programs})
+
+    @property
+    def is_sequence(self) -> bool:
+        """Whether it holds several programs for one place in a job, as a log with one per pass does."""
+        return len({(program.name, program.rank) for program in self.programs}) < len(self.programs)
+
+    def program(self, name: str, rank: int) -> Program | None:
+        return next((found for found in self.programs if found.name == name and found.rank == rank), None)
+
+    def named(self, name: str) -> dict[int, Program]:
+        return {program.rank: program for program in self.programs if program.name == name}

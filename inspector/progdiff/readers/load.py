@@ -1,0 +1,141 @@
+"""From a path, or a live Paddle program, to a Job."""
+
+import os
+import re
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from progdiff.errors import ProgdiffError
+from progdiff.ir.job import Job
+from progdiff.ir.kinds import SETUP, Kind
+from progdiff.ir.program import Program
+from progdiff.readers import folder, records, source
+from progdiff.readers.dump import read_programs
+from progdiff.readers.readable import ReadableParser
+
+_INITIALISERS = SETUP | {Kind.CONSTANT, Kind.RANDOM}
+
+
+class Loader:
+    """Reads identical files once, and shares what is derived from them."""
+
+    def __init__(self, partial: bool = False) -> None:
+        self.partial = partial
+        self._parser = ReadableParser()
+        self._seen: dict[tuple[int, int, int], list[Program]] = {}
+
+    def load(self, what: Any) -> Job:
+        """`what` is a Job, a Program, a live Paddle program, or a path with an optional `#pick`."""
+        if isinstance(what, Job):
+            return what
+        if isinstance(what, Program):
+            return Job([what], what.source or what.name)
+        if not isinstance(what, (str, os.PathLike)):
+            return self._load_live(what)
+        path, pick = os.fspath(what), None
+        if not os.path.exists(path) and "#" in path:
+            path, _, pick = path.rpartition("#")
+        job = self._load_folder(Path(path), pick) if os.path.isdir(path) else self._load_file(path, pick)
+        job.name = "standard input" if path == "-" else os.fspath(what).rstrip("/") or "/"
+        return job
+
+    def _read(self, path: str) -> list[Program]:
+        data = source.read_bytes(path)
+        key = (len(data), zlib.crc32(data), hash(data))
+        if key not in self._seen:
+            self._seen[key] = read_programs(data, "standard input" if path == "-" else path, self.partial, self._parser)
+        return [replace(program, source=path) for program in self._seen[key]]
+
+    def _load_live(self, live: Any) -> Job:
+        if not type(live).__module__.startswith("paddle") or "Program" not in type(live).__name__:
+            raise ProgdiffError(f"expected a path, a Job or a Paddle Program, not {type(live).__name__}")
+        data = live.desc.serialize_to_string() if hasattr(live, "desc") else str(live).encode()
+        (program,) = read_programs(data, "Program")
+        program.name = _guess_name(program)
+        return Job([program], "Program")
+
+    def _load_file(self, path: str, pick: str | None) -> Job:
+        programs, file = self._read(path), folder.describe(Path(path))
+        for program in programs:
+            program.name = (file.name if len(programs) == 1 else None) or _guess_name(program)
+            program.rank = file.rank or 0
+        if pick is not None:
+            programs = [_pick(programs, pick, path)]
+        job = Job(programs)
+        if not job.is_sequence:
+            programs.sort(key=lambda program: program.name)
+        if "workerlog" in Path(path).name:
+            job.request = records.request_in_log(Path(path))
+        return job
+
+    def _load_folder(self, path: Path, pick: str | None) -> Job:
+        job = Job([], is_folder=True)
+        if (path / "run.json").is_file():
+            job.run = records.read_run(path / "run.json")
+            if not any(path.glob("*main*")):
+                raise ProgdiffError(f"{path}: this run wrote no program: {job.run.get('reason') or 'no reason is recorded'}")
+        for (name, rank), files in sorted(folder.find_dumps(path, pick).items(), key=lambda item: item[0][::-1]):
+            programs = self._read(str(files[0].path))
+            if len(programs) > 1:
+                raise ProgdiffError(f"{files[0].path}: ambiguous: it holds {len(programs)} programs; pick with FILE#1")
+            job.programs.append(replace(programs[0], name=name, rank=rank))
+            for other in files[1:]:
+                if other.extension in folder.WITH_CALLSTACKS:
+                    job.callstack_files.setdefault((name, rank), str(other.path))
+        if pick is None:
+            job.request = (records.request_in_run(job.run) if job.run else None) or records.request_in_logs(path)
+        else:
+            job.run = None  # its figures belong to the main programs
+        return job
+
+
+def _guess_name(program: Program) -> str:
+    label = re.search(r"(main|start(?:up)?)[ _]?prog", program.label, re.IGNORECASE)
+    if label:
+        return "main" if label[1].lower() == "main" else "startup"
+    block = program.blocks[0]
+    written: set[str] = set()
+    for op in block.ops:
+        if op.kind in (Kind.DECLARE, Kind.FEED, Kind.GRADIENT) or not written.issuperset(op.input_names):
+            return "main"
+        written.update(op.output_names)
+    fills_state = any(block.vars[name].persistable for name in written & block.vars.keys())
+    return "startup" if fills_state and any(op.kind in _INITIALISERS for op in block.ops) else "main"
+
+
+def _pick(programs: list[Program], pick: str, path: str) -> Program:
+    if pick.isdecimal():
+        found = programs[int(pick) - 1 : int(pick)] if int(pick) else []
+    else:
+        found = [program for program in programs if pick == program.name or pick in program.label]
+    if len(found) != 1:
+        raise ProgdiffError(f"{path}: '#{pick}' matches {len(found)} programs; it holds {list_programs(programs)}")
+    return found[0]
+
+
+def list_programs(programs: list[Program]) -> str:
+    listed = [f"#{at} ({program.label or program.name})" for at, program in enumerate(programs[:8], 1)]
+    return ", ".join(listed) + (f" and {len(programs) - 8} more" if len(programs) > 8 else "")
+
+
+def require_single(job: Job) -> Job:
+    if job.is_sequence:
+        raise ProgdiffError(f"{job.name}: holds {list_programs(job.programs)}; pick one, as in {job.name}#1")
+    return job
+
+
+def attach_callstacks(job: Job, program: Program) -> None:
+    """Give a text dump's ops the call stacks from the binary dump beside it, if that is the same program."""
+    path = job.callstack_files.pop((program.name, program.rank), None)
+    if path is None:
+        return
+    try:
+        others = list(read_programs(source.read_bytes(path), path)[0].live_ops())
+    except ProgdiffError:
+        return  # source lines are an extra, and the text dump stands without them
+    ops = list(program.live_ops())
+    if [op.type for op in ops] == [op.type for op in others]:
+        for op, other in zip(ops, others):
+            op.callstack = other.callstack

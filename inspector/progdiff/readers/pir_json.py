@@ -1,0 +1,84 @@
+"""PIR as `serialize_pir_program` and `paddle.jit.save` write it."""
+
+from typing import Any
+
+from progdiff.ir.program import Program
+from progdiff.readers.limits import DamagedDump
+from progdiff.readers.pir import PirBuilder, ValueType, dtype_named
+
+_DIALECTS = {"0": "builtin", "1": "pd_op", "2": "cf", "3": "custom_op", "4": "pd_dist"}
+_PLACES = {0: "undefined", 1: "cpu", 2: "gpu", 3: "gpu_pinned", 4: "xpu"}
+#: A parameter op lists its attributes by position.
+_PARAMETER_ATTRIBUTES = ("is_distributed", "is_parameter", "need_clip", "parameter_name")
+_PARAMETER_RESULT_ATTRIBUTES = ("persistable", "stop_gradient", "trainable")
+
+
+def is_pir(document: Any) -> bool:
+    return isinstance(document, dict) and "base_code" in document and "program" in document
+
+
+def _attribute(node: dict[str, Any]) -> Any:
+    kind, value = node["#"].rpartition(".")[2], node.get("D")
+    if "VD" in node:
+        return {"INF": float("inf"), "-INF": float("-inf")}.get(node["VD"], "nan")
+    if kind == "a_array":
+        return [_attribute(item) for item in node["D"]]
+    if kind == "a_place":
+        place = _PLACES.get(node["D"][0], "custom")
+        return f"Place({place})" if place in ("cpu", "gpu_pinned") else f"Place({place}:{node['D'][1]})"
+    return node["D"][-1] if kind == "a_scalar" else value
+
+
+def _value_type(node: dict[str, Any]) -> ValueType:
+    kind = node["#"].rpartition(".")[2]
+    if kind == "NULL":
+        return None
+    if kind == "t_dist_dtensor":
+        return _value_type(node["D"][0])
+    if kind in ("t_dtensor", "t_selected_rows"):
+        return dtype_named(node["D"][0]["#"].rpartition("t_")[2]), tuple(int(size) for size in node["D"][1])
+    return None, None
+
+
+def _add_op(builder: PirBuilder, node: dict[str, Any]) -> None:
+    if node["#"] == "p":
+        op_type, results = "builtin.parameter", [node["O"]]
+        flags = (*zip(_PARAMETER_ATTRIBUTES, node["A"]), *zip(_PARAMETER_RESULT_ATTRIBUTES, node.get("OA", ())))
+        attrs = {name: value if isinstance(value, str) else [bool(value)] for name, value in flags}
+        named = [*node.get("DA", ()), *node.get("QA", ())]
+    else:
+        dialect, _, name = node["#"].partition(".")
+        op_type, results, attrs = f"{_DIALECTS.get(dialect, dialect)}.{name}", node["O"], {}
+        named = [*node["A"], *node.get("OA", ())]
+    attrs |= {str(item["N"]): _attribute(item["AT"]) for item in named}
+    builder.add_op(
+        op_type,
+        [(f"%{operand['%']}" if operand["%"] else None, None) for operand in node.get("I", ())],
+        [(f"%{result['%']}", _value_type(result["TT"])) for result in results],
+        attrs,
+    )
+    for region in node.get("regions", ()):
+        for block in region["blocks"]:
+            builder.open_block()
+            _add_block(builder, block)
+            builder.close_block()
+
+
+def _add_block(builder: PirBuilder, block: dict[str, Any]) -> None:
+    for argument in block.get("args", ()):
+        builder.add_block_argument(f"%{argument['#']}", _value_type(argument["TT"]))
+    for argument in block.get("kwargs", ()):
+        builder.add_keyword_argument(f"%{argument['#']}", str(argument["key"]), _value_type(argument["TT"]))
+    for node in block["ops"]:
+        _add_op(builder, node)
+
+
+def parse(document: dict[str, Any]) -> Program:
+    builder = PirBuilder("pir-json")
+    try:
+        _add_block(builder, document["program"]["regions"][0]["blocks"][0])
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        count = sum(len(block.ops) for block in builder.program.blocks)
+        cause = f"the field {error} is missing" if isinstance(error, KeyError) else f"malformed PIR JSON ({error})"
+        raise DamagedDump(f"op {count}", cause, builder.finish()) from None
+    return builder.finish()

@@ -1,0 +1,35 @@
+"""progdiff's own format for one recorded eager step. docs/formats.md describes it."""
+
+from typing import Any
+
+from progdiff.ir.program import Block, Op, Program, Slots, Var
+from progdiff.readers.limits import DamagedDump
+
+FORMAT, VERSION = "progdiff-trace", 1
+
+
+def is_trace(document: Any) -> bool:
+    return isinstance(document, dict) and document.get("format") == FORMAT
+
+
+def _slots(given: dict[str, Any]) -> Slots:
+    return {slot: tuple(str(name) for name in names) for slot, names in given.items()}
+
+
+def parse(document: dict[str, Any]) -> Program:
+    if document.get("version") != VERSION:
+        raise DamagedDump("", f"trace version {document.get('version')} is not one that this progdiff reads; upgrade it")
+    block = Block(0, -1)
+    program = Program([block], "trace", legacy=False)
+    try:
+        for var in document["vars"]:
+            shape = None if var["shape"] is None else tuple(int(size) for size in var["shape"])
+            flags = (bool(var.get(flag)) for flag in ("persistable", "parameter", "fed"))
+            name = str(var["name"])
+            block.vars[name] = Var(name, var["dtype"] and str(var["dtype"]), shape, *flags)
+        for index, op in enumerate(document["ops"]):
+            inputs, outputs = _slots(op["inputs"]), _slots(op["outputs"])
+            block.ops.append(Op(str(op["type"]), inputs, outputs, dict(op["attrs"]), int(op["role"]), 0, index))
+    except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
+        raise DamagedDump(f"op {len(block.ops)}", f"malformed trace ({error!r})", program) from None
+    return program
