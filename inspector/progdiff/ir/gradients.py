@@ -90,6 +90,9 @@ class Gradients:
             if name in (parameter, flow.buffer_of.get(parameter)) and branch.steps:
                 continue  # weight decay
             writer, name, member = self._writer(name, before, member)
+            if writer != ENTRY and self._only_sometimes_replaces(writer, name, update):
+                pending.append((name, writer, member, branch))
+                continue
             step = None if writer == ENTRY else self._step_back(writer, name, member, branch)
             if step is None:
                 route.branches.append(replace(branch, source=writer, name=name))
@@ -101,6 +104,11 @@ class Gradients:
             route.branches = [Branch(ENTRY, gradient, understood=False)]
         route.steps = sorted({step for branch in route.branches for step in branch.steps})
         return route
+
+    def _only_sometimes_replaces(self, writer: int, name: str, update: int) -> bool:
+        """Paddle 1.x zeroes gradients in a branch that runs after an overflow."""
+        guards = self.flow.guards_of(writer)
+        return guards != self.flow.guards_of(update)[: len(guards)] and name not in self.flow.ops[writer].input_names
 
     def _step_back(
         self, position: int, name: str, member: int | None, branch: Branch
@@ -131,6 +139,8 @@ class Gradients:
                 branch = replace(branch, accumulator=name, accumulation=position)
             return inputs, member, branch
         if kind is Kind.SCALE and data:
+            if (op.role or 0) & BACKWARD and name not in data:
+                return None  # the gradient of a forward scale
             return [data[0]], member, _scaled(branch, flow.scale_factor(position))
         if kind in (Kind.MULTIPLY, Kind.DIVIDE) and data and (op.role or 0) & OPTIMIZE:
             # A factor that is not constant is the clipping coefficient, which is no part of the net scale.
@@ -218,6 +228,22 @@ class Gradients:
         while scales := [at for at in flow.users(seeds[-1]) if flow.ops[at].kind is Kind.SCALE]:
             seeds.append(scales[0])
         return seeds
+
+    @cached_property
+    def loss_scaling(self) -> tuple[int, str] | None:
+        """The op that multiplies the loss by AMP's loss scale, and the variable that holds the scale."""
+        flow = self.flow
+        for position in flow.of_kind(Kind.MULTIPLY):
+            op, scale = flow.ops[position], operands.second_input(flow.ops[position]) or ""
+            is_state = scale in flow.persistent and scale not in self.parameters and flow.var(scale).elements == 1
+            if is_state and op.phase == "forward" and ("loss_scaling" in scale or (op.role == LOSS and scale in flow.writers)):
+                return position, scale
+        return None
+
+    def unscales(self, position: int) -> bool:
+        op = self.flow.ops[position]
+        scale = self.loss_scaling and self.loss_scaling[1]
+        return op.kind is Kind.UNSCALE or (op.kind is Kind.DIVIDE and operands.second_input(op) == scale)
 
     @cached_property
     def seed_factor(self) -> float | None:

@@ -105,13 +105,15 @@ def model_parallel_rings(main: Program) -> set[int]:
     flow = flow_of(main)
     marked = flow.of_kind(Kind.SPLIT_INPUT, *COMMUNICATION)
     rings = {operands.ring_of(flow.ops[at]) for at in marked if operands.is_model_parallel(flow.ops[at])}
-    return rings | {operands.ring_of(flow.ops[at]) for at in marked if _completes_a_split_matmul(flow, at)}
+    return rings | {operands.ring_of(flow.ops[at]) for at in marked if _completes_a_split_layer(flow, at)}
 
 
-def _completes_a_split_matmul(flow: Flow, position: int) -> bool:
+def _completes_a_split_layer(flow: Flow, position: int) -> bool:
     op = flow.ops[position]
-    if op.kind is not Kind.ALL_REDUCE or op.phase != "forward":
+    if op.kind not in (Kind.ALL_REDUCE, Kind.ALL_GATHER, Kind.REDUCE_SCATTER) or op.phase != "forward":
         return False
+    if op.kind is Kind.ALL_GATHER and "." in op.type:
+        return True  # PIR gathers a column-split layer's output, after its bias and activation
     return any(flow.ops[supplier].kind is Kind.MATMUL for supplier in flow.suppliers(position))
 
 

@@ -68,9 +68,9 @@ class PirBuilder:
         self._values[value] = self._open[-1].vars.setdefault(var.name, var)
         return var.name
 
-    def add_keyword_argument(self, value: str, name: str, value_type: ValueType) -> None:
+    def add_keyword_argument(self, value: str, name: str, value_type: ValueType, persistable: bool) -> None:
         """A variable that the executor supplies from its scope."""
-        self._declare(value, Var(name, *(value_type or (None, None)), persistable="@" in name or "." in name, fed=True))
+        self._declare(value, Var(name, *(value_type or (None, None)), persistable=persistable, fed=True))
 
     def add_block_argument(self, value: str, value_type: ValueType) -> None:
         self._declare(value, Var(value, *(value_type or (None, None)), fed=self.depth == 1))
@@ -94,7 +94,9 @@ class PirBuilder:
                 self._values[value] = Var(value)
                 outputs[str(at)] = ()
             elif at == 0 and op_type.endswith("_") and inputs.get("0"):
-                self._values[value] = self._values[operands[0][0] or ""]
+                target = self._values[value] = self._values[operands[0][0] or ""]
+                if target.dtype is None:
+                    target.dtype, target.shape = value_type
                 outputs["0"] = inputs["0"]
             elif kind is Kind.DECLARE and name is not None:
                 is_parameter = op_type != "pd_op.data"
@@ -117,7 +119,10 @@ class PirBuilder:
     def _operand(self, value: str | None, value_type: ValueType) -> tuple[str, ...]:
         if value is None:
             return ()
-        if value not in self._values:
+        if value not in self._values and value.startswith("%-"):
+            # JSON numbers arguments below zero, and leaves out the keyword arguments' names and types.
+            self.add_keyword_argument(value, value, None, persistable=True)
+        elif value not in self._values:
             # Left undeclared, so that the checks report a read before any write.
             self._values[value] = Var(value)
         var = self._values[value]

@@ -68,7 +68,7 @@ def _add_block(builder: PirBuilder, block: dict[str, Any]) -> None:
     for argument in block.get("args", ()):
         builder.add_block_argument(f"%{argument['#']}", _value_type(argument["TT"]))
     for argument in block.get("kwargs", ()):
-        builder.add_keyword_argument(f"%{argument['#']}", str(argument["key"]), _value_type(argument["TT"]))
+        builder.add_keyword_argument(f"%{argument['#']}", str(argument["key"]), _value_type(argument["TT"]), True)
     for node in block["ops"]:
         _add_op(builder, node)
 

@@ -114,7 +114,7 @@ def _add_line(builder: PirBuilder, line: str) -> None:
     elif line.startswith(("^", "%kwarg")):
         for value in _ARGUMENT.findall(line):
             if value.startswith("%kwarg_"):
-                builder.add_keyword_argument(value, value.removeprefix("%kwarg_"), None)
+                builder.add_keyword_argument(value, value.removeprefix("%kwarg_"), None, "persistable:true" in line)
             else:
                 builder.add_block_argument(value, None)
     elif line.startswith("}"):

@@ -1,0 +1,1 @@
+"""Looking for faults in a job without running it."""

@@ -1,0 +1,114 @@
+"""Who is on each ring. A ring id alone is not a communicator: ring 2 can be {0, 2} and {1, 3} at once."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from progdiff.ir import operands
+from progdiff.ir.job import Job
+from progdiff.ir.kinds import TRANSFERS, Kind
+from progdiff.ir.program import LOSS, Program, derived
+from progdiff.ir.traffic import Message, is_pipeline_stage, messages_of, rings_of
+
+
+@dataclass(frozen=True)
+class Communicator:
+    ring: int
+    #: The rank at each place on the ring; None where that rank's dump is absent.
+    members: tuple[int | None, ...]
+    #: True if no dump says who the members are, so that they are taken to be the ranks that use the ring.
+    assumed: bool = False
+
+    @property
+    def ranks(self) -> list[int]:
+        return [rank for rank in self.members if rank is not None]
+
+
+@derived
+def messages_by_ring(program: Program) -> dict[int, list[Message]]:
+    found: dict[int, list[Message]] = {}
+    for message in messages_of(program):
+        found.setdefault(message.ring, []).append(message)
+    return found
+
+
+class Communicators:
+    def __init__(self, job: Job) -> None:
+        self.job, self.mains, self.startups = job, job.named("main"), job.named("startup")
+        self._known: dict[tuple[int, int], Communicator | None] = {}
+        self.rank_at: dict[str, int] = {}
+        claims: dict[int, Counter[str]] = {}
+        for rank, startup in self.startups.items():
+            for op in startup.blocks[0].ops:
+                if op.kind is Kind.COMM_ID:
+                    claims.setdefault(rank, Counter())[str(op.attrs.get("endpoint"))] += 1
+        for rank, endpoints in claims.items():
+            self.rank_at.setdefault(endpoints.most_common(1)[0][0], rank)
+
+    @cached_property
+    def world_size(self) -> int:
+        """The most ranks that any evidence speaks of."""
+        sizes = [ring.size for startup in self.startups.values() for ring in rings_of(startup).values()]
+        listed = {end for startup in self.startups.values() for ring in rings_of(startup).values() for end in ring.endpoints}
+        recorded = int((self.job.run or {}).get("world_size") or 0)
+        return max(*sizes, len(listed), recorded, max(self.job.ranks, default=0) + 1)
+
+    @cached_property
+    def is_whole_job(self) -> bool:
+        if len(self.mains) < self.world_size:
+            return False
+        if len(self.mains) == 1:
+            return not any(messages_of(main) for main in self.mains.values())
+        # A pipeline whose last stage is absent has no loss.
+        is_desc_pipeline = any(is_pipeline_stage(main) and main.dialect == "desc" for main in self.mains.values())
+        return not is_desc_pipeline or any((op.role or 0) & LOSS for main in self.mains.values() for op in main.live_ops())
+
+    def of(self, rank: int, ring: int) -> Communicator | None:
+        """None if the dumps do not settle it."""
+        if (rank, ring) not in self._known:
+            self._known[rank, ring] = self._resolve(rank, ring)
+        return self._known[rank, ring]
+
+    def size(self, rank: int, ring: int) -> int | None:
+        """The number of members, if a dump states it."""
+        if rank in self.startups and ring in rings_of(self.startups[rank]):
+            return rings_of(self.startups[rank])[ring].size or None
+        found = self.of(rank, ring)
+        return len(found.members) if found and not found.assumed else None
+
+    def _resolve(self, rank: int, ring: int) -> Communicator | None:
+        created = rings_of(self.startups[rank]) if rank in self.startups else {}
+        if ring in created and created[ring].endpoints:
+            return Communicator(ring, tuple(self.rank_at.get(endpoint) for endpoint in created[ring].endpoints))
+        messages = messages_by_ring(self.mains[rank]).get(ring) if rank in self.mains else None
+        if messages and isinstance(listed := messages[0].op.attrs.get("ranks"), list):
+            return Communicator(ring, tuple(member if member in self.mains else None for member in listed))
+        if not messages or any(ring in rings_of(startup) and rings_of(startup)[ring].endpoints for startup in self.startups.values()):
+            return None
+        return self._assume(rank, ring)
+
+    def _assume(self, rank: int, ring: int) -> Communicator | None:
+        users = {user: messages_by_ring(main)[ring] for user, main in self.mains.items() if ring in messages_by_ring(main)}
+        if not self.is_whole_job:
+            return None
+        if len(self.mains) == 2:
+            first, second = self.mains
+            peers = [(user, operands.peer_of(m.op)) for user, found in users.items() for m in found if m.op.kind in TRANSFERS]
+            # A pipeline's backward ring lists the later stage first.
+            votes = sum(1 if (user == first) == (peer == 0) else -1 for user, peer in peers if peer in (0, 1))
+            return Communicator(ring, (second, first) if votes > 0 else (first, second), assumed=True)
+        if any(message.op.kind in TRANSFERS for found in users.values() for message in found):
+            if len(users) != 2:
+                return None
+            order = sorted(users, key=lambda user: operands.peer_of(users[user][0].op) == 0)
+            return Communicator(ring, tuple(order), assumed=True)
+        alike = Counter(tuple((m.op.kind, m.elements) for m in found) for found in users.values())
+        if len(alike) > 1 and min(alike.values()) > 1:
+            return None  # these may be several communicators under one id
+        return Communicator(ring, tuple(users), assumed=True)
+
+    def in_use(self, programs: dict[int, Program]) -> tuple[list[Communicator], set[int]]:
+        """The communicators that these programs use, and the ids of the rings that could not be resolved."""
+        found = {(rank, ring): self.of(rank, ring) for rank, program in programs.items() for ring in messages_by_ring(program)}
+        unresolved = {ring for (_, ring), communicator in found.items() if communicator is None}
+        return list(dict.fromkeys(filter(None, found.values()))), unresolved

@@ -1,0 +1,67 @@
+"""What the rules report, as plain data."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from progdiff.ir.job import Job
+from progdiff.ir.program import Op
+
+ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
+
+
+class Place(NamedTuple):
+    rank: int
+    program: str
+    op: Op
+
+
+@dataclass
+class Finding:
+    """One fault, however many variables and ranks have it. `places[0]` is the first bad op."""
+
+    rule: str
+    severity: str
+    #: What is wrong. It names no variable, so that the same fault on many of them is one finding.
+    what: str
+    effect: str
+    fix: str
+    ranks: list[int] = field(default_factory=list)
+    variables: list[str] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
+
+    @property
+    def scope(self) -> str:
+        """The variables and ranks concerned."""
+        more = len(self.variables) - 1
+        named = self.variables[0] + (f" and {more:,} more" if more else "") if self.variables else ""
+        return "; ".join(filter(None, (named, rank_list(self.ranks))))
+
+    @property
+    def message(self) -> str:
+        return f"{self.what} ({self.scope}). {self.effect}" if self.scope else f"{self.what}. {self.effect}"
+
+
+@dataclass
+class CheckResult:
+    job: Job
+    findings: list[Finding]
+    #: Why checks could not be made, each with the rules that it held back.
+    skipped: dict[str, list[str]]
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == ERROR]
+
+
+def rank_list(ranks: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-5, 8`."""
+    ordered = sorted(set(ranks))
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"{'ranks' if len(ordered) > 1 else 'rank'} {listed}" if ordered else ""

@@ -1,0 +1,51 @@
+"""The interface of a rule."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from progdiff.checks.context import Context
+from progdiff.checks.findings import Place
+
+
+class Fault(NamedTuple):
+    """A kind of thing that a rule finds."""
+
+    severity: str
+    what: str
+    effect: str
+    fix: str
+
+    def at(self, places: list[Place], variable: str | None = None, **details: object) -> "Occurrence":
+        """An occurrence, with the details filled into the wording."""
+        what, effect, fix = (text.format(**details) for text in self[1:])
+        return Occurrence(Fault(self.severity, what, effect, fix), places, variable)
+
+    def graded(self, severity: str) -> "Fault":
+        return self._replace(severity=severity)
+
+
+class Occurrence(NamedTuple):
+    fault: Fault
+    places: list[Place]
+    variable: str | None
+
+
+class Skipped(NamedTuple):
+    """The evidence that a check lacked."""
+
+    reason: str
+
+
+Reports = Iterator[Occurrence | Skipped]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    check: Callable[[Context], Reports]
+
+
+NO_STARTUP = Skipped("no startup program")
+ONE_RANK = Skipped("only one rank's dump is here")
+GRAPH_EXECUTOR = Skipped("Paddle 2.4 and earlier add the gradient all-reduce at run time, outside the dump")

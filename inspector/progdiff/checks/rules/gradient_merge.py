@@ -1,0 +1,106 @@
+"""Accumulated gradients are added in full precision, applied once and then reset."""
+
+from progdiff.checks import replicas
+from progdiff.checks.context import Context, RankGroup
+from progdiff.checks.findings import ERROR, WARNING
+from progdiff.checks.rule import Fault, Reports, Rule
+from progdiff.ir.gradients import Branch, Route
+from progdiff.ir.kinds import Kind
+from progdiff.ir.program import HALF_DTYPES
+
+UNMERGED = Fault(
+    ERROR,
+    "The optimizer reads the unmerged gradient",
+    "Only the last micro-step's gradient is applied; the others are thrown away.",
+    "Make the update read the accumulator.",
+)
+NEVER_RESET = Fault(
+    ERROR,
+    "An accumulator is never reset to zero",
+    "Old gradients are applied again at every update.",
+    "Fill the accumulator with zeros after the update.",
+)
+RESET_WRONGLY = Fault(
+    ERROR,
+    "An accumulator is not reset on the steps that it is applied",
+    "Gradients are lost, or applied more than once.",
+    "Reset the accumulator under the same condition as the update, and once for all of a pipeline's micro-batches.",
+)
+HALF_PRECISION = Fault(
+    WARNING,
+    "Gradients are accumulated in {dtype}",
+    "Small gradients are rounded away, and large sums overflow.",
+    "Keep the accumulators in float32 (master gradients).",
+)
+EVERY_STEP = Fault(
+    WARNING,
+    "Gradients are all-reduced on every micro-step, though they are applied less often",
+    "The result is right, but gradient merge saves no communication.",
+    "All-reduce the accumulators in the block that applies them.",
+)
+SUMMED_AGAIN = Fault(
+    ERROR,
+    "An accumulator is all-reduced on every micro-step",
+    "Earlier micro-steps are summed over the ranks again and again.",
+    "All-reduce the accumulators in the block that applies them.",
+)
+SCALED_AGAIN = SUMMED_AGAIN._replace(
+    what="An accumulator is averaged on every micro-step",
+    effect="Earlier micro-steps are scaled down again and again.",
+    fix="Average the accumulators in the block that applies them.",
+)
+
+
+def _check_reset(group: RankGroup, route: Route, branch: Branch, accumulator: str, accumulation: int) -> Reports:
+    flow = group.flow
+    aliases = {*flow.with_members((accumulator,)), flow.buffer_of.get(accumulator, accumulator)}
+    writers = [at for name in aliases for at in flow.writers.get(name, ())]
+    fills = [at for at in writers if flow.ops[at].kind in (Kind.CONSTANT, Kind.FILL)]
+    resets = [at for at in fills if flow.filled_value(at) in (0, None)]
+    resets += [at for at in writers if flow.ops[at].attrs.get("set_constant") or (flow.ops[at].kind is Kind.SCALE and flow.scale_factor(at) == 0)]
+    if not resets:
+        yield NEVER_RESET.at(group.at(*fills, accumulation, route.update), accumulator)
+    elif group.runs_by_role:
+        if wrong := [at for at in resets if flow.ops[at].phase in ("forward", "backward")]:
+            yield RESET_WRONGLY.at(group.at(*wrong), accumulator)
+    elif wrong := [at for at in resets if flow.guards_of(at) != flow.guards_of(route.update)[: len(flow.guards_of(at)) or None]]:
+        yield RESET_WRONGLY.at(group.at(*wrong, route.update), accumulator)
+
+
+def _check_accumulation(group: RankGroup, route: Route, branch: Branch) -> Reports:
+    flow = group.flow
+    if branch.accumulator is None or branch.accumulation is None:
+        return
+    yield from _check_reset(group, route, branch, branch.accumulator, branch.accumulation)
+    if (dtype := flow.var(branch.accumulator).dtype) in HALF_DTYPES:
+        yield HALF_PRECISION.at(group.at(branch.accumulation), branch.accumulator, dtype=dtype)
+    for step in branch.steps:
+        op = flow.ops[step]
+        if group.runs_by_role:
+            per_micro_step = op.phase in ("forward", "backward") and not op.block
+        else:
+            per_micro_step = flow.ops[route.update].block != 0 and not op.block
+        changes_the_sum = step > branch.accumulation and branch.accumulator in op.output_names
+        if per_micro_step and op.kind is Kind.ALL_REDUCE:
+            yield (SUMMED_AGAIN if changes_the_sum else EVERY_STEP).at(group.at(step), route.parameter)
+        elif per_micro_step and op.kind is Kind.SCALE and changes_the_sum:
+            yield SCALED_AGAIN.at(group.at(step), route.parameter)
+
+
+def check(context: Context) -> Reports:
+    for group in context.groups:
+        flow, gradients = group.flow, group.gradients
+        if group.main.dialect == "eager":
+            continue  # a trace holds one step, and gradients are cleared outside it
+        accumulating = {name for at in flow.of_kind(Kind.ADD) if flow.ops[at].phase == "backward" for name in flow.ops[at].output_names}
+        merges = bool(gradients.accumulators or accumulating & flow.persistent)
+        for route in gradients.routes:
+            period = group.schedules[flow.ops[route.update].block].period
+            for branch in route.branches:
+                yield from _check_accumulation(group, route, branch)
+                is_fresh = branch.source >= 0 and flow.ops[branch.source].kind is Kind.GRADIENT and not branch.accumulator
+                if is_fresh and (merges or (period or 1) > 1):
+                    yield UNMERGED.at(group.at(route.update, *replicas.reductions_on(group, branch)), route.parameter)
+
+
+RULE = Rule("gradient-merge", check)

@@ -1,0 +1,36 @@
+"""A recomputed op must draw the same random numbers as its original."""
+
+from progdiff.checks.context import Context, RankGroup
+from progdiff.checks.findings import ERROR
+from progdiff.checks.rule import Fault, Reports, Rule
+from progdiff.ir import operands
+from progdiff.ir.lineage import lineage_of
+
+NO_SHARED_SEED = Fault(
+    ERROR,
+    "A random op and its recomputed copy share no seed",
+    "Backward uses another mask than forward did, so the gradients are wrong.",
+    "Feed both from one `seed` op that is not recomputed, or end the segment after this op.",
+)
+
+
+def _seed(group: RankGroup, position: int) -> object:
+    flow, op = group.flow, group.flow.ops[position]
+    values = [value for value in flow.reads[position] if flow.name[value] in operands.dropout_seed(op)]
+    if not values:
+        return op.attrs.get("seed") if operands.has_fixed_seed(op) else None
+    maker = flow.producer[values[0]]
+    return flow.ops[maker].attrs["seed"] if maker >= 0 and operands.has_fixed_seed(flow.ops[maker]) else ("value", values[0])
+
+
+def check(context: Context) -> Reports:
+    for group in context.groups:
+        if group.main.dialect == "eager":
+            continue  # eager recompute restores the generator's state, which no op shows
+        for copy, original in lineage_of(group.main).original.items():
+            op = group.flow.ops[copy]
+            if operands.draws_random_numbers(op) and (_seed(group, copy) is None or _seed(group, copy) != _seed(group, original)):
+                yield NO_SHARED_SEED.at(group.at(copy, original), group.flow.ops[original].output_names[-1])
+
+
+RULE = Rule("recompute-random", check)

@@ -1,0 +1,69 @@
+"""Where a program manages streams by hand, the compute and communication streams must wait for each other."""
+
+from progdiff.checks.context import Context, RankGroup
+from progdiff.checks.findings import ERROR
+from progdiff.checks.rule import Fault, Reports, Rule
+from progdiff.ir import operands
+from progdiff.ir.kinds import COMMUNICATION, CONTROL, MARKERS, Kind
+from progdiff.ir.program import Op
+from progdiff.ir.traffic import rings_of
+from progdiff.strategies.gradient_merge import merge_accumulators
+
+_RACE = "The two streams race, so results change from run to run."
+READ_TOO_SOON = Fault(
+    ERROR,
+    "The result of an asynchronous collective is read before its ring is synchronised",
+    _RACE,
+    "Put a c_sync_comm_stream for the ring between the collective and the reader, or set use_calc_stream.",
+)
+SENT_TOO_SOON = Fault(
+    ERROR,
+    "An asynchronous collective reads a tensor that the compute stream may still be writing",
+    _RACE,
+    "Put a c_sync_calc_stream between the writer and the collective, or set use_calc_stream.",
+)
+_NO_DATA = MARKERS | CONTROL | {Kind.DEPEND, Kind.COALESCE}
+
+
+def _is_by_hand(group: RankGroup, position: int) -> bool:
+    """From 2.5 the executor orders streams itself, except in gradient merge's block and in a pipeline."""
+    is_merged = group.flow.ops[position].block and merge_accumulators(group.main)
+    return bool(group.main.legacy or group.runs_by_role or is_merged)
+
+
+def _changes_its_tensor(group: RankGroup, op: Op) -> bool:
+    """The root of a broadcast only reads."""
+    if op.kind is not Kind.BROADCAST or any("@BroadCast" in name for name in op.output_names):
+        return True
+    created = rings_of(group.startup).get(operands.ring_of(op)) if group.startup else None
+    return created is not None and created.place != operands.root_of(op)
+
+
+def check(context: Context) -> Reports:
+    for group in context.groups:
+        flow = group.flow
+        if group.main.dialect != "desc" or not any(operands.is_asynchronous(flow.ops[at]) for at in flow.of_kind(*COMMUNICATION)):
+            continue
+        in_flight: dict[str, int] = {}
+        computing: dict[str, int] = {}
+        for position, op in enumerate(flow.ops):
+            if op.kind is Kind.SYNC_COMPUTE:
+                computing.clear()
+            elif op.kind is Kind.SYNC_COMM:
+                ring = operands.ring_of(op)
+                in_flight = {name: at for name, at in in_flight.items() if operands.ring_of(flow.ops[at]) != ring}
+            elif op.kind in COMMUNICATION and operands.is_asynchronous(op):
+                for name in flow.with_members(operands.data_inputs(op)):
+                    if name in computing and _is_by_hand(group, position):
+                        yield SENT_TOO_SOON.at(group.at(position, computing.pop(name)), name)
+                if _changes_its_tensor(group, op):
+                    in_flight.update(dict.fromkeys(flow.with_members(operands.data_outputs(op)), position))
+            elif op.kind not in _NO_DATA:
+                for name in (flow.name[value] for value in flow.reads[position]) if in_flight else ():
+                    if name in in_flight and _is_by_hand(group, in_flight[name]):
+                        yield READ_TOO_SOON.at(group.at(position, in_flight.pop(name)), name)
+                for value in flow.writes[position]:
+                    computing[flow.name[value]] = position
+
+
+RULE = Rule("stream-sync", check)

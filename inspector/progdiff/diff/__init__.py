@@ -1,0 +1,1 @@
+"""Comparing programs in four stages: fingerprint, match, classify, fold."""

@@ -1,0 +1,111 @@
+"""Runs the stages over two jobs."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from progdiff.diff.attributes import AttributeView
+from progdiff.diff.causes import Causes
+from progdiff.diff.classify import classify
+from progdiff.diff.fingerprint import Side
+from progdiff.diff.match import match
+from progdiff.diff.result import Diff, ProgramDiff
+from progdiff.errors import ProgdiffError
+from progdiff.ir.job import Job
+from progdiff.ir.program import Block, Program
+from progdiff.readers.load import require_single
+from progdiff.strategies.marks import Marks, detect, marks_in
+
+
+def compare(a: Job, b: Job, ignore_attrs: Collection[str] = ()) -> Diff:
+    result = Diff(require_single(a), require_single(b), [], detect(a), detect(b))
+    comparer = _Comparer(result, ignore_attrs)
+    result.programs = [comparer.compare(*pair) for pair in _program_pairs(a, b)]
+    return result
+
+
+def _program_pairs(a: Job, b: Job) -> list[tuple[Program | None, Program | None]]:
+    if len(a.programs) == len(b.programs) == 1:
+        return [(a.programs[0], b.programs[0])]
+    if len(a.programs) == 1 and not a.is_folder:
+        return [(a.programs[0], _counterpart(a.programs[0], b))]
+    if len(b.programs) == 1 and not b.is_folder:
+        return [(_counterpart(b.programs[0], a), b.programs[0])]
+    if len(a.ranks) == len(b.ranks) == 1:
+        names = sorted({program.name for program in a.programs + b.programs})
+        return [(a.program(name, a.ranks[0]), b.program(name, b.ranks[0])) for name in names]
+    places = sorted({(program.rank, program.name) for program in a.programs + b.programs})
+    return [(a.program(name, rank), b.program(name, rank)) for rank, name in places]
+
+
+def _counterpart(program: Program, job: Job) -> Program:
+    found = job.program(program.name, program.rank)
+    if found is None:
+        raise ProgdiffError(f"{job.name}: has no {program.name} program of rank {program.rank} to compare with")
+    return found
+
+
+def only_rank(job: Job, rank: int) -> Job:
+    if rank not in job.ranks:
+        raise ProgdiffError(f"{job.name}: has no rank {rank}; its ranks are {', '.join(map(str, job.ranks[:16]))}")
+    programs = [program for program in job.programs if program.rank == rank]
+    return replace(job, programs=programs, name=f"{job.name} rank {rank}", run=None, request=None)
+
+
+class _Comparer:
+    def __init__(self, result: Diff, ignore_attrs: Collection[str]) -> None:
+        self.result, self.ignore_attrs = result, ignore_attrs
+        in_a, in_b = result.strategies_a, result.strategies_b
+        self.only_a, self.only_b = (
+            {name for name in own if name not in other or any(other[name].get(key, value) != value for key, value in own[name].items())}
+            for own, other in ((in_a, in_b), (in_b, in_a))
+        )
+        self.done: dict[tuple[int, int], ProgramDiff] = {}
+        #: The names that the latest main programs gave each other; their startup programs use the same.
+        self.main_names: dict[str, str] = {}
+
+    def compare(self, a: Program | None, b: Program | None) -> ProgramDiff:
+        key = (id(a and a.cache), id(b and b.cache))
+        if key not in self.done:
+            self.done[key] = self._compare(a, b)
+        return replace(self.done[key], a=a, b=b)
+
+    def _compare(self, given_a: Program | None, given_b: Program | None) -> ProgramDiff:
+        present = given_a or given_b
+        assert present is not None
+        nothing = Program([Block(0, -1)], present.format, present.name)
+        a, b = given_a or nothing, given_b or nothing
+        view, settings = AttributeView(a, b, self.ignore_attrs), dict[str, int]()
+        side_a, side_b = (
+            Side(program, Marks() if program is nothing else marks_in(job, program), view, settings)
+            for job, program in ((self.result.a, a), (self.result.b, b))
+        )
+        whole = given_a is not None and given_b is not None
+        causes = Causes(side_a, side_b, self.only_a if whole else set(), self.only_b if whole else set())
+        side_a.names_are_settled = side_b.names_are_settled = present.name == "startup" and bool(self.main_names)
+        attempts = []
+        for names in self._name_guesses(side_a, side_b):
+            pairing = match(side_a, side_b, names)
+            attempts.append((classify(pairing, view, causes), pairing))
+        best, pairing = min(attempts, key=lambda attempt: _cost(attempt[0]))
+        if present.name == "main":
+            self.main_names = pairing.names()
+        return best
+
+    def _name_guesses(self, a: Side, b: Side) -> list[dict[str, str]]:
+        """Names usually identify variables. Where generated names may have shifted, dataflow alone is tried too."""
+        shared = {name: name for name in a.flow.entry if name in b.flow.entry and not name.startswith("%")}
+        if a.program.name == "startup" and any(name_a != name_b for name_a, name_b in self.main_names.items()):
+            taken = set(self.main_names.values())
+            rest = {name: name for name in shared if name not in self.main_names and name not in taken}
+            return [self.main_names | rest]
+        inputs = {name: name for name in shared if name not in a.flow.persistent}
+        if a.parameter_order == b.parameter_order or not a.parameters & b.parameters:
+            return [shared] if a.parameters & b.parameters or not a.parameters else [shared, inputs]
+        is_share_of = any(name in self.only_a | self.only_b for name in ("sharding", "pipeline", "tensor_fusion"))
+        return [shared] if is_share_of and (a.parameters <= b.parameters or b.parameters <= a.parameters) else [shared, inputs]
+
+
+def _cost(diff: ProgramDiff) -> float:
+    """How much there is to explain. Renaming a parameter costs less than rewiring the ops that use it."""
+    changed = sum(len(entry.changes) or 1 for entry in diff.entries if entry.status != "same")
+    return changed + len(diff.var_changes) + len(diff.renamed_parameters) / 2

@@ -1,0 +1,101 @@
+"""Stage 1: what can be said of each op without trusting any temporary's name."""
+
+from functools import cached_property
+
+from progdiff.diff.attributes import AttributeView
+from progdiff.ir.flow import ENTRY, flow_of
+from progdiff.ir.gradients import gradients_of
+from progdiff.ir.kinds import Kind, family_of
+from progdiff.ir.lineage import lineage_of
+from progdiff.ir.program import Program
+from progdiff.strategies.marks import Marks
+
+#: Query, key and value projections look alike until their results meet, four ops on.
+OUTLOOK_DEPTH = 5
+
+
+class Side:
+    """One program, ready to be matched. Lists are indexed by position."""
+
+    def __init__(self, program: Program, marks: Marks, view: AttributeView, settings: dict[str, int]) -> None:
+        self.program, self.marks = program, marks
+        self.flow = flow = flow_of(program)
+        self.root = root = lineage_of(program).root
+        self.original = lineage_of(program).original
+        self.family = [family_of(op.type) for op in flow.ops]
+        for copy in self.original:
+            self.family[copy] += " (recomputed)"
+        #: Equal numbers, on either side, mean equal attributes.
+        self.settings: list[int] = []
+        numbered: dict[tuple[str, int], int] = {}
+        for op in flow.ops:
+            key = (op.type, id(op.attrs))
+            if key not in numbered:
+                numbered[key] = settings.setdefault(repr(sorted(view.of(op).items())), len(settings))
+            self.settings.append(numbered[key])
+        #: The tensors that each op reads, then the persistent ones that it writes.
+        self.anchors = [[root[value] for value in values] for values in flow.reads]
+        self.anchor_slots = list(flow.read_slots)
+        for position in {position for name in flow.persistent for position in flow.writers.get(name, ())}:
+            self._anchor_to_state(position)
+        #: Set for a startup program whose main program has already shown which variable is which.
+        self.names_are_settled = False
+        self._outlooks: dict[tuple[int, int], int] = {}
+
+    def _anchor_to_state(self, position: int) -> None:
+        flow = self.flow
+        anchors, slots = [self.root[value] for value in flow.reads[position]], list(flow.read_slots[position])
+        for slot, value in zip(flow.write_slots[position], flow.writes[position]):
+            if flow.name[value] in flow.persistent and self.root[value] not in anchors:
+                anchors.append(self.root[value])
+                slots.append(f"->{slot}")
+        self.anchors[position], self.anchor_slots[position] = anchors, tuple(slots)
+
+    @cached_property
+    def anchored_at(self) -> dict[tuple[int, str], list[int]]:
+        """The ops of each family that use each tensor."""
+        found: dict[tuple[int, str], list[int]] = {}
+        for position, anchors in enumerate(self.anchors):
+            for anchor in anchors:
+                found.setdefault((anchor, self.family[position]), []).append(position)
+        return found
+
+    @cached_property
+    def parameters(self) -> set[str]:
+        return gradients_of(self.program).parameters
+
+    @cached_property
+    def parameter_order(self) -> list[str]:
+        return [name for name in self.flow.entry if name in self.parameters]
+
+    @cached_property
+    def payloads(self) -> dict[int, list[str]]:
+        """The parameters served by each op that can serve many at once."""
+        flow, gradients = self.flow, gradients_of(self.program)
+        found = dict(gradients.carried)
+        for route in gradients.routes:
+            found.setdefault(route.update, []).append(route.parameter)
+        if self.program.dialect == "eager":
+            # Once parameters are fused, so are the ops that scale and clip their gradients.
+            for route in gradients.routes:
+                steps = [step for step in route.steps if flow.ops[step].phase == "optimize" and step not in gradients.carried]
+                norms = [user for step in steps for user in flow.users(step) if flow.ops[user].kind is Kind.SQUARE]
+                for step in (*steps, *norms):
+                    found.setdefault(step, []).append(route.parameter)
+        return found
+
+    def is_entry(self, value: int) -> bool:
+        return self.flow.producer[value] == ENTRY
+
+    def outlook(self, position: int, depth: int = OUTLOOK_DEPTH) -> int:
+        """A hash of what becomes of an op's results. It tells twins apart."""
+        if (position, depth) not in self._outlooks:
+            flow = self.flow
+            phase, users = flow.ops[position].phase, []
+            for value in flow.writes[position] if depth else ():
+                for user in flow.consumers.get(value, ()):
+                    if flow.ops[user].phase == phase:
+                        slot = flow.read_slots[user][flow.reads[user].index(value)]
+                        users.append((slot, self.outlook(user, depth - 1)))
+            self._outlooks[position, depth] = hash((self.family[position], self.settings[position], *sorted(users)))
+        return self._outlooks[position, depth]

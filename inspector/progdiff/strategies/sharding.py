@@ -1,0 +1,55 @@
+"""Sharding: each rank keeps and updates a share of the parameters, and borrows the rest."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from progdiff.ir.flow import flow_of
+from progdiff.ir.gradients import gradients_of
+from progdiff.ir.kinds import Kind
+from progdiff.ir.program import BACKWARD, LOSS, Op, Program
+from progdiff.strategies.base import Claim, Strategy
+from progdiff.strategies.evidence import ring_size, scalar_reductions
+
+
+def _reductions(program: Program) -> list[int]:
+    flow, carried = flow_of(program), gradients_of(program).carried
+    return [at for at in flow.of_kind(Kind.REDUCE, Kind.REDUCE_SCATTER) if at in carried]
+
+
+class Sharding(Strategy):
+    name, order, meta_optimizer = "sharding", 35, "ShardingOptimizer"
+
+    def defaults(self, ranks: int) -> dict[str, Any]:
+        return {"sharding_degree": ranks}
+
+    def claims(self, program: Program) -> Iterator[Claim]:
+        flow = flow_of(program)
+        for position in _reductions(program):
+            yield position, "gradients reduced to the rank that owns the parameter"
+        for name, writers in flow.writers.items():
+            if "@BroadCast" in name and flow.ops[writers[0]].kind is Kind.CONSTANT:
+                yield writers[0], "room for other ranks' parameters"
+
+    def also_claims(self, program: Program) -> Iterator[Claim]:
+        flow = flow_of(program)
+        for position in flow.of_kind(Kind.BROADCAST, Kind.ALL_GATHER):
+            if flow.ops[position].kind is Kind.BROADCAST or flow.ops[position].phase == "optimize":
+                yield position, "parameters sent from the rank that owns them"
+        for position in scalar_reductions(program):
+            yield position, "the overflow flag or global norm combined over shards"
+
+    def settings(self, main: Program, startup: Program | None) -> dict[str, Any]:
+        return {"sharding_degree": ring_size(main, startup, _reductions(main))}
+
+    def explains_change(self, aspect: str, subject: str, op: Op) -> bool:
+        return op.role == BACKWARD | LOSS or (aspect == "input" and op.kind in (Kind.UNSCALE, Kind.LOSS_SCALE_UPDATE, Kind.ADD))
+
+    def explains_absence(self, op: Op) -> bool:
+        return op.phase == "optimize" or op.kind is Kind.CAST
+
+    def is_expected(self, settings: dict[str, Any]) -> bool:
+        # With one shard, the switch only carries pipeline, tensor or data parallelism.
+        return bool(settings.get("sharding_degree") != 1)
+
+
+STRATEGY = Sharding()

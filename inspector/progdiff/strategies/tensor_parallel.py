@@ -1,0 +1,42 @@
+"""Tensor parallelism: layers are split over ranks, which combine their partial results."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from progdiff.ir import operands
+from progdiff.ir.flow import flow_of
+from progdiff.ir.gradients import gradients_of
+from progdiff.ir.kinds import COLLECTIVES, Kind
+from progdiff.ir.program import Op, Program
+from progdiff.ir.traffic import model_parallel_rings
+from progdiff.strategies.base import Claim, Strategy
+from progdiff.strategies.evidence import ring_size
+
+
+def _split_ops(program: Program) -> list[int]:
+    flow, rings, carried = flow_of(program), model_parallel_rings(program), gradients_of(program).carried
+    return [
+        position
+        for position in flow.of_kind(Kind.SPLIT_INPUT, Kind.SPLIT_LAYER, *COLLECTIVES)
+        if operands.ring_of(flow.ops[position]) in rings and position not in carried
+    ]
+
+
+class TensorParallel(Strategy):
+    name, order, aliases, meta_optimizer = "tensor_parallel", 46, ("tp",), "TensorParallelOptimizer"
+
+    def defaults(self, ranks: int) -> dict[str, Any]:
+        return {"tensor_parallel_degree": ranks}
+
+    def claims(self, program: Program) -> Iterator[Claim]:
+        for position in _split_ops(program):
+            yield position, "split layers' inputs shared and outputs combined"
+
+    def settings(self, main: Program, startup: Program | None) -> dict[str, Any]:
+        return {"tensor_parallel_degree": ring_size(main, startup, _split_ops(main))}
+
+    def explains_change(self, aspect: str, subject: str, op: Op) -> bool:
+        return subject == "shape"
+
+
+STRATEGY = TensorParallel()
