@@ -12,6 +12,7 @@ from progdiff.checks.rule import Fault, Occurrence, Rule, Skipped
 from progdiff.errors import unknown_name
 from progdiff.ir.job import Job, Request
 from progdiff.readers.load import require_single
+from progdiff.strategies.registry import strategy_named
 
 #: Beyond the first rank of a finding, one op for each rank is kept.
 MAX_PLACES = 1000
@@ -64,3 +65,11 @@ def introduced(before: CheckResult, after: CheckResult) -> list[Finding]:
     """The findings of `after` that `before` does not have."""
     known: dict[tuple[str, str], int] = {(found.rule, found.what): len(found.variables) for found in before.findings}
     return [found for found in after.findings if known.get((found.rule, found.what), -1) < len(found.variables)]
+
+
+def expected(variant: str | None) -> Request | None:
+    """The request that `--expect gm+recompute` makes."""
+    if variant is None:
+        return None
+    names = [part.partition(":")[0] for part in variant.split("+")]
+    return Request({strategy_named(name, requestable=False).name: {} for name in names if name != "baseline"}, "--expect")

@@ -44,13 +44,6 @@ def _counterpart(program: Program, job: Job) -> Program:
     return found
 
 
-def only_rank(job: Job, rank: int) -> Job:
-    if rank not in job.ranks:
-        raise ProgdiffError(f"{job.name}: has no rank {rank}; its ranks are {', '.join(map(str, job.ranks[:16]))}")
-    programs = [program for program in job.programs if program.rank == rank]
-    return replace(job, programs=programs, name=f"{job.name} rank {rank}", run=None, request=None)
-
-
 class _Comparer:
     def __init__(self, result: Diff, ignore_attrs: Collection[str]) -> None:
         self.result, self.ignore_attrs = result, ignore_attrs

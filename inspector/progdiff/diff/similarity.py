@@ -40,6 +40,8 @@ def _touch_different_state(pairing: Pairing, in_a: int, in_b: int) -> bool:
     a, b = pairing.a, pairing.b
     if a.flow.ops[in_a].kind is Kind.SYNC_COMM:
         return False
+    if a.program.name == "startup" and bool(a.anchors[in_a]) != bool(b.anchors[in_b]):
+        return True
     for value_a, value_b in aligned(a.anchor_slots[in_a], a.anchors[in_a], b.anchor_slots[in_b], b.anchors[in_b]):
         name_a, name_b = a.flow.name[value_a], b.flow.name[value_b]
         if a.flow.ops[in_a].kind is Kind.UPDATE and name_a not in a.parameters:

@@ -58,8 +58,12 @@ def _candidates(folder: Path) -> list[DumpFile]:
     return files
 
 
+def has_dumps(folder: Path) -> bool:
+    return any(file.name and not file.job.startswith(("original", "test")) for file in _candidates(folder))
+
+
 def is_job_folder(folder: Path) -> bool:
-    return folder.is_dir() and ((folder / "run.json").is_file() or any(file.name for file in _candidates(folder)))
+    return folder.is_dir() and ((folder / "run.json").is_file() or has_dumps(folder))
 
 
 def variant_folders(folder: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 import os
 import re
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,8 +22,8 @@ _INITIALISERS = SETUP | {Kind.CONSTANT, Kind.RANDOM}
 class Loader:
     """Reads identical files once, and shares what is derived from them."""
 
-    def __init__(self, partial: bool = False) -> None:
-        self.partial = partial
+    def __init__(self, partial: bool = False, on_file: Callable[[str], None] | None = None) -> None:
+        self.partial, self.on_file = partial, on_file
         self._parser = ReadableParser()
         self._seen: dict[tuple[int, int, int], list[Program]] = {}
 
@@ -42,6 +43,8 @@ class Loader:
         return job
 
     def _read(self, path: str) -> list[Program]:
+        if self.on_file:
+            self.on_file(path)
         data = source.read_bytes(path)
         key = (len(data), zlib.crc32(data), hash(data))
         if key not in self._seen:
@@ -71,10 +74,10 @@ class Loader:
         return job
 
     def _load_folder(self, path: Path, pick: str | None) -> Job:
-        job = Job([], is_folder=True)
+        job = Job([], is_folder=pick is None)
         if (path / "run.json").is_file():
             job.run = records.read_run(path / "run.json")
-            if not any(path.glob("*main*")):
+            if not folder.has_dumps(path):
                 raise ProgdiffError(f"{path}: this run wrote no program: {job.run.get('reason') or 'no reason is recorded'}")
         for (name, rank), files in sorted(folder.find_dumps(path, pick).items(), key=lambda item: item[0][::-1]):
             programs = self._read(str(files[0].path))

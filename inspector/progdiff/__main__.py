@@ -1,0 +1,3 @@
+from progdiff.cli.main import main
+
+main()

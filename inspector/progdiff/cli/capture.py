@@ -1,0 +1,32 @@
+"""progdiff capture"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from progdiff.cli import output, running
+from progdiff.report.program_report import show_document
+from progdiff.report.variants_report import run_document
+from progdiff.runner import job_folder
+from progdiff.runner.capture import capture
+
+
+@click.command("capture", context_settings={"allow_interspersed_args": False})
+@click.option("--out", type=click.Path(), required=True, help="The job folder to write.")
+@running.rank_options
+@click.argument("script", nargs=-1, required=True, metavar="-- SCRIPT.py [ARGS...]", type=click.UNPROCESSED)
+def command(script: tuple[str, ...], out: str, output_format: str | None, **chosen: Any) -> int:
+    """Dump the programs of an unchanged training script, with no GPU. Exit 1 if the script fails.
+
+    The script runs as each rank up to its first training step.
+    """
+    with running.live_progress(1) as progress:
+        record = capture(list(script), Path(out), progress, **chosen)
+    job = running.job_of(str(Path(out).parent), record)
+    if output_format == "json":
+        output.print_json(job_folder.json_safe(record))
+    else:
+        job.run = None  # nothing was measured
+        output.print_documents(output_format, [run_document([record], []), *([show_document(job)] if job.programs else [])])
+    return int(record["status"] != "built")

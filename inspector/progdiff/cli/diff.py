@@ -1,0 +1,91 @@
+"""progdiff diff"""
+
+from itertools import pairwise
+from typing import Any
+
+import click
+
+from progdiff.checks.findings import Finding
+from progdiff.checks.run import check, introduced
+from progdiff.cli import output
+from progdiff.diff.compare import compare
+from progdiff.diff.fold import filtered
+from progdiff.diff.result import Diff
+from progdiff.errors import ProgdiffError
+from progdiff.ir.job import Job
+from progdiff.readers.load import attach_callstacks
+from progdiff.readers.variants import load_all, only_rank, steps_of
+from progdiff.report.diff_report import diff_document
+
+
+def _pairs_within(job: Job, ranks: tuple[int, int] | None) -> list[tuple[Job, Job]]:
+    if job.is_sequence:
+        return list(pairwise(steps_of(job)))
+    if ranks:
+        return [(only_rank(job, ranks[0]), only_rank(job, ranks[1]))]
+    if len(job.ranks) == 1:
+        raise ProgdiffError(f"{job.name}: one rank is nothing to compare; name a second dump, or use `progdiff show`")
+    distinct = {id(main.cache): rank for rank, main in reversed(job.named("main").items())}
+    others = sorted(set(distinct.values()) - {job.ranks[0]}) or job.ranks[1:2]
+    return [(only_rank(job, job.ranks[0]), only_rank(job, rank)) for rank in others]
+
+
+def new_findings(diff: Diff) -> list[Finding]:
+    after = check(diff.b)
+    return introduced(check(diff.a), after) if after.findings else []
+
+
+@click.command("diff")
+@click.argument("paths", nargs=-1, required=True, metavar="A B [C...]", type=click.Path(allow_dash=True, readable=False))
+@output.format_option
+@click.option("--ops", "--full", "with_ops", is_flag=True, help="List every op, with its changes and its source line.")
+@click.option("--rank", type=int, help="Compare only this rank of each job.")
+@click.option("--ranks", type=(int, int), help="Compare two ranks of one job.")
+@output.filter_options
+@click.option("--ignore-attr", multiple=True, metavar="PATTERN", help="Ignore this attribute; '*' ignores all.")
+@output.partial_option
+def command(
+    paths: tuple[str, ...],
+    output_format: str | None,
+    with_ops: bool,
+    rank: int | None,
+    ranks: tuple[int, int] | None,
+    ignore_attr: tuple[str, ...],
+    partial: bool,
+    **filters: Any,
+) -> int:
+    """Compare dumps or job folders. Exit 0 if they are the same, 1 if not.
+
+    On a terminal this opens the TUI. Three or more, or a folder of variants, make one table. One job is compared
+    rank against rank, and a log of several programs each against the next. FILE#2 or FILE#LABEL picks one of those.
+    """
+    keep = output.make_filter(**filters)
+    if ranks and len(paths) > 1:
+        raise ProgdiffError("--ranks compares two ranks of one job; for two jobs use --rank")
+    if output_format is None and not with_ops and "-" not in paths and output.is_interactive():
+        from progdiff_tui.app import browse
+        from progdiff_tui.workspace import Inputs
+
+        return browse(Inputs(paths, partial, ignore_attr, rank, ranks), keep)
+    jobs = load_all(paths, partial)
+    pairs = _pairs_within(jobs[0], ranks) if len(jobs) == 1 else [(jobs[0], job) for job in jobs[1:]]
+    if rank is not None and len(jobs) > 1:
+        pairs = [(only_rank(a, rank), only_rank(b, rank)) for a, b in pairs]
+    for job in jobs if with_ops else ():
+        for program in job.programs:
+            attach_callstacks(job, program)
+    diffs = [filtered(compare(a, b, ignore_attr), keep) for a, b in pairs]
+    findings = [new_findings(diff) if len(jobs) > 1 else [] for diff in diffs]
+    if output_format == "json":
+        from progdiff.report import as_json
+
+        documents = [as_json.diff_document(*found) for found in zip(diffs, findings)]
+        output.print_json(documents[0] if len(documents) == 1 else {"diffs": documents})
+    elif len(jobs) > 2 and not with_ops:
+        from progdiff.report.variants_report import comparison_document
+
+        output.print_documents(output_format, [comparison_document(diffs, [check(job) for job in jobs])], jobs)
+    else:
+        reports = [diff_document(diff, found, with_ops) for diff, found in zip(diffs, findings)]
+        output.print_documents(output_format, reports, jobs, diffs[0] if len(diffs) == 1 else None)
+    return int(not all(diff.same for diff in diffs))

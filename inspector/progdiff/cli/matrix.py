@@ -1,0 +1,36 @@
+"""progdiff matrix"""
+
+from typing import Any
+
+import click
+
+from progdiff.cli import output, running
+from progdiff.report.variants_report import matrix_document, smallest_failing
+from progdiff.runner import job_folder
+from progdiff.runner.matrix import combinations_of, run_matrix
+
+
+@click.command("matrix")
+@click.argument("strategies", nargs=-1, required=True, metavar="STRATEGY...", shell_complete=running.complete_variant)
+@running.training_options
+@click.option("--out", type=click.Path(), default="matrix", show_default=True, help="Gets a job folder for each combination.")
+@click.option("--max-size", type=click.IntRange(min=1), help="The most strategies in one combination.")
+@running.rank_options
+def command(strategies: tuple[str, ...], output_format: str | None, max_size: int | None, **chosen: Any) -> int:
+    """Try every combination of these strategies, and explain those that fail.
+
+    Each is built and checked; those with no known problem are then trained. Run it again to resume.
+    """
+    plan = running.plan_from(combinations_of(list(strategies), max_size), **chosen)
+    with running.live_progress(plan.options.steps) as progress:
+        records = run_matrix(plan, progress)
+    if output_format == "json":
+        rows = [
+            {key: record[key] for key in ("variant", "verdict", "status", "reason", "strategies", "warnings", "command")}
+            | {"problems": [problem | {"smallest": other["variant"], "command": other["command"]} for problem, other in smallest_failing(record, records)]}
+            for record in records
+        ]
+        output.print_json({"combinations": job_folder.json_safe(rows)})
+    else:
+        output.print_documents(output_format, [matrix_document(records, plan.options.out)])
+    return int(any(record["problems"] for record in records))

@@ -1,0 +1,123 @@
+"""What `run`, `matrix` and `capture` share: their options, live progress, and ending cleanly."""
+
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from progdiff.cli import output
+from progdiff.ir.job import Job
+from progdiff.report.document import printable
+from progdiff.runner.catalogue import MODELS, MODES, OPTIMIZERS
+from progdiff.runner.plan import Options, Plan, make_plan
+from progdiff.runner.processes import Cluster
+from progdiff.runner.protocol import Event
+from progdiff.runner.record import Record, load_dumps
+from progdiff.runner.session import Progress
+from progdiff.runner.variant import read_variants
+from progdiff.strategies.registry import all_strategies
+
+_POSITIVE = click.IntRange(min=1)
+
+
+def complete_variant(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[str]:
+    done, plus, last = incomplete.rpartition("+")
+    names = ["baseline", *(name for found in all_strategies().values() if found.requestable for name in (*found.aliases, found.name))]
+    return [done + plus + name for name in names if name.startswith(last)]
+
+
+def _complete_model(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[str]:
+    return [name for name in MODELS if name.startswith(incomplete)]
+
+
+rank_options: Callable[[Any], Any] = output.options(
+    click.option("--ranks", type=_POSITIVE, default=Options.ranks, show_default=True, help="Ranks in all."),
+    click.option("--mode", type=click.Choice(MODES), help="Static Fleet, Paddle 3's PIR, or eager. [default: one that works]"),
+    click.option("--python", metavar="PATH", help="The Python, or virtual environment, whose Paddle to use."),
+    click.option("--timeout", type=click.FloatRange(min=0, max=1e6, min_open=True), default=Options.timeout, show_default=True, help="Seconds without progress after which ranks count as hung."),
+    click.option("--overwrite", is_flag=True, help="Replace job folders that progdiff wrote before."),
+    output.format_option,
+)
+training_options: Callable[[Any], Any] = output.options(
+    click.option("--model", default=Options.model, show_default=True, shell_complete=_complete_model, help=f"{', '.join(MODELS)}, or file.py:function."),
+    click.option("--steps", type=_POSITIVE, default=Options.steps, show_default=True),
+    click.option("--batch-size", type=_POSITIVE, default=Options.batch_size, show_default=True, help="Samples for each rank and step."),
+    click.option("--optimizer", type=click.Choice(OPTIMIZERS, case_sensitive=False), help="[default: Adam, or Momentum if a variant needs it]"),
+    click.option("--dropout", type=click.FloatRange(0, 1, max_open=True), help="A built-in model's dropout rate."),
+    click.option("--seed", type=click.IntRange(0, 2**30), default=Options.seed, show_default=True),
+    click.option("--set", "shared", multiple=True, metavar="NAME=VALUE", help="A setting for every variant that has it."),
+    click.option("--config", type=click.Path(dir_okay=False), help="A TOML or YAML file of variants and settings."),
+    click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), default="auto", show_default=True),
+    click.option("--build-only", is_flag=True, help="Build, dump and check, but do not train."),
+    click.option("--profile/--no-profile", default=True, help="Time each op, in extra steps after training."),
+    click.option("--equivalence/--no-equivalence", default=True, help="Compare with the plain model in one process."),
+)
+
+
+def plan_from(variants: list[str], shared: tuple[str, ...], config: str | None, cluster: Cluster | None = None, **chosen: Any) -> Plan:
+    flags = [part for setting in shared for part in ("--set", setting)] + (["--config", config] if config else [])
+    return make_plan(Options(**chosen, cluster=cluster or Cluster(), setting_flags=flags), read_variants(variants, config, list(shared)))
+
+
+def job_of(out: str, record: Record) -> Job:
+    folder = Path(out) / record["folder"]
+    return load_dumps(folder) or Job([], str(folder), record)
+
+
+@contextmanager
+def ending_cleanly() -> Iterator[None]:
+    """Treat `kill` and a closed terminal like Ctrl-C, and let nothing interrupt the clean-up that follows."""
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+    def interrupt(number: int, frame: object) -> None:
+        for found in signals:
+            signal.signal(found, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    # nohup has asked for hang-ups to be ignored.
+    wanted = [number for number in signals if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, interrupt) for number in wanted}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def live_progress(steps: int) -> Iterator[Progress]:
+    """Progress goes to stderr: one line that rewrites itself on a terminal, a few lines in a log."""
+    is_terminal = sys.stderr.isatty()
+    shown: dict[str, int] = {}
+
+    def say(text: str, stays: bool = False) -> None:
+        sys.stderr.write(f"\r\x1b[K{printable(text)[:110]}" + "\n" * stays if is_terminal else printable(text) + "\n")
+        sys.stderr.flush()
+
+    def progress(name: str, event: Event | None) -> None:
+        kind = event and event["kind"]
+        if event is None:
+            return
+        if kind == "published":
+            say(f"{name}: {event['record']['verdict']} → {event['folder']}", stays=True)
+        elif kind == "comparing":
+            say(f"{name}: comparing with one process")
+        elif kind == "started" and is_terminal:
+            say(f"{name}: building rank {event['rank']}")
+        elif kind == "step" and event["loss"] is not None and event["step"] > shown.get(name, 0):
+            shown[name] = event["step"]
+            if is_terminal or event["step"] % max(steps // 4, 1) == 0:
+                metrics = "".join(f"  {label.replace('_', ' ')} {value:.4g}" for label, value in event["metrics"].items())
+                say(f"{name}: step {event['step']}/{steps}  loss {event['loss']:.4f}{metrics}")
+
+    if is_terminal:
+        say("starting Paddle")
+    try:
+        with ending_cleanly():
+            yield progress
+    finally:
+        sys.stderr.write("\r\x1b[K" * is_terminal)

@@ -1,0 +1,116 @@
+"""One self-contained page: the summary, the plots and a foldable diff. It has no script and loads nothing."""
+
+from collections.abc import Sequence
+from html import escape
+
+from progdiff.diff.align import Row, align, foldable_spans
+from progdiff.diff.fold import group_ranks
+from progdiff.diff.result import Diff
+from progdiff.ir.job import Job
+from progdiff.report import stats, words
+from progdiff.report.diff_report import group_title, marked_parts
+from progdiff.report.document import Document, Section, Span, Table, printable
+
+_STYLE = """
+:root { color-scheme: light dark; --line: #8884; }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 1500px; margin: 2em auto; padding: 0 1.5em; }
+h1 { font-size: 1.4em; margin-bottom: 0; overflow-wrap: anywhere; }
+h2 { font-size: 1.1em; border-bottom: 1px solid var(--line); margin-top: 1.6em; }
+section { display: grid; grid-template-columns: 9.5em minmax(0, 1fr); margin: .45em 0; }
+section.wide { display: block; }
+section div, .row, .diff summary { font: 13px/1.6 ui-monospace, monospace; white-space: pre-wrap; }
+table { border-collapse: collapse; }
+td, th { padding: .1em 1.4em .1em 0; text-align: left; vertical-align: top; border-bottom: 1px solid var(--line); }
+.dim { opacity: .65; } .title, .label { font-weight: 600; }
+span.added, span.ok { color: light-dark(#16752f, #56d364); }
+span.removed, span.error { color: light-dark(#c21f2b, #ff7b72); } span.error { font-weight: 700; }
+span.changed, span.warning, span.optimize { color: light-dark(#8a5d00, #e3b341); }
+span.moved, span.fused, span.split, span.note, span.lr { color: light-dark(#0a6e78, #56d4dd); }
+span.forward { color: light-dark(#0b5cc4, #79c0ff); } span.backward { color: light-dark(#7b3fd4, #d2a8ff); }
+span.mark { background: #e3b34155; text-decoration: underline; }
+.row { display: grid; grid-template-columns: 1fr 1.5em 1fr; }
+.row > div { white-space: pre; overflow: hidden; text-overflow: ellipsis; }
+.row.added { background: #2ea04322; } .row.removed { background: #f8514922; } .row.changed { background: #e3b34118; }
+.row.moved, .row.fused, .row.split { background: #56d4dd1c; }
+summary { cursor: pointer; } .diff summary { opacity: .7; background: #8881; }
+svg { width: 460px; max-width: 100%; margin-right: 2em; font-size: 11px; } svg text { fill: currentColor; }
+"""
+_SERIES_COLOURS = ("#2f81f7", "#e8743b", "#19a979", "#c34fd1", "#b89b00", "#e5484d")
+_SERIES_DASHES = ("none", "6 4", "2 3")
+
+
+def _text(text: str) -> str:
+    return escape(printable(text))
+
+
+def _spans(spans: Sequence[Span]) -> str:
+    return "".join(f'<span class="{style}">{_text(text)}</span>' if style else _text(text) for text, style in spans)
+
+
+def _section(section: Section) -> str:
+    if section.is_heading:
+        return f"<h2>{_text(section.label)}</h2>"
+    parts = []
+    for item in section.content:
+        if isinstance(item, Table):
+            rows = ("<tr>" + "".join(f"<td>{_spans([cell])}</td>" for cell in row) + "</tr>" for row in item.cells())
+            parts.append(f"<table>{''.join(rows)}</table>")
+        else:
+            parts.append(f"<div>{_spans(item.spans)}</div>")
+    return f'<section class="{"" if section.label else "wide"}"><b>{_text(section.label)}</b><div>{"".join(parts)}</div></section>'
+
+
+def _row(row: Row) -> str:
+    marked, entry = marked_parts(row.entry), row.entry
+    sides = [_spans([(f"{words.op_place(op):>7} ", "dim"), *words.op_spans(op, marked)]) if op else "" for op in (row.a, row.b)]
+    told = "; ".join(filter(None, (entry.cause, entry.purpose, *(change.summary for change in entry.changes))))
+    symbol = words.STATUS_SYMBOLS[entry.status]
+    return f'<div class="row {entry.status}" title="{_text(told)}"><div>{sides[0]}</div><div>{symbol}</div><div>{sides[1]}</div></div>'
+
+
+def _side_by_side(diff: Diff) -> str:
+    parts = ["<h2>Ops, side by side</h2>"]
+    for at, (program, ranks) in enumerate(group_ranks(diff)):
+        rows, done, body = align(program), 0, []
+        for span in foldable_spans(rows):
+            body += map(_row, rows[done : span.start])
+            body.append(f"<details><summary>{span.label}</summary>{''.join(map(_row, rows[span.start : span.end]))}</details>")
+            done = span.end
+        body += map(_row, rows[done:])
+        title = _text(group_title(program, ranks))
+        parts.append(f'<details{" open" * (at == 0)}><summary><b>{title}</b></summary><div class="diff">{"".join(body)}</div></details>')
+    return "\n".join(parts)
+
+
+def _plot(title: str, series: dict[str, list[tuple[int, float]]]) -> str:
+    points = [point for found in series.values() for point in found]
+    if not points:
+        return ""
+    last, low, high = max(x for x, _ in points), min(y for _, y in points), max(y for _, y in points)
+    parts = [f'<text x="55" y="12" font-weight="600">{title}</text><path d="M55 20V200H445" fill="none" stroke="#888"/>']
+    parts += [f'<text x="50" y="{y}" text-anchor="end">{number:.4g}</text>' for y, number in ((28, high), (200, low))]
+    parts.append(f'<text x="55" y="214">1</text><text x="445" y="214" text-anchor="end">step {last}</text>')
+    for at, (name, found) in enumerate(series.items()):
+        stroke = f'fill="none" stroke="{_SERIES_COLOURS[at % 6]}" stroke-width="2" stroke-dasharray="{_SERIES_DASHES[at % 3]}"'
+        path = " ".join(f"{55 + 390 * (x - 1) / max(last - 1, 1):.1f},{198 - 174 * (y - low) / (high - low or 1):.1f}" for x, y in found)
+        parts.append(f'<polyline points="{path}" {stroke}/><path d="M55 {228 + 15 * at}h24" {stroke}/>')
+        parts.append(f'<text x="85" y="{232 + 15 * at}">{_text(name)}</text>')
+    return f'<svg viewBox="0 0 460 {228 + 15 * len(series)}" role="img" aria-label="{title}">{"".join(parts)}</svg>'
+
+
+def _plots(jobs: Sequence[Job]) -> str:
+    runs = {name: job.run for name, job in zip(stats.short_names(jobs), jobs) if job.run}
+    plots = _plot("Loss", {name: stats.loss_curve(run) for name, run in runs.items()})
+    plots += _plot("Step time in ms, without warm-up", {name: stats.time_curve(run) for name, run in runs.items()})
+    return f"<h2>Plots</h2>{plots}" if plots else ""
+
+
+def render(document: Document, jobs: Sequence[Job] = (), diff: Diff | None = None) -> str:
+    head = (
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f"<title>{_text(document.title)}</title><style>{_STYLE}</style>"
+    )
+    body = [f'<h1>{_text(document.title)}</h1><p class="dim">{_text(document.subtitle)}</p>', *map(_section, document.sections)]
+    body += [_plots(jobs), _side_by_side(diff) if diff else ""]
+    return '<!doctype html>\n<html lang="en"><head>' + head + "</head><body>\n" + "\n".join(body) + "\n</body></html>\n"

@@ -1,0 +1,51 @@
+"""Findings in words."""
+
+from collections import Counter
+
+from progdiff.checks.findings import SEVERITIES, CheckResult, Finding
+from progdiff.ir.job import Job
+from progdiff.report import words
+from progdiff.report.document import Document, Line, line
+
+#: Ops shown on each side of the first bad one.
+NEIGHBOURS = 2
+
+
+def headline(finding: Finding) -> Line:
+    return line((f"{finding.severity} ", finding.severity), finding.message, (f" [{finding.rule}]", "dim"), target=finding, hang=2)
+
+
+def finding_lines(job: Job, finding: Finding) -> list[Line]:
+    lines = [
+        line((f"{finding.severity} ", finding.severity), (finding.what, "title"), (f" [{finding.rule}]", "dim"), target=finding, hang=2),
+        line(("  where   ", "dim"), finding.scope, target=finding, hang=10),
+        line(("  effect  ", "dim"), finding.effect, target=finding, hang=10),
+        line(("  fix     ", "dim"), finding.fix, target=finding, hang=10),
+    ]
+    for place in finding.places[:1]:
+        program = job.program(place.program, place.rank)
+        ops = program.blocks[place.op.block].ops if program else [place.op]
+        lines.append(line((f"  rank {place.rank}, {place.program} program, block {place.op.block}:", "dim"), target=finding))
+        for op in ops[max(place.op.index - NEIGHBOURS, 0) : place.op.index + NEIGHBOURS + 1]:
+            pointer = ("  > ", finding.severity) if op.index == place.op.index else ("    ", "")
+            lines.append(line(pointer, (f"{op.index:>5} ", "dim"), *words.op_spans(op), target=place._replace(op=op), hang=None))
+    return lines
+
+
+def tally(findings: list[Finding]) -> str:
+    counts = Counter(finding.severity for finding in findings)
+    return ", ".join(words.count(counts[severity], severity) for severity in SEVERITIES if counts[severity]) or "no findings"
+
+
+def skipped_lines(result: CheckResult) -> list[Line]:
+    return [line(reason, (f": {', '.join(rules)}", "dim"), hang=2) for reason, rules in result.skipped.items()]
+
+
+def check_document(result: CheckResult) -> Document:
+    document = Document(result.job.name, f"{words.count(len(result.job.ranks), 'rank')}: {tally(result.findings)}")
+    for finding in result.findings:
+        document.add("", *finding_lines(result.job, finding), line())
+    if not result.findings:
+        document.add("", line(("No faults found", "ok"), " in the checks that could be made." if result.skipped else "."))
+    document.add("Not checked", *skipped_lines(result))
+    return document

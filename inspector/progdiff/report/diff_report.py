@@ -1,0 +1,205 @@
+"""A diff in words: the answer first, on one screen."""
+
+from collections import Counter
+
+from progdiff.checks.findings import NOTE, Finding, rank_list
+from progdiff.diff.attributes import describe_nested
+from progdiff.diff.fold import Fold, fold, group_ranks
+from progdiff.diff.result import STATUSES, Change, Diff, Entry, ProgramDiff
+from progdiff.ir import operands
+from progdiff.ir.flow import flow_of
+from progdiff.ir.inventory import role_counts
+from progdiff.ir.program import ROLE_NAMES, Program
+from progdiff.report import check_report, program_report, stats, words
+from progdiff.report.document import Document, Line, Span, line
+from progdiff.report.program_report import live_op_count
+from progdiff.strategies.recompute import RUN_AGAIN, segments
+
+FOLDS_SHOWN, STARTUP_FOLDS_SHOWN, GROUPS_SHOWN = 6, 2, 8
+_ORDER = ("added", "removed", "fused", "split", "moved", "changed")
+_INDENT = 8
+
+
+def group_title(program: ProgramDiff, ranks: list[int]) -> str:
+    across = program.a and program.b and program.a.rank != program.b.rank
+    where = f"rank {program.a.rank} → rank {program.b.rank}" if across and program.a and program.b else rank_list(ranks)
+    return f"{program.program.name} program, {where}"
+
+
+def marked_parts(entry: Entry) -> frozenset[str]:
+    """What to point out within a changed op."""
+    wholes = {"type": "type", "role": "role", "variable": "outputs", "output": "outputs"}
+    return frozenset(wholes.get(change.aspect, change.subject) for change in entry.changes)
+
+
+def describe_change(change: Change) -> list[str]:
+    before, after = change.before, change.after
+    if change.aspect == "attribute" and isinstance(before, (list, dict)) and type(before) is type(after) and len(str(before)) > 40:
+        return [f"{change.subject}{detail}" for detail in describe_nested(before, after)[:8]]
+    if change.aspect in ("attribute", "variable"):
+        return [f"{'output ' * (change.aspect == 'variable')}{change.subject}: {words.value(before)} → {words.value(after)}"]
+    if change.aspect in ("input", "output"):
+        return [f"{change.summary} ({change.subject}: {words.value(before)} → {words.value(after)})"]
+    return [change.summary]
+
+
+def _strategies(diff: Diff) -> Line:
+    parts: list[Span] = []
+    for name in (*diff.strategies_a, *(name for name in diff.strategies_b if name not in diff.strategies_a)):
+        before, after = diff.strategies_a.get(name), diff.strategies_b.get(name)
+        if before is None or after is None:
+            sign, style = ("+", "added") if before is None else ("-", "removed")
+            parts.append((f"{sign} {words.strategy(name, before or after or {})}", style))
+        else:
+            changed = {key: f"{words.value(given)} → {words.value(after[key])}" for key, given in before.items() if after.get(key, given) != given}
+            parts.append((words.strategy(name, before | after | changed), "changed" if changed else ""))
+    parts.sort(key=lambda part: bool(part[1]))
+    return line(*[span for part in parts for span in (("   " if part[1] in ("added", "removed") else ", ", ""), part)][1:] or ["none on either side"], target="roles")
+
+
+def _segment_patterns(program: Program, found: Fold) -> tuple[int, list[Line]]:
+    ops, wanted = flow_of(program).ops, {entry.op for entry in found.entries}
+    runs = [run for run in ([ops[at] for at in segment if ops[at] in wanted] for segment in segments(program)) if run]
+    patterns = Counter(tuple(sorted(op.type for op in run)) for run in runs)
+    listed = [f"{times} × [{words.histogram(Counter(types))}]" for types, times in patterns.most_common(2)]
+    return len(runs), [line((" " * _INDENT + text, "dim"), target=found, hang=_INDENT + 2) for text in listed]
+
+
+def _fold_lines(diff: ProgramDiff, found: Fold, names_cause: bool) -> list[Line]:
+    number, what, types, below = len(found.entries), found.what, words.histogram(found.types, 3), list[Line]()
+    first = found.entries[0]
+    if found.status in ("fused", "split"):
+        number, types = sum(len(entry.a) for entry in found.entries), ""
+        what = f"{what} became {sum(len(entry.b) for entry in found.entries):,}"
+    elif what == RUN_AGAIN and (program := diff.b if found.status == "added" else diff.a):
+        count, below = _segment_patterns(program, found)
+        what, types = f"{what}, in {words.count(count, 'segment')}", ""
+    elif first.changes and what.endswith("differs"):
+        values = {repr(change[2:4]): change for entry in found.entries for change in entry.changes if what.endswith(change.summary)}
+        if len(values) == 1:
+            what = what.removesuffix(" differs") + " {} → {}".format(*(words.value(side, 30) for side in next(iter(values.values()))[2:4]))
+    if found.constants:
+        what += f"{', ' * bool(what)}with {words.count(len(found.constants), 'constant')}"
+    cause = f"  [{found.cause or 'cause unknown'}]" if names_cause else ""
+    detail = (f": {types}" if types else "", "dim") if what else (types, "")
+    lines = [line((f"{number:>6,}  ", found.status), what, detail, (cause, "dim"), target=found, hang=_INDENT), *below]
+    if found.status == "added" and (source := operands.source_line(first.op)):
+        lines.append(line((" " * _INDENT + source, "dim"), target=found, hang=None))
+    return lines
+
+
+def _status_lines(diff: ProgramDiff, status: str, folds: list[Fold], shown: int) -> list[Line]:
+    causes: Counter[str | None] = Counter()
+    for found in folds:
+        causes[found.cause] += sum(len(entry.a) or 1 for entry in found.entries + found.constants)
+    by = [(f"by {cause}" if cause else "of unknown cause", number) for cause, number in causes.most_common()]
+    told = f", {'all ' * (causes.total() > 1)}{by[0][0]}" if len(by) == 1 else ": " + ", ".join(f"{number:,} {text}" for text, number in by)
+    lines = [line((words.count(causes.total(), "op"), status), told, target=folds[0], hang=2)]
+    for found in folds[:shown]:
+        lines += _fold_lines(diff, found, len(causes) > 1)
+    if rest := folds[shown:]:
+        lines.append(line((f"{sum(len(found.entries) for found in rest):>6,}  more, of {words.count(len(rest), 'kind')} (--ops lists them)", "dim"), target=rest[0]))
+    return lines
+
+
+def _variable_lines(diff: ProgramDiff) -> list[Line]:
+    groups: dict[str, list[str]] = {}
+    for change in diff.var_changes:
+        groups.setdefault(f"{change.property} {change.before} → {change.after}", []).append(change.name)
+    lines = [line(f"{names[0]}{f' and {len(names) - 1:,} more' * (len(names) > 1)}: {what}") for what, names in groups.items()]
+    return lines[:4] + [line((f"and {len(lines) - 4} more kinds of change", "dim"))] * (len(lines) > 4)
+
+
+def _rename_lines(diff: ProgramDiff) -> list[Line]:
+    renames = diff.renamed_parameters | diff.renamed_state
+    kinds = ((diff.renamed_parameters, "parameter"), (diff.renamed_state, "optimizer variable"))
+    counted = " and ".join(words.count(len(names), noun) for names, noun in kinds if names)
+    examples = ", ".join(f"{old} → {new}" for old, new in list(renames.items())[:2]) + ", …" * (len(renames) > 2)
+    return [line(f"{counted}, so checkpoints will not load by name", (f": {examples}", "dim"), hang=2)] if renames else []
+
+
+def _roles(a: Program, b: Program) -> Line:
+    before, after = ({role: types.total() for role, types in role_counts(program).items()} for program in (a, b))
+    changes = {role: after.get(role, 0) - before.get(role, 0) for role in ROLE_NAMES if role in before or role in after}
+    is_inferred = any(op.role_inferred for program in (a, b) for op in program.blocks[0].ops)
+    spans = (span for role, change in changes.items() for span in ((role, role), (f" {change:+,}   " if change else " =   ", "")))
+    return line(*spans, ("(inferred)" * is_inferred, "dim"), target="roles")
+
+
+def _add_totals(document: Document, diff: Diff, a: Program, b: Program) -> None:
+    document.add("Roles", _roles(a, b))
+    before, after = program_report.traffic_of(diff.a, a), program_report.traffic_of(diff.b, b)
+    if before == after:
+        told = [
+            f"{row.count:,} {row.kind}" + (f" on ring {row.ring} ({words.size(row.bytes)}), {row.when}" if not row.kind.startswith("sync") else "")
+            for row in before
+        ]
+        document.add("Communication", line(("unchanged: ", "dim"), "; ".join(told) or "none", target="communication", hang=2))
+    else:
+        table = program_report.communication_table([before, after], ["before", "after"])
+        table.targets = ["communication"] * len(table.rows)
+        document.add("Communication", table)
+    document.add("Memory", program_report.memory_line(a, b))
+
+
+def _add_program(document: Document, diff: Diff, program: ProgramDiff, is_brief: bool) -> None:
+    folds = fold(program)
+    for status in _ORDER:
+        if of_status := [found for found in folds if found.status == status]:
+            document.add(status.capitalize(), *_status_lines(program, status, of_status, STARTUP_FOLDS_SHOWN if is_brief else FOLDS_SHOWN))
+    if is_brief:
+        return
+    document.add("Renamed", *_rename_lines(program))
+    document.add("Variables", *_variable_lines(program))
+    if program.counts["fused"] or program.counts["split"]:
+        document.add("Buffers", *program_report.buffer_lines(program.b if program.counts["fused"] and program.b else program.a or program.program))
+    if program.a and program.b:
+        _add_totals(document, diff, program.a, program.b)
+    before, after = program_report.never_run(program.a), program_report.never_run(program.b)
+    document.add("Never run", *(after if before == after or not before else program_report.never_run(program.a, " of A") + program_report.never_run(program.b, " of B")))
+
+
+def listing(program: ProgramDiff, with_same: bool) -> list[Line]:
+    lines = []
+    for entry in program.entries:
+        if entry.status == "same" and not with_same:
+            continue
+        places = [",".join(map(words.op_place, ops[:2])) + ",…" * (len(ops) > 2) for ops in (entry.a, entry.b)]
+        notes = [entry.cause, entry.original and f"copy of {words.op_place(entry.original)}", entry.status != "same" and operands.source_line(entry.op)]
+        told = "  ".join(str(note) for note in notes if note)
+        head = [(words.STATUS_SYMBOLS[entry.status], entry.status), (f" {places[0]:>7} {places[1]:>7}  ", "dim")]
+        lines.append(line(*head, *words.op_spans(entry.op, marked_parts(entry)), (told and f"  # {told}", "dim"), hang=None))
+        lines += [line(" " * 21 + text, hang=None) for change in entry.changes for text in describe_change(change)]
+    return lines + [line(f"renamed {old} → {new}", hang=None) for old, new in (program.renamed_parameters | program.renamed_state).items()]
+
+
+def diff_document(diff: Diff, findings: list[Finding], with_ops: bool = False, with_runtime: bool = True) -> Document:
+    groups, first = group_ranks(diff), diff.programs[0]
+    document = Document(f"{diff.a.name} → {diff.b.name}", f"{live_op_count(first.a):,} → {live_op_count(first.b):,} ops")
+    document.add("Partial", *program_report.partial_lines(diff.a, diff.b))
+    document.add("Findings", *(check_report.headline(finding) for finding in findings if finding.severity != NOTE))
+    document.add("Strategies", _strategies(diff))
+    if diff.same:
+        is_filtered = len(first.entries) < live_op_count(first.a)
+        document.add("", line(), line(("No differences", "ok"), " among the ops that the filters admit." if is_filtered else "."))
+    for program, ranks in groups[: None if with_ops else GROUPS_SHOWN]:
+        if len(diff.programs) > 1 and not (diff.same and not with_ops):
+            absent = next((job.name for job, side in ((diff.a, program.a), (diff.b, program.b)) if side is None), None)
+            document.heading(group_title(program, ranks) + (f": not in {absent}" if absent else ": no differences" * program.same))
+        if program.a and program.b and not program.same:
+            _add_program(document, diff, program, is_brief=program.program.name == "startup" and first.program.name == "main")
+        if with_ops:
+            document.add("", line(), *listing(program, with_same=True))
+    if len(groups) > GROUPS_SHOWN and not with_ops:
+        document.heading(f"{len(groups) - GROUPS_SHOWN} more groups of ranks (--rank picks one)")
+    if with_runtime and diff.a.run and diff.b.run and (table := stats.runtime_table([diff.a, diff.b])):
+        document.heading("Runtime")
+        table.targets = ["runtime"] * len(table.rows)
+        document.add("", stats.device_line([diff.a.run, diff.b.run]), table)
+    return document
+
+
+def status_counts(program: ProgramDiff) -> str:
+    told = [f"{number:,} {status}" for status in STATUSES[1:] if (number := program.counts[status])]
+    renamed = [f"{len(program.renamed_parameters):,} renamed"] * bool(program.renamed_parameters)
+    return ", ".join(told + renamed) or ("no differences" if program.same else "variables differ")

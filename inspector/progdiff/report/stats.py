@@ -1,0 +1,143 @@
+"""Figures from run.json, and the table that sets variants side by side. Nothing unmeasured is shown."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from statistics import fmean, median
+from typing import Any
+
+from progdiff.ir.job import Job
+from progdiff.ir.program import Op
+from progdiff.report import words
+from progdiff.report.document import Line, Span, Table, line
+
+Run = dict[str, Any]
+VERDICT_STYLES = {"ok": "ok", "dropped": "warning"}
+_NOTHING = "–"
+
+
+def short_names(jobs: Sequence[Job]) -> list[str]:
+    """The jobs' names without the folders that they share."""
+    shared = os.path.commonprefix([job.name for job in jobs]).rfind("/") + 1
+    return [job.name[shared:] for job in jobs]
+
+
+def _mean_curve(series: list[list[Any]]) -> list[tuple[int, float]]:
+    columns = zip(*(values for values in series if isinstance(values, list) and values))
+    return [(step, fmean(values)) for step, values in enumerate(columns, 1) if all(isinstance(value, (int, float)) for value in values)]
+
+
+def loss_curve(run: Run) -> list[tuple[int, float]]:
+    """By step, the mean over the ranks that compute it."""
+    return _mean_curve([rank.get("loss", []) for rank in run.get("ranks", ())])
+
+
+def timed_steps(run: Run) -> list[tuple[int, float, bool]]:
+    """Each step's number, its slowest rank's seconds, and whether it updated. The first step of each kind is warm-up."""
+    ranks = [rank for rank in run.get("ranks", ()) if rank.get("step_seconds")]
+    seconds = [max(values) for values in zip(*(rank["step_seconds"] for rank in ranks))]
+    updates = (ranks[0].get("is_update") if ranks else None) or [True] * len(seconds)
+    warm_up = {0, updates.index(True) if True in updates else 0}
+    return [(at + 1, taken, is_update) for at, (taken, is_update) in enumerate(zip(seconds, updates)) if at not in warm_up]
+
+
+def time_curve(run: Run) -> list[tuple[int, float]]:
+    return [(step, seconds * 1e3) for step, seconds, _ in timed_steps(run)]
+
+
+def _step_time(run: Run, is_update: bool | None = None) -> float | None:
+    seconds = [taken for _, taken, updated in timed_steps(run) if is_update in (None, updated)]
+    return median(seconds) if seconds else None
+
+
+def _steps_per_second(run: Run) -> float | None:
+    seconds = [taken for _, taken, _ in timed_steps(run)]
+    return 1 / fmean(seconds) if seconds and sum(seconds) else None
+
+
+def _largest(run: Run, key: str) -> float | None:
+    return max((rank[key] for rank in run.get("ranks", ()) if isinstance(rank.get(key), (int, float))), default=None)
+
+
+def op_seconds(job: Job, rank: int) -> dict[Op, float]:
+    """The profile of one rank, joined to the ops of its dump."""
+    main = job.program("main", rank)
+    timed = next((found.get("op_seconds", []) for found in (job.run or {}).get("ranks", ()) if found.get("rank") == rank), [])
+    seconds = {(item.get("block"), item.get("index")): item.get("seconds", 0) for item in timed}
+    return {op: seconds[op.block, op.index] for op in (main.live_ops() if main and seconds else ()) if (op.block, op.index) in seconds}
+
+
+def seconds_by(job: Job, rank: int, key: Callable[[Op], str]) -> Counter[str]:
+    totals: dict[str, Any] = {}
+    for op, seconds in op_seconds(job, rank).items():
+        totals[key(op)] = totals.get(key(op), 0) + seconds
+    return Counter(totals)
+
+
+def device_line(runs: Sequence[Run]) -> Line:
+    places = dict.fromkeys((run.get("device"), run.get("backend"), run.get("world_size") or len(run.get("ranks", ())), run.get("paddle"), run.get("mode", "static")) for run in runs)
+    described = [
+        (f"ran on {ranks} {str(device).upper()} rank{'s' * (ranks != 1)} over {'NCCL' if backend == 'nccl' else 'Gloo'}" if device else f"built for {ranks} ranks, not run")
+        + f" (Paddle {paddle}, {mode} mode)"
+        for device, backend, ranks, paddle, mode in places
+    ]
+    on_cpu = any(run.get("device") == "cpu" for run in runs)
+    return line("; ".join(described), (". CPU timings say little about GPUs" if on_cpu else "", "dim"))
+
+
+def _change(curve: list[tuple[int, float]], digits: int) -> str:
+    return f"{curve[0][1]:.{digits}g} → {curve[-1][1]:.{digits}g}" if curve else _NOTHING
+
+
+def _figures(job: Job, run: Run) -> dict[str, str]:
+    ranks, rate = run.get("ranks", []), _steps_per_second(run)
+    unit = "CPU " if run.get("device") == "cpu" else ""
+    figures = {"loss": _change(loss_curve(run), 6)}
+    for name in dict.fromkeys(name for rank in ranks for name in rank.get("metrics", ())):
+        figures[name.replace("_", " ")] = _change(_mean_curve([rank.get("metrics", {}).get(name) for rank in ranks]), 4)
+    figures[f"{unit}step time"] = words.duration(_step_time(run))
+    if _step_time(run, False) is not None:
+        figures["  accumulating"], figures["  updating"] = words.duration(_step_time(run, False)), words.duration(_step_time(run, True))
+    figures["  first step"] = words.duration(max((rank["step_seconds"][0] for rank in ranks if rank.get("step_seconds")), default=None))
+    figures["steps/s"] = f"{rate:,.1f}" if rate else _NOTHING
+    figures["samples/s"] = f"{rate * run['samples_per_step']:,.0f}" if rate and run.get("samples_per_step") else _NOTHING
+    figures["peak memory"] = words.size(_largest(run, "peak_memory_bytes"))
+    figures["communicated"] = words.size(_largest(run, "bytes_communicated"))
+    drift, was_measured = run.get("replica_drift"), _largest(run, "peak_memory_bytes") is not None
+    figures["replica drift"] = f"{drift:.3g}" if drift is not None else "not finite" if run.get("most_drifted_parameter") else "no replicas" if was_measured else _NOTHING
+    if periods := next((rank["k_steps"] for rank in ranks if rank.get("k_steps")), None):
+        figures["k over time"] = " → ".join(str(k) for at, k in enumerate(periods) if not at or k != periods[at - 1])[-40:]
+    for role, seconds in seconds_by(job, job.ranks[0], lambda op: op.phase).items() if job.ranks else ():
+        figures[f"{role} ops"] = words.duration(seconds)
+    return figures
+
+
+def runtime_table(jobs: Sequence[Job]) -> Table | None:
+    columns = [_figures(job, job.run or {}) for job in jobs]
+    names = [name for name in dict.fromkeys(name for figures in sorted(columns, key=len, reverse=True) for name in figures)]
+    rows: list[list[str | Span]] = [[name, *(figures.get(name, _NOTHING) for figures in columns)] for name in names]
+    rows = [row for row in rows if any(cell != _NOTHING for cell in row[1:])]
+    return Table(["", *short_names(jobs)], rows) if rows else None
+
+
+def rank_table(job: Job) -> Table | None:
+    run = job.run or {}
+    rows: list[list[str | Span]] = [
+        [
+            str(rank.get("rank")),
+            _change(loss_curve({"ranks": [rank]}), 6),
+            words.duration(_step_time({"ranks": [rank]})),
+            words.size(rank.get("peak_memory_bytes")),
+            words.size(rank.get("bytes_communicated")),
+        ]
+        for rank in run.get("ranks", ())
+        if rank.get("step_seconds")
+    ]
+    return Table(["rank", "loss", "step time", "peak memory", "communicated"], rows) if rows else None
+
+
+def slowest_ops(job: Job, rank: int, shown: int) -> Table | None:
+    seconds = op_seconds(job, rank)
+    slowest = sorted(seconds, key=lambda op: -seconds[op])[:shown]
+    rows: list[list[str | Span]] = [[words.duration(seconds[op]), words.op_place(op), (op.type, op.phase), next(iter(op.output_names), "")] for op in slowest]
+    return Table(["time", "op", "type", "writes"], rows, slowest) if rows else None

@@ -1,0 +1,1 @@
+"""Static Fleet: building a rank's programs, and running them on GPUs or CPUs."""
