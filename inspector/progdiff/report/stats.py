@@ -33,11 +33,12 @@ def loss_curve(run: Run) -> list[tuple[int, float]]:
 
 
 def timed_steps(run: Run) -> list[tuple[int, float, bool]]:
-    """Each step's number, its slowest rank's seconds, and whether it updated. The first step of each kind is warm-up."""
+    """Each step's number, its slowest rank's seconds, and whether it updated. Warm-up and recorded steps are left out."""
     ranks = [rank for rank in run.get("ranks", ()) if rank.get("step_seconds")]
     seconds = [max(values) for values in zip(*(rank["step_seconds"] for rank in ranks))]
     updates = (ranks[0].get("is_update") if ranks else None) or [True] * len(seconds)
     warm_up = {0, updates.index(True) if True in updates else 0}
+    warm_up.update(at for at, was_recorded in enumerate(ranks[0].get("recorded", ()) if ranks else ()) if was_recorded)
     return [(at + 1, taken, is_update) for at, (taken, is_update) in enumerate(zip(seconds, updates)) if at not in warm_up]
 
 

@@ -94,7 +94,7 @@ def _rank(task: Task, rank: int, events: list[Event], job: Job | None) -> Record
         "bytes_communicated": _bytes_communicated(job, task, rank, steps),
         "op_seconds": last.get("profiled", {}).get("op_seconds", []),
     }
-    return record | {name: [step[name] for step in steps] for name in ("averaged", "k_steps") if steps and name in steps[0]}
+    return record | {name: [step[name] for step in steps] for name in ("averaged", "k_steps", "recorded") if steps and name in steps[0]}
 
 
 def build_record(environment: Environment, task: Task, outcome: Outcome, job: Job | None) -> Record:

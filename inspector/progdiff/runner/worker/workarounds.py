@@ -70,6 +70,8 @@ def build_pipeline_without_gpu() -> None:
 def write_nccl_setup_on_cpu_wheel() -> None:
     """CPU wheels refuse to create communicators and lack c_gen_nccl_id, so its description is written directly."""
     vars(importlib.import_module("paddle.distributed.fleet.meta_optimizers.common"))["core"] = _CoreWithCuda()
+    get_flags = paddle.get_flags
+    paddle.get_flags = lambda name: {name: False} if name == "FLAGS_dynamic_static_unified_comm" else get_flags(name)
     append_op = paddle.base.framework.Block.append_op
 
     @wraps(append_op)

@@ -71,11 +71,11 @@ class StaticTrainer(Trainer):
         first = len(block.ops)
         with paddle.static.device_guard("gpu:0"):
             self.loader = paddle.base.io.DataLoader.from_generator(self.data, capacity=64, iterable=False, use_double_buffer=False)
-        for index in range(len(block.ops) - first):
-            block.desc._insert_op(index).copy_from(block.desc.op(first + index + 1))
-            block.desc._remove_op(first + index + 1, first + index + 2)
-        block.ops.clear()
-        block._sync_with_cpp()
+        for index, op in enumerate(block.ops[first:]):
+            inputs = {slot: [block.var(name) for name in op.input(slot)] for slot in op.input_names}
+            outputs = {slot: [block.var(name) for name in op.output(slot)] for slot in op.output_names}
+            block._insert_op(index, type=op.type, inputs=inputs, outputs=outputs, attrs=op.all_attrs())
+            block._remove_op(first + index + 1)
 
     def _adopt_what_was_applied(self, main: Any, startup: Any) -> None:
         applied = detect(Job([as_ir(main), replace(as_ir(startup), name="startup")]))

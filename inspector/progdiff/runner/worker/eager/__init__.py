@@ -1,0 +1,1 @@
+"""Eager mode, where no program exists: one training step is recorded as one."""

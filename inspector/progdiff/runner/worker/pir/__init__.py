@@ -1,0 +1,1 @@
+"""Paddle 3's semi-automatic parallelism, whose programs are PIR."""
