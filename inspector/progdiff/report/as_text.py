@@ -44,7 +44,8 @@ def layout(document: Document, width: int) -> list[Line]:
     """Labels in the margin, and long lines wrapped. The pieces of a line keep its target."""
     title = printable(document.title)
     gap = " " * max(width - len(title) - len(document.subtitle), 2)
-    lines = [Line([(title, "title"), *([(gap + printable(document.subtitle), "dim")] if document.subtitle else [])]), Line([])]
+    heading = Line([(title, "title"), *([(gap + printable(document.subtitle), "dim")] if document.subtitle else [])])
+    lines = [*map(Line, wrap(heading, width)), Line([])]
     for section in document.sections:
         if section.is_heading:
             lines += [*([Line([])] if lines[-1].spans else []), Line([(f"── {section.label} ".ljust(min(width, 60), "─"), "title")])]

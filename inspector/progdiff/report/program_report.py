@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from progdiff.checks.findings import rank_list
+from progdiff.checks.findings import Finding, rank_list
 from progdiff.diff.fold import Filter
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
@@ -10,7 +10,7 @@ from progdiff.ir.inventory import MEMORY_KINDS, TrafficRow, memory_table, role_c
 from progdiff.ir.job import Job
 from progdiff.ir.kinds import Kind
 from progdiff.ir.program import Program
-from progdiff.report import stats, words
+from progdiff.report import check_report, stats, words
 from progdiff.report.document import Document, Line, Span, Table, line
 from progdiff.strategies.marks import detect, marks_in
 
@@ -94,10 +94,11 @@ def distinct_programs(job: Job) -> list[tuple[Program, list[int]]]:
     return sorted(groups.values(), key=lambda group: "" if job.is_sequence else group[0].name)
 
 
-def show_document(job: Job, with_ops: bool = False, keep: Filter | None = None) -> Document:
+def show_document(job: Job, with_ops: bool = False, keep: Filter | None = None, findings: Sequence[Finding] = ()) -> Document:
     held = words.count(len(job.programs), "program") if job.is_sequence else words.count(len(job.ranks), "rank")
     document = Document(job.name, f"{held}, {job.programs[0].format} format")
     document.add("Partial", *partial_lines(job))
+    document.add("Findings", *map(check_report.headline, findings))
     document.add("Strategies", line(", ".join(words.strategy(*found) for found in detect(job).items()) or "none", target="roles"))
     for at, (program, ranks) in enumerate(distinct_programs(job), 1):
         title = f"#{at} {program.label or program.name}" if job.is_sequence else f"{program.name} program, {rank_list(ranks)}"

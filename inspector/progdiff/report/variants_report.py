@@ -97,6 +97,19 @@ def smallest_failing(record: Record, records: Sequence[Record]) -> list[tuple[Re
     ]
 
 
+def explaining_pair(record: Record, records: Sequence[Record]) -> tuple[Record, Record]:
+    """The variant to compare this one with: the largest part of it that works, else the first variant."""
+    own = set(record.get("strategies", {}).get("requested", ()))
+    parts = [other for other in records if set(other.get("strategies", {}).get("requested", ())) < own]
+    dropped = {found.get("name") for found in record.get("strategies", {}).get("dropped", ())}
+
+    def usefulness(other: Record) -> tuple[bool, bool, int]:
+        requested = other.get("strategies", {}).get("requested", ())
+        return not other.get("problems"), not dropped.isdisjoint(requested), len(requested)
+
+    return max(parts, key=usefulness, default=records[0]), record
+
+
 def matrix_table(records: Sequence[Record]) -> Table:
     rows: list[list[str | Span]] = []
     for record in records:

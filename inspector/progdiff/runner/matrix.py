@@ -44,7 +44,7 @@ def run_matrix(plan: Plan, progress: Progress) -> list[Record]:
         with session(plan, progress) as started:
             for variant in plan.variants:
                 if variant.name not in records:
-                    records[variant.name] = started.run(variant, build_only=plan.options.build_only or plan.mode != "eager")
+                    records[variant.name] = started.run(variant, build_only=plan.options.build_only or plan.mode == "static")
             for variant in filter(needs_training, plan.variants):
                 records[variant.name] = started.run(variant, build_only=False)
     return [records[variant.name] for variant in plan.variants]

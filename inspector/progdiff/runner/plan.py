@@ -128,6 +128,6 @@ def make_plan(options: Options, variants: list[Variant]) -> Plan:
         raise ProgdiffError("--nnodes needs --master HOST:PORT, the same on every node")
     environment = find_environment(options.python)
     mode = _mode(options, variants, environment)
-    builds_alone = options.build_only and mode != "eager"
+    builds_alone = options.build_only and mode == "static"
     device = "cpu" if builds_alone else environment.choose_device(options.device, options.ranks // cluster.nodes)
     return Plan(options, variants, environment, mode, model, _optimizer(options, variants, mode), device)

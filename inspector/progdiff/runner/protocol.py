@@ -11,6 +11,7 @@ Event = dict[str, Any]
 #: Settings by strategy. Those of DistributedStrategy that belong to no strategy are under GENERAL.
 Settings = dict[str, dict[str, Any]]
 GENERAL = "fleet"
+BACKENDS = {"gpu": "nccl", "cpu": "gloo"}
 
 
 @dataclass

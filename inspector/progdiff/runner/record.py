@@ -14,7 +14,7 @@ from progdiff.readers.load import Loader
 from progdiff.readers.records import RUN_SCHEMA, request_in_run
 from progdiff.runner.environment import Environment
 from progdiff.runner.processes import Outcome
-from progdiff.runner.protocol import Event, Task
+from progdiff.runner.protocol import BACKENDS, Event, Task
 from progdiff.strategies.marks import detect
 from progdiff.strategies.registry import all_strategies
 
@@ -115,7 +115,7 @@ def build_record(environment: Environment, task: Task, outcome: Outcome, job: Jo
         "schema": RUN_SCHEMA,
         "paddle": facts.get("paddle", environment.paddle),
         "device": task.device if ran else None,
-        "backend": ("nccl" if task.device == "gpu" else "gloo") if ran else None,
+        "backend": BACKENDS[task.device] if ran else None,
         "mode": facts.get("mode", task.mode),
         "model": task.model.rpartition("/")[2],
         "optimizer": facts.get("optimizer", task.optimizer),

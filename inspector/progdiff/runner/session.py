@@ -74,7 +74,7 @@ class Session:
         task = plan.task("build" if build_only else "train", folder, variant, self.settings[variant.name].complete)
         task.extra["sample"] = plan.options.equivalence
         try:
-            if build_only and plan.mode != "eager":
+            if build_only and plan.mode == "static":
                 task.device = "cpu"
                 (outcome,) = self.server.run([[replace(task, rank=rank) for rank in range(task.ranks)]], self._watcher(variant.name))
             else:
@@ -102,7 +102,7 @@ class Session:
                 record["equivalence"] = self._equivalence(variant, record, job, outcome.reader)
         judge(record, job)
         job_folder.publish(folder, target, record)
-        self.progress(variant.name, {"kind": "published", "record": record, "folder": str(target)})
+        self.progress(variant.name, {"kind": "published", "record": record, "folder": str(target), "has_programs": job is not None})
         return record | {"folder": target.name}
 
     def _equivalence(self, variant: Variant, record: Record, job: Job, reader: EventReader) -> Record:

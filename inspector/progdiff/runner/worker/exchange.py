@@ -17,12 +17,14 @@ from paddle.base import core
 from progdiff.runner.protocol import write_whole
 from progdiff.runner.worker.rank import Rank
 
+_STARTED_IN = Path.cwd()
+
 
 @cache
 def store() -> Any:
     """Paddle's global store, which rank 0 serves."""
     # A client that comes before the server sleeps for 3 s, so ranks on its machine wait for a sign.
-    sign, rank = Path("store-is-starting"), os.environ.get("PADDLE_TRAINER_ID", "0")
+    sign, rank = _STARTED_IN / "store-is-starting", os.environ.get("PADDLE_TRAINER_ID", "0")
     if rank == "0":
         sign.touch()
     elif rank == os.environ.get("PADDLE_LOCAL_RANK"):

@@ -36,20 +36,15 @@ def _perform(task: Task) -> NoReturn:
     os.chdir(work_folder(task.folder))
     if task.device == "cpu":
         os.environ.update(CUDA_VISIBLE_DEVICES="", FLAGS_selected_gpus="0", PADDLE_DISTRI_BACKEND="gloo")
-    status = 0
     try:
         _import_paddle()
         rank.report("started", pid=os.getpid())
         module, _, function = _ACTIONS[task.action].rpartition(".")
         getattr(importlib.import_module(f"progdiff.runner.worker.{module}"), function)(rank)
-        rank.report("finished")
     except BaseException as error:
         traceback.print_exc()
-        rank.report_failure(error)
-        status = 1
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)  # Paddle's own teardown can wait for ever on a lost peer
+        rank.fail(error)
+    rank.leave("finished")
 
 
 def _fork(task: Task) -> int:

@@ -1,11 +1,13 @@
 """One rank's identity, its time limit, and how it reports."""
 
+import multiprocessing
 import os
 import re
 import signal
+import sys
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from progdiff.errors import ProgdiffError
 from progdiff.runner.protocol import Task, append_event, write_whole
@@ -47,7 +49,15 @@ class Rank:
     def write(self, stem: str, content: str | bytes) -> None:
         write_whole(Path(self.task.folder) / f"{stem}.{self.number}", content)
 
-    def report_failure(self, error: BaseException) -> None:
+    def leave(self, kind: str, **details: Any) -> NoReturn:
+        self.report(kind, **details)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for child in multiprocessing.active_children():  # a script's data loaders
+            child.kill()
+        os._exit(int(kind == "failed"))  # Paddle's own teardown can wait for ever on a lost peer
+
+    def fail(self, error: BaseException) -> NoReturn:
         message = summarise(error)
         if isinstance(error, ProgdiffError):
             outcome, message = "bad input", str(error)
@@ -61,7 +71,7 @@ class Rank:
             outcome, message = "hung", "a Gloo collective waited for its peers until its own time limit"
         else:
             outcome = "crashed"
-        self.report("failed", outcome=outcome, message=message, raised_in=_raised_in(error), workarounds=self.workarounds, **self.facts)
+        self.leave("failed", outcome=outcome, message=message, raised_in=_raised_in(error), workarounds=self.workarounds, **self.facts)
 
 
 def summarise(error: BaseException) -> str:

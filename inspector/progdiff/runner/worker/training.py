@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from progdiff.runner.protocol import BACKENDS
 from progdiff.runner.worker import exchange
 from progdiff.runner.worker.rank import Rank
 from progdiff.runner.worker.trainer import Trainer, part_of
@@ -36,7 +37,8 @@ def build(rank: Rank) -> None:
 def train(rank: Rank) -> None:
     task, trainer = rank.task, _trainer(rank)
     trainer.start()
-    rank.report("ready", workarounds=rank.workarounds)
+    setting = {"device": task.device, "backend": BACKENDS[task.device], "world_size": task.ranks, "paddle": paddle.__version__, "mode": task.mode}
+    rank.report("ready", workarounds=rank.workarounds, setting=setting)
     index = trainer.layout.batch_of(rank.number)
     paddle.seed(task.seed + 1 + index)  # ranks with different data get different dropout masks
     at_last_sync = None

@@ -25,6 +25,7 @@ class Block(paddle.nn.Layer):  # type: ignore[misc]
 
 class Mlp(Network):
     inputs = {"x": ([WIDTH], "float32"), "label": ([1], "int64")}
+    embedded_inputs = ("x",)
 
     def __init__(self, context: ModelContext) -> None:
         super().__init__(context)

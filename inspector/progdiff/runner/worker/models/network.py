@@ -1,5 +1,6 @@
 """The base of the built-in models. They are Layers, so that one definition serves static, PIR and eager mode."""
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -35,6 +36,8 @@ class Network(paddle.nn.Layer):  # type: ignore[misc]
 
     #: Each input's shape for one sample, and its dtype.
     inputs: dict[str, tuple[list[int], str]]
+    #: The inputs that `embed` reads; `head` reads the rest.
+    embedded_inputs: Collection[str]
     blocks: Any
     #: The global norm to clip gradients to, if any.
     clip_norm: float | None = None

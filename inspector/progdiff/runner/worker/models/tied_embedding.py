@@ -30,6 +30,7 @@ def token_loss(logits: Any, next_words: Any) -> Any:
 
 class TiedEmbedding(Network):
     inputs = {"tokens": ([LENGTH], "int64"), "next_words": ([LENGTH, 1], "int64")}
+    embedded_inputs = ("tokens",)
 
     def __init__(self, context: ModelContext) -> None:
         super().__init__(context)

@@ -76,6 +76,7 @@ class Transformer(Network):
         self.size = size
         self.rate = self.default_dropout if context.dropout is None else context.dropout
         rows = {"tokens": size.vocabulary, "positions": size.length, **self.embedded}
+        self.embedded_inputs = tuple(rows)
         self.inputs = {name: ([size.length], "int64") for name in rows}
         self.embeddings = paddle.nn.LayerDict({name: embedding(f"{name}_embedding", count, size.width) for name, count in rows.items()})
         self.embedding_norm = layer_norm("embedding_norm", size.width)

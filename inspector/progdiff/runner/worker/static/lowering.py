@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle.base.proto import framework_pb2
 
-from progdiff.ir.kinds import COMMUNICATION, MARKERS, SETUP, Kind
+from progdiff.ir.kinds import COMMUNICATION, MARKERS, SETUP, Kind, kind_of
 from progdiff.ir.program import Op, Program
 from progdiff.ir.traffic import rings_of
 from progdiff.readers.dump import read_programs
@@ -62,6 +62,16 @@ class Lowering:
             for var in message.vars:
                 var.persistable = var.persistable or var.name in keep
         return Lowered(paddle.static.Program.parse_from_string(desc.SerializeToString()), expected[0])
+
+
+def without_communication(program: Any) -> Any:
+    """A copy that one rank can run alone."""
+    desc = framework_pb2.ProgramDesc.FromString(program.desc.serialize_to_string())
+    for block in desc.blocks:
+        for index in reversed(range(len(block.ops))):
+            if kind_of(block.ops[index].type) in SETUP | MARKERS | COMMUNICATION:
+                del block.ops[index]
+    return paddle.static.Program.parse_from_string(desc.SerializeToString())
 
 
 def as_expected(ir: Program, block: int = 0) -> list[Expected]:

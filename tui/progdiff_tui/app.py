@@ -1,0 +1,127 @@
+"""The application: it loads in the background, or watches a run, and then hands over to the browser."""
+
+import gc
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from textual.app import App, ComposeResult, SystemCommand
+from textual.binding import Binding
+from textual.screen import Screen
+from textual.widgets import Static
+
+from progdiff.diff.fold import Filter
+from progdiff.errors import ProgdiffError
+from progdiff.report.document import printable
+from progdiff_tui import keys
+from progdiff_tui.browser import Browser
+from progdiff_tui.header import VIEWS
+from progdiff_tui.live import Live
+from progdiff_tui.workspace import Inputs, Workspace
+
+Records = list[dict[str, Any]]
+#: Carries out a run, telling the function that it is given of each event.
+Run = Callable[[Callable[[str, dict[str, Any] | None], None]], Records]
+
+
+class ProgdiffApp(App[None]):
+    TITLE = "progdiff"
+    CSS = "#message { height: 100%; content-align: center middle; text-align: center; padding: 0 4; } ContentSwitcher { height: 1fr; }"
+    BINDINGS = [Binding("q,ctrl+c", "quit", show=False)]
+
+    def __init__(self, inputs: Inputs | None, keep: Filter | None = None) -> None:
+        super().__init__()
+        self.inputs, self.keep = inputs, keep or Filter()
+        self.workspace: Workspace | None = None
+        self.error: ProgdiffError | None = None
+        self._message = Static("Loading…", id="message", markup=False)
+
+    def compose(self) -> ComposeResult:
+        yield self._message
+
+    def on_mount(self) -> None:
+        if self.inputs is not None:
+            # A daemon thread, so that quitting need not wait for a large file.
+            threading.Thread(target=self.load, args=(self.inputs,), daemon=True).start()
+
+    def from_thread(self, function: Callable[..., Any], *arguments: Any) -> None:
+        if self.is_running:
+            self.call_later(function, *arguments)
+
+    def tell(self, message: str) -> None:
+        self.from_thread(self._message.update, printable(message))
+
+    def load(self, inputs: Inputs, view: str = "overview") -> None:
+        try:
+            workspace = Workspace(inputs, self.keep, lambda doing: self.tell(f"{doing}…"))
+        except Exception as error:
+            self.error = error if isinstance(error, ProgdiffError) else ProgdiffError(f"internal error: {error!r}")
+            self.tell(f"{self.error}  (q quits)")
+            return
+        gc.freeze()  # or a later collection would walk every op while a key waits
+        self.workspace = workspace
+        first_view = "matrix" if view == "overview" and len(workspace.records) > 2 else view
+        self.from_thread(lambda: self.push_screen(Browser(workspace, first_view)))
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        if isinstance(screen, Browser):
+            commands = [(f"View: {name}", f"key {at}", f"view('{name}')") for at, name in enumerate(VIEWS, 1)]
+            for title, hint, action in commands + [(key.meaning, f"key {key.shown}", key.action) for key in keys.GLOBAL]:
+                yield SystemCommand(title, hint, lambda action=action: screen.call_next(screen.run_action, action))  # type: ignore[misc]
+
+
+class WatchingApp(ProgdiffApp):
+    """Shows a run live, then opens its results."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(None)
+        self.live, self.records, self._run = Live(), Records(), run
+        self.is_stopping = False
+        self.thread = threading.Thread(target=self._carry_out)
+        self.failure: BaseException | None = None
+
+    def on_mount(self) -> None:
+        self.push_screen(self.live)
+        self.thread.start()
+
+    def _carry_out(self) -> None:
+        folders = []
+
+        def progress(variant: str, event: dict[str, Any] | None) -> None:
+            if self.is_stopping:
+                raise KeyboardInterrupt
+            if event is not None:
+                self.from_thread(self.live.take, variant, event)
+                if event["kind"] == "published" and event["has_programs"]:
+                    folders.append(event["folder"])
+
+        try:
+            self.records = self._run(progress)
+        except BaseException as error:
+            self.failure = error
+        if folders and self.failure is None:
+            self.load(Inputs(folders), "runtime")
+        if self.workspace is None:
+            self.from_thread(self.exit)
+
+
+def browse(inputs: Inputs, keep: Filter) -> int:
+    """Run the TUI. The exit status is that of `progdiff diff`."""
+    app = ProgdiffApp(inputs, keep)
+    app.run()
+    if app.error is not None:
+        raise app.error
+    return app.return_code or int(app.workspace is None or not app.workspace.comparison.diff.same)
+
+
+def watch(run: Run) -> Records:
+    app = WatchingApp(run)
+    try:
+        app.run()
+    finally:
+        app.is_stopping = True
+        if app.thread.is_alive():
+            app.thread.join()  # it ends the ranks
+    if app.failure is not None:
+        raise app.failure
+    return app.records

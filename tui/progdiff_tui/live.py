@@ -1,0 +1,52 @@
+"""The screen that shows a run as it trains."""
+
+from typing import Any
+
+from textual.app import ComposeResult
+from textual.binding import Binding
+from textual.screen import Screen
+from textual.widgets import Footer
+
+from progdiff.ir.job import Job
+from progdiff_tui.views.runtime import Runtime
+
+_REDRAW_SECONDS = 0.2
+
+
+class Live(Screen[None]):
+    BINDINGS = [Binding("q,ctrl+c", "app.quit", "stop the run")]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.runs: dict[str, dict[str, Any]] = {}
+        self.status, self._is_stale = "Starting Paddle…", True
+
+    def compose(self) -> ComposeResult:
+        yield Runtime()
+        yield Footer(compact=True)
+
+    def on_mount(self) -> None:
+        self.set_interval(_REDRAW_SECONDS, self._redraw)
+
+    def take(self, variant: str, event: dict[str, Any]) -> None:
+        self._is_stale = True
+        if event["kind"] == "published":
+            self.runs[variant] = event["record"]
+        elif event["kind"] == "ready":
+            self.runs.setdefault(variant, {"ranks": [], **event["setting"]})
+        elif event["kind"] == "step":
+            ranks = self.runs[variant]["ranks"]
+            if not any(rank["rank"] == event["rank"] for rank in ranks):
+                ranks.append({"rank": event["rank"], "loss": [], "step_seconds": [], "is_update": []})
+            own = next(rank for rank in ranks if rank["rank"] == event["rank"])
+            own["loss"] += [event["loss"]] * (event["loss"] is not None)
+            own["step_seconds"].append(event["seconds"])
+            own["is_update"].append(event["update"])
+            self.status = f"{variant}: step {event['step']}"
+        elif event["kind"] in ("started", "comparing"):
+            self.status = f"{variant}: {'building' if event['kind'] == 'started' else 'comparing with one process'}…"
+
+    def _redraw(self) -> None:
+        if self._is_stale:
+            self._is_stale = False
+            self.query_one(Runtime).show_jobs([Job([], name, run) for name, run in self.runs.items()], status=self.status)

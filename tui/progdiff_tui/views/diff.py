@@ -1,0 +1,222 @@
+"""The two programs aligned, with folds, and a map of the changes along the edge."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from functools import cached_property
+
+from rich.style import Style
+from textual.strip import Strip
+
+from progdiff.diff.align import Row, Span
+from progdiff.diff.fold import Filter
+from progdiff.diff.result import ProgramDiff
+from progdiff.ir.flow import flow_of
+from progdiff.ir.program import Op
+from progdiff.report import document, words
+from progdiff.report.diff_report import marked_parts
+from progdiff_tui import palette
+from progdiff_tui.line_list import LineList
+from progdiff_tui.workspace import Workspace
+
+#: Narrower than this, the sides are shown in one column.
+SIDE_BY_SIDE_WIDTH = 120
+
+
+class Listing:
+    """One program diff's rows, with the indexes that make every key quick."""
+
+    def __init__(self, program: ProgramDiff, rows: list[Row], spans: list[Span]) -> None:
+        self.program, self.rows, self.spans = program, rows, spans
+        self.closed = set(spans)
+        self.row_of = {op: at for at, row in enumerate(rows) for op in (row.a, row.b) if op}
+        self.statuses = "".join(words.STATUS_SYMBOLS[row.entry.status] for row in rows)
+        self.changes = [at for at, status in enumerate(self.statuses) if status != " " and (not at or self.statuses[at - 1] != status)]
+        self._groups: dict[object, list[int]] = {}
+        for at, row in enumerate(rows):
+            # Rows of one group pass or fail any filter together.
+            entry = row.entry
+            key = (entry.status, entry.cause, *[change.cause for change in entry.changes], *[(op.type, op.role, op.block) for op in (row.a, row.b) if op])
+            self._groups.setdefault(key, []).append(at)
+        self._starts = [0]
+        texts = [" ".join(text for op in dict.fromkeys((row.a, row.b)) if op for text in (op.type, *op.input_names[:64], *op.output_names[:64])).lower() for row in rows]
+        for text in texts:
+            self._starts.append(self._starts[-1] + len(text) + 1)
+        self._text = "\n".join(texts)
+
+    @cached_property
+    def causes(self) -> list[str | None]:
+        entries = (self.rows[found[0]].entry for found in self._groups.values())
+        return list(dict.fromkeys(entry.cause for entry in entries if entry.status != "same"))
+
+    def admitted(self, keep: Filter) -> list[int]:
+        return sorted(at for found in self._groups.values() if keep.admits(self.rows[found[0]].entry) for at in found)
+
+    def find(self, text: str, row: int, direction: int) -> int | None:
+        """The nearest row after or before this one that holds the text, going round at the ends."""
+        text = text.lower()
+        if direction > 0:
+            at = self._text.find(text, self._starts[row + 1])
+            at = at if at >= 0 else self._text.find(text)
+        else:
+            at = self._text.rfind(text, 0, self._starts[row])
+            at = at if at >= 0 else self._text.rfind(text)
+        return bisect_right(self._starts, at) - 1 if at >= 0 else None
+
+    def block_span(self, at: int) -> Span | None:
+        """The rows inside the control op on this row."""
+        depth, end = self.depth(self.rows[at]), at + 1
+        while end < len(self.rows) and (self.depth(self.rows[end]) > depth or (self.rows[end].b is None and self.rows[at].b)):
+            end += 1
+        return Span(at + 1, end, f"{end - at - 1:,} ops in this block") if self.rows[at].op.sub_blocks and end > at + 1 else None
+
+    def depth(self, row: Row, side_a: bool = False) -> int:
+        op, program = (row.a, self.program.a) if side_a or row.b is None else (row.b, self.program.b)
+        return len(flow_of(program).guards[op.block]) if op and op.block and program else 0
+
+
+class DiffView(LineList):
+    DEFAULT_CSS = "DiffView { scrollbar-size-vertical: 0; }"
+
+    def __init__(self, id: str) -> None:
+        super().__init__(id)
+        self.listing: Listing | None = None
+        self.filter, self.is_single = Filter(), False
+        self.unified: bool | None = None
+        self._listings: dict[int, Listing] = {}
+        #: The row that each line starts at, and the fold that a line stands for.
+        self._lines: list[int] = []
+        self._folds: dict[int, Span] = {}
+        self._map: dict[tuple[int, int], str] = {}
+
+    def prepare(self, program: ProgramDiff, layout: Callable[[ProgramDiff], tuple[list[Row], list[Span]]]) -> Listing:
+        if id(program.entries) not in self._listings:
+            self._listings[id(program.entries)] = Listing(program, *layout(program))
+        return self._listings[id(program.entries)]
+
+    def present(self, workspace: Workspace) -> None:
+        listing = self.prepare(workspace.program, workspace.comparison.layout)
+        if listing is not self.listing or workspace.filter != self.filter:
+            row = self.row if listing is self.listing else 0
+            self.listing, self.filter, self.is_single = listing, workspace.filter, workspace.comparison.is_single
+            self._rebuild(row)
+
+    def _rebuild(self, row: int) -> None:
+        assert self.listing is not None
+        self._folds, self._map = {}, {}
+        if self.filter:
+            self._lines = self.listing.admitted(self.filter)
+        else:
+            self._lines, done = [], 0
+            for span in sorted(self.listing.closed, key=lambda span: (span.start, -span.end)):
+                if span.end > done:
+                    self._lines += range(done, max(span.start, done) + 1)
+                    self._folds[self._lines[-1]], done = span, span.end
+            self._lines += range(done, len(self.listing.rows))
+        self.set_count(len(self._lines))
+        self.move_to(max(bisect_right(self._lines, row) - 1, 0), centre=True)
+        self.refresh()
+
+    @property
+    def row(self) -> int:
+        return self._lines[self.cursor] if self._lines else 0
+
+    def target(self) -> Row | None:
+        return self.listing.rows[self.row] if self.listing and self._lines and self.row not in self._folds else None
+
+    def go_to_row(self, row: int) -> None:
+        assert self.listing is not None
+        if hiding := {span for span in self.listing.closed if span.start <= row < span.end}:
+            self.listing.closed -= hiding
+            self._rebuild(row)
+        self.move_to(bisect_left(self._lines, row), centre=True)
+
+    def shows(self, op: Op) -> bool:
+        """Whether the filter lets the op be seen."""
+        return self.listing is not None and self.filter.admits(self.listing.rows[self.listing.row_of[op]].entry)
+
+    def step(self, direction: int, search: str, include_current: bool = False) -> bool:
+        """Go to the next or previous match, or change outside the folds. False if there is none."""
+        listing = self.listing
+        if listing is None or not self._lines:
+            return False
+        if search:
+            row: int | None = self.row
+            for _ in range(len(listing.rows) if self.filter else 1):
+                row = listing.find(search, row or 0, direction)
+                if row is None or not self.filter or self.filter.admits(listing.rows[row].entry) or row == self.row:
+                    break
+        else:
+            stops = [at for at in self._lines if listing.statuses[at] != " "] if self.filter else listing.changes
+            at = (bisect_left if include_current else bisect_right)(stops, self.row) if direction > 0 else bisect_left(stops, self.row) - 1
+            visible = (stops[(at + direction * turn) % len(stops)] for turn in range(len(stops)))
+            row = next((found for found in visible if self._lines[bisect_right(self._lines, found) - 1] == found and found not in self._folds), None)
+        if row is not None:
+            self.go_to_row(row)
+        return row is not None
+
+    def action_open(self) -> None:
+        if self.listing is not None and self._lines and self.row in self._folds:
+            self.listing.closed.remove(self._folds[self.row])
+            self._rebuild(self.row)
+        else:
+            super().action_open()
+
+    def toggle_block(self) -> bool:
+        """Fold or unfold the block of the control op under the cursor, if it is one."""
+        span = self.listing.block_span(self.row) if self.listing and self.target() else None
+        if span and self.listing:
+            self.listing.closed ^= {span}
+            self._rebuild(self.row)
+        return span is not None
+
+    def toggle_folds(self) -> None:
+        if self.listing is not None and not self.toggle_block():
+            self.listing.closed = set() if self.listing.closed else set(self.listing.spans)
+            self._rebuild(self.row)
+
+    @property
+    def is_unified(self) -> bool:
+        return self.is_single or (self.size.width < SIDE_BY_SIDE_WIDTH if self.unified is None else self.unified)
+
+    def _op_strip(self, row: Row, side_a: bool, width: int, base: Style) -> Strip:
+        assert self.listing is not None
+        op = row.a if side_a else row.b
+        if op is None:
+            return Strip.blank(width, base)
+        head = self.strip([(f"{op.index:>5} " + "│ " * self.listing.depth(row, side_a), "dim")], 6 + 2 * self.listing.depth(row, side_a), base)
+        return Strip.join([head, self.strip(words.op_spans(op, marked_parts(row.entry)), max(width - head.cell_length, 0), base, self.offset_x)]).crop(0, width)
+
+    def draw(self, index: int, width: int, base: Style) -> Strip:
+        assert self.listing is not None
+        at, width = self._lines[index], width - 1
+        row, edge = self.listing.rows[at], self._map_cell(index - self.scroll_offset.y)
+        if at in self._folds:
+            return Strip.join([self.strip([(f"        ⋯ {self._folds[at].label}", "dim")], width, base), edge])
+        status = row.entry.status
+        if index != self.cursor:
+            base += palette.tint(status, self.app.current_theme.dark)
+        sign = self.strip([(f"{words.STATUS_SYMBOLS[status]} ", status)], 2, base)
+        if self.is_unified:
+            return Strip.join([sign, self._op_strip(row, row.b is None, width - 2, base), edge])
+        half = (width - 4) // 2
+        middle = self.strip([(" │", "dim"), (f"{words.STATUS_SYMBOLS[status]} ", status)], 4, base)
+        return Strip.join([self._op_strip(row, True, half, base), middle, self._op_strip(row, False, width - 4 - half, base), edge])
+
+    def _map_cell(self, y: int) -> Strip:
+        """The whole program squeezed into the view's height; the part on screen is lit."""
+        assert self.listing is not None
+        height, total = max(self.size.height, 1), len(self.listing.rows)
+        low, high = y * total // height, max((y + 1) * total // height, y * total // height + 1)
+        if (y, height) not in self._map:
+            part = self.listing.statuses[low:high]
+            self._map[y, height] = max(words.STATUS_SYMBOLS, key=lambda status: 0 if status == "same" else part.count(words.STATUS_SYMBOLS[status]))
+        status, top = self._map[y, height], min(self.scroll_offset.y, self.count - 1)
+        on_screen = low <= self._lines[min(top + height, self.count) - 1] and high > self._lines[top]
+        base = self.rich_style + palette.tint("cursor", self.app.current_theme.dark) if on_screen else self.rich_style
+        spans: list[document.Span] = [("┆", "dim") if status == "same" else (words.STATUS_SYMBOLS[status], status)]
+        return self.strip(spans, 1, base)
+
+    def render_line(self, y: int) -> Strip:
+        if y == 0 and not self.count:
+            return self.strip([(" No op passes the filter. Esc clears it.", "dim")], self.size.width, self.rich_style)
+        return super().render_line(y)
