@@ -34,7 +34,9 @@ def diff(a: Any, b: Any, *, ignore_attrs: Collection[str] = ()) -> Diff:
     return compare(load(a), load(b), ignore_attrs)
 
 
-def check(job: Any, *, expect: str | None = None, select: Collection[str] = (), ignore: Collection[str] = ()) -> CheckResult:
+def check(
+    job: Any, *, expect: str | None = None, select: Collection[str] = (), ignore: Collection[str] = ()
+) -> CheckResult:
     """Look for faults in a job, or anything that `load` takes. `expect` is the variant that was asked for."""
     from progdiff.checks.run import check, expected
 

@@ -66,8 +66,10 @@ class ProgdiffApp(App[None]):
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         if isinstance(screen, Browser):
             commands = [(f"View: {name}", f"key {at}", f"view('{name}')") for at, name in enumerate(VIEWS, 1)]
-            for title, hint, action in commands + [(key.meaning, f"key {key.shown}", key.action) for key in keys.GLOBAL]:
-                yield SystemCommand(title, hint, lambda action=action: screen.call_next(screen.run_action, action))  # type: ignore[misc]
+            for title, hint, action in commands + [
+                (key.meaning, f"key {key.shown}", key.action) for key in keys.GLOBAL
+            ]:
+                yield SystemCommand(title, hint, lambda action=action: screen.call_next(screen.run_action, action))
 
 
 class WatchingApp(ProgdiffApp):

@@ -48,13 +48,20 @@ class Visit(NamedTuple):
 
 
 class Browser(Screen[None]):
-    BINDINGS = [*keys.bindings(keys.GLOBAL), *(Binding(str(at), f"view('{name}')", show=False) for at, name in enumerate(VIEWS, 1))]
+    BINDINGS = [
+        *keys.bindings(keys.GLOBAL),
+        *(Binding(str(at), f"view('{name}')", show=False) for at, name in enumerate(VIEWS, 1)),
+    ]
 
     def __init__(self, workspace: Workspace, view: str = "overview") -> None:
         super().__init__()
         self.workspace, self.view, self.search = workspace, view, ""
         self.diff_view = DiffView("diff")
-        self.views: dict[str, Any] = {"overview": Overview(id="overview"), "diff": self.diff_view, "roles": Roles(id="roles")}
+        self.views: dict[str, Any] = {
+            "overview": Overview(id="overview"),
+            "diff": self.diff_view,
+            "roles": Roles(id="roles"),
+        }
         self.views |= {"communication": Communication(id="communication"), "findings": Findings(id="findings")}
         self.views |= {"runtime": Runtime(id="runtime"), "matrix": Matrix(id="matrix")}
         self.history: list[Visit] = []
@@ -80,8 +87,16 @@ class Browser(Screen[None]):
     def _selection(self) -> str:
         workspace, keep = self.workspace, self.workspace.filter
         shown, names = workspace.program.program, stats.short_names(workspace.comparison.jobs)
-        parts = [" → ".join(names), f"{shown.name}, rank {shown.rank}" + f" of {len(workspace.ranks)}" * (len(workspace.ranks) > 1)]
-        only = [*keep.roles, *keep.types, *(cause or "unknown" for cause in keep.causes), *["collectives"] * keep.communication_only]
+        parts = [
+            " → ".join(names),
+            f"{shown.name}, rank {shown.rank}" + f" of {len(workspace.ranks)}" * (len(workspace.ranks) > 1),
+        ]
+        only = [
+            *keep.roles,
+            *keep.types,
+            *(cause or "unknown" for cause in keep.causes),
+            *["collectives"] * keep.communication_only,
+        ]
         parts += [f"only {', '.join(only)}"] * bool(only) + [f"/{self.search}"] * bool(self.search)
         return " · ".join(parts if workspace.comparison.is_single else [*parts, status_counts(workspace.program)])
 
@@ -106,14 +121,20 @@ class Browser(Screen[None]):
 
     def _remember(self) -> None:
         workspace = self.workspace
-        self.history.append(Visit(self.view, workspace.pair, workspace.comparison, workspace.program, workspace.filter, self.diff_view.row))
+        self.history.append(
+            Visit(
+                self.view, workspace.pair, workspace.comparison, workspace.program, workspace.filter, self.diff_view.row
+            )
+        )
 
     def action_go_back(self) -> None:
         workspace = self.workspace
         if self.search:
             self.search = ""
         elif self.history:
-            self.view, workspace.pair, workspace.comparison, workspace.program, workspace.filter, row = self.history.pop()
+            self.view, workspace.pair, workspace.comparison, workspace.program, workspace.filter, row = (
+                self.history.pop()
+            )
             if self.view == "diff":
                 self.action_view("diff")
                 self.diff_view.go_to_row(row)
@@ -146,7 +167,9 @@ class Browser(Screen[None]):
         if isinstance(target, Place):
             self.workspace.select(target.program, target.rank)
         if isinstance(target, (Place, Fold, Op)):
-            self.go_to_op(target.op if isinstance(target, Place) else target.entries[0].op if isinstance(target, Fold) else target)
+            self.go_to_op(
+                target.op if isinstance(target, Place) else target.entries[0].op if isinstance(target, Fold) else target
+            )
         elif isinstance(target, Row):
             self._show_details(target)
         elif isinstance(target, keys.Key):
@@ -171,7 +194,9 @@ class Browser(Screen[None]):
     def _show_details(self, row: Row) -> None:
         job, program = self.workspace.side_of(row.op)
         attach_callstacks(job, program)
-        document = op_report.op_document(job, program, row.op, None if self.workspace.comparison.is_single else row.entry)
+        document = op_report.op_document(
+            job, program, row.op, None if self.workspace.comparison.is_single else row.entry
+        )
         self.app.call_from_thread(self._ask, dialogs.Sheet(document, _OP_KEYS))
 
     def _current_op(self) -> Op | None:
@@ -183,11 +208,20 @@ class Browser(Screen[None]):
     def action_related(self, relation: str) -> None:
         if op := self._current_op():
             _, program = self.workspace.side_of(op)
-            found = list(filter(None, [op_report.original_of(program, op)])) if relation == "original" else getattr(op_report, relation)(program, op)
+            found = (
+                list(filter(None, [op_report.original_of(program, op)]))
+                if relation == "original"
+                else getattr(op_report, relation)(program, op)
+            )
             if len(found) == 1:
                 self.go_to_op(found[0])
             elif found:
-                self._ask(dialogs.choices(relation.capitalize(), [("".join(text for text, _ in words.op_spans(other)), other) for other in found]))
+                self._ask(
+                    dialogs.choices(
+                        relation.capitalize(),
+                        [("".join(text for text, _ in words.op_spans(other)), other) for other in found],
+                    )
+                )
             else:
                 self.say("This op is not a recomputed copy" if relation == "original" else f"This op has no {relation}")
 
@@ -198,7 +232,10 @@ class Browser(Screen[None]):
                 self.say("This op handles no parameter and no parameter's gradient")
                 return
             renamed = self.workspace.program.renamed_parameters
-            names = (next((old for old, new in renamed.items() if new == parameter), parameter), renamed.get(parameter, parameter))
+            names = (
+                next((old for old, new in renamed.items() if new == parameter), parameter),
+                renamed.get(parameter, parameter),
+            )
             document = Document(parameter, "from gradient to update")
             for (job, program), name in zip(self.workspace.sides(), names):
                 document.heading(job.name)
@@ -232,14 +269,34 @@ class Browser(Screen[None]):
 
     def action_filter_role(self) -> None:
         keep = self.workspace.filter
-        self._ask(dialogs.choices("Role", [("any", replace(keep, roles=())), *((name, replace(keep, roles=(name,))) for name in ROLE_NAMES[:4])]), self._set_filter)
+        self._ask(
+            dialogs.choices(
+                "Role",
+                [("any", replace(keep, roles=())), *((name, replace(keep, roles=(name,))) for name in ROLE_NAMES[:4])],
+            ),
+            self._set_filter,
+        )
 
     def action_filter_cause(self) -> None:
-        keep, causes = self.workspace.filter, self.diff_view.prepare(self.workspace.program, self.workspace.comparison.layout).causes
-        self._ask(dialogs.choices("Cause", [("any", replace(keep, causes=())), *((name or "unknown", replace(keep, causes=(name,))) for name in causes)]), self._set_filter)
+        keep, causes = (
+            self.workspace.filter,
+            self.diff_view.prepare(self.workspace.program, self.workspace.comparison.layout).causes,
+        )
+        self._ask(
+            dialogs.choices(
+                "Cause",
+                [
+                    ("any", replace(keep, causes=())),
+                    *((name or "unknown", replace(keep, causes=(name,))) for name in causes),
+                ],
+            ),
+            self._set_filter,
+        )
 
     def action_filter_collectives(self) -> None:
-        self._set_filter(replace(self.workspace.filter, communication_only=not self.workspace.filter.communication_only))
+        self._set_filter(
+            replace(self.workspace.filter, communication_only=not self.workspace.filter.communication_only)
+        )
 
     def action_unfold(self) -> None:
         self.action_view("diff")
@@ -264,7 +321,12 @@ class Browser(Screen[None]):
 
     def action_choose_variants(self) -> None:
         options = [(name, at) for at, name in enumerate(stats.short_names(self.workspace.jobs))]
-        self._ask(dialogs.choices("Compare", options), lambda a: self._ask(dialogs.choices(f"Compare {options[a][0]} with", options), lambda b: self._compare((a, b))))
+        self._ask(
+            dialogs.choices("Compare", options),
+            lambda a: self._ask(
+                dialogs.choices(f"Compare {options[a][0]} with", options), lambda b: self._compare((a, b))
+            ),
+        )
 
     def _explain(self, combination: Combination) -> None:
         index = {job.name: at for at, job in enumerate(self.workspace.jobs)}
@@ -279,7 +341,9 @@ class Browser(Screen[None]):
     def _compare(self, pair: tuple[int, int]) -> None:
         header = self.query_one(Header)
         try:
-            comparison = self.workspace.prepare(pair, lambda doing: self.app.call_from_thread(header.show, self.view, f"{doing}…", 0))
+            comparison = self.workspace.prepare(
+                pair, lambda doing: self.app.call_from_thread(header.show, self.view, f"{doing}…", 0)
+            )
         except ProgdiffError as error:
             self.app.call_from_thread(self.say, str(error))
             self.app.call_from_thread(self.action_view, self.view)

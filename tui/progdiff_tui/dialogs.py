@@ -63,7 +63,13 @@ def choices(title: str, options: list[tuple[str, Any]]) -> Sheet:
 
 def help_sheet() -> Sheet:
     document = Document("Keys", "Ctrl+P opens the command palette; click a line twice to open it")
-    document.add("", Table(["key", "does"], [[(key.shown, "title"), key.meaning] for key in (*keys.GLOBAL, *keys.MOVING)]), line())
+    document.add(
+        "",
+        Table(["key", "does"], [[(key.shown, "title"), key.meaning] for key in (*keys.GLOBAL, *keys.MOVING)]),
+        line(),
+    )
     document.add("Roles", line(*((f"{symbol} {name}  ", name) for name, symbol in ROLE_SYMBOLS.items())))
-    document.add("Changes", line(*((f"{symbol} {name}  ", name) for name, symbol in STATUS_SYMBOLS.items() if name != "same")))
+    document.add(
+        "Changes", line(*((f"{symbol} {name}  ", name) for name, symbol in STATUS_SYMBOLS.items() if name != "same"))
+    )
     return Sheet(document)

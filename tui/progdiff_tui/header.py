@@ -28,7 +28,9 @@ class Header(Widget):
         self.refresh()
 
     def _tabs(self) -> list[str]:
-        labels = [name.capitalize() + (f" {self.findings}" if name == "findings" and self.findings else "") for name in VIEWS]
+        labels = [
+            name.capitalize() + (f" {self.findings}" if name == "findings" and self.findings else "") for name in VIEWS
+        ]
         return [f"[{label}]" if name == self.view else f" {label} " for name, label in zip(VIEWS, labels)]
 
     def render(self) -> Text:

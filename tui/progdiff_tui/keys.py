@@ -53,4 +53,7 @@ GLOBAL = (
 
 
 def bindings(keys: tuple[Key, ...]) -> list[Binding]:
-    return [Binding(key.keys, key.action, key.hint or key.meaning, show=bool(key.hint), key_display=key.shown) for key in keys]
+    return [
+        Binding(key.keys, key.action, key.hint or key.meaning, show=bool(key.hint), key_display=key.shown)
+        for key in keys
+    ]

@@ -5,18 +5,18 @@ from typing import Any
 from rich.segment import Segment
 from rich.style import Style
 from textual import events
-from textual.geometry import Size
+from textual.geometry import Region, Size
 from textual.message import Message
-from textual.scroll_view import ScrollView
 from textual.strip import Strip
+from textual.widget import Widget
 
 from progdiff.report.as_text import layout
 from progdiff.report.document import Document, Line, Span, printable
 from progdiff_tui import keys, palette
 
 
-class LineList(ScrollView, can_focus=True):
-    DEFAULT_CSS = "LineList { height: 1fr; overflow-x: hidden; scrollbar-size-vertical: 1; background: $background; }"
+class LineList(Widget, can_focus=True):
+    DEFAULT_CSS = "LineList { height: 1fr; background: $background; }"
     BINDINGS = [*keys.bindings(keys.MOVING)]
     #: Lines kept in view beyond the cursor.
     SCROLL_MARGIN = 2
@@ -28,12 +28,20 @@ class LineList(ScrollView, can_focus=True):
 
     def __init__(self, id: str | None = None) -> None:
         super().__init__(id=id)
-        self.cursor = self.count = self.offset_x = 0
+        self.cursor = self.count = self.top = self.offset_x = 0
 
     def set_count(self, count: int) -> None:
         self.count = count
-        self.virtual_size = Size(1, count)
         self.move_to(self.cursor)
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return self.count
+
+    def edge(self, y: int) -> Strip:
+        """The rightmost cell of a line: a scroll bar."""
+        height = self.size.height
+        is_thumb = self.count > height and self.top * height // self.count <= y <= (self.top + height - 1) * height // self.count
+        return self.strip([("▐" if is_thumb else " ", "dim")], 1, self.rich_style)
 
     def draw(self, index: int, width: int, base: Style) -> Strip:
         raise NotImplementedError
@@ -49,33 +57,46 @@ class LineList(ScrollView, can_focus=True):
         return whole.crop_extend(shift, shift + width, base)
 
     def render_line(self, y: int) -> Strip:
-        index, width = y + self.scroll_offset.y, self.scrollable_content_region.width
+        index, width = y + self.top, self.size.width
         if index >= self.count:
             return Strip.blank(width, self.rich_style)
         # The cursor has a symbol as well as a colour, for NO_COLOR.
         is_current = index == self.cursor
         base = self.rich_style + palette.tint("cursor", self.app.current_theme.dark) if is_current else self.rich_style
-        return Strip.join([Strip([Segment("▸" if is_current else " ", base)]), self.draw(index, width - 1, base)])
+        return Strip.join([Strip([Segment("▸" if is_current else " ", base)]), self.draw(index, width - 2, base), self.edge(y)])
 
     def move_to(self, index: int, centre: bool = False) -> None:
         previous, self.cursor = self.cursor, max(0, min(index, self.count - 1))
-        height, top = self.scrollable_content_region.height, self.scroll_offset.y
-        margin = min(self.SCROLL_MARGIN, max(height - 1, 0) // 2)
-        wanted = min(max(top, self.cursor + margin - height + 1), self.cursor - margin)
-        if centre and wanted != top:
-            wanted = self.cursor - height // 3
-        if height and max(wanted, 0) != top:
-            self.scroll_to(y=max(wanted, 0), animate=False, immediate=True)
+        # A view that has just been switched to has no size yet.
+        height = self.size.height or max(self.app.size.height - 3, 1)
+        margin = min(self.SCROLL_MARGIN, (height - 1) // 2)
+        top = min(max(self.top, self.cursor + margin - height + 1), self.cursor - margin)
+        top = max(min(self.cursor - height // 3 if centre and top != self.top else top, self.count - height), 0)
+        if top != self.top:
+            self.top = top
             self.refresh()
         else:
-            self.refresh_line(previous)
-            self.refresh_line(self.cursor)
+            self.refresh(*(Region(0, line - top, self.size.width, 1) for line in (previous, self.cursor)))
+
+    def on_resize(self) -> None:
+        self.move_to(self.cursor)
+
+    def _scroll_by(self, lines: int) -> None:
+        self.top = max(min(self.top + lines, self.count - self.size.height), 0)
+        self.move_to(self.cursor + lines)
+        self.refresh()
+
+    def on_mouse_scroll_down(self) -> None:
+        self._scroll_by(3)
+
+    def on_mouse_scroll_up(self) -> None:
+        self._scroll_by(-3)
 
     def action_move(self, by: int) -> None:
         self.move_to(self.cursor + by)
 
     def action_page(self, by: int) -> None:
-        self.move_to(self.cursor + by * max(self.size.height - 2, 1))
+        self._scroll_by(by * max(self.size.height - 2, 1))
 
     def action_edge(self, last: int) -> None:
         self.move_to(last * self.count)
@@ -90,7 +111,7 @@ class LineList(ScrollView, can_focus=True):
 
     def on_click(self, event: events.Click) -> None:
         offset = event.get_content_offset(self)
-        if offset is not None and (index := offset.y + self.scroll_offset.y) < self.count:
+        if offset is not None and (index := offset.y + self.top) < self.count:
             if index == self.cursor:
                 self.action_open()
             self.move_to(index)
@@ -110,8 +131,12 @@ class DocumentList(LineList):
         self.lines = layout(document, self.text_width)
         self.set_count(len(self.lines))
         if self.target() is None:
-            self.move_to(next((at for at, found in enumerate(self.lines[: self.size.height or 12]) if found.target is not None), 0))
-        self.refresh()
+            self.move_to(
+                next(
+                    (at for at, found in enumerate(self.lines[: self.size.height or 12]) if found.target is not None), 0
+                )
+            )
+        self.refresh(layout=self.styles.height is not None and self.styles.height.is_auto)
 
     @property
     def text_width(self) -> int:

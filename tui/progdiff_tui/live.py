@@ -49,4 +49,6 @@ class Live(Screen[None]):
     def _redraw(self) -> None:
         if self._is_stale:
             self._is_stale = False
-            self.query_one(Runtime).show_jobs([Job([], name, run) for name, run in self.runs.items()], status=self.status)
+            self.query_one(Runtime).show_jobs(
+                [Job([], name, run) for name, run in self.runs.items()], status=self.status
+            )

@@ -54,7 +54,9 @@ class Comparison:
 
 
 def _against_itself(job: Job) -> Diff:
-    programs = [ProgramDiff(found, found, [Entry("same", (op,), (op,)) for op in flow_of(found).ops]) for found in job.programs]
+    programs = [
+        ProgramDiff(found, found, [Entry("same", (op,), (op,)) for op in flow_of(found).ops]) for found in job.programs
+    ]
     return Diff(job, job, programs, {}, {})
 
 

@@ -49,7 +49,9 @@ class Communicators:
     def world_size(self) -> int:
         """The most ranks that any evidence speaks of."""
         sizes = [ring.size for startup in self.startups.values() for ring in rings_of(startup).values()]
-        listed = {end for startup in self.startups.values() for ring in rings_of(startup).values() for end in ring.endpoints}
+        listed = {
+            end for startup in self.startups.values() for ring in rings_of(startup).values() for end in ring.endpoints
+        }
         recorded = int((self.job.run or {}).get("world_size") or 0)
         return max(*sizes, len(listed), recorded, max(self.job.ranks, default=0) + 1)
 
@@ -61,7 +63,9 @@ class Communicators:
             return not any(messages_of(main) for main in self.mains.values())
         # A pipeline whose last stage is absent has no loss.
         is_desc_pipeline = any(is_pipeline_stage(main) and main.dialect == "desc" for main in self.mains.values())
-        return not is_desc_pipeline or any((op.role or 0) & LOSS for main in self.mains.values() for op in main.live_ops())
+        return not is_desc_pipeline or any(
+            (op.role or 0) & LOSS for main in self.mains.values() for op in main.live_ops()
+        )
 
     def of(self, rank: int, ring: int) -> Communicator | None:
         """None if the dumps do not settle it."""
@@ -83,17 +87,23 @@ class Communicators:
         messages = messages_by_ring(self.mains[rank]).get(ring) if rank in self.mains else None
         if messages and isinstance(listed := messages[0].op.attrs.get("ranks"), list):
             return Communicator(ring, tuple(member if member in self.mains else None for member in listed))
-        if not messages or any(ring in rings_of(startup) and rings_of(startup)[ring].endpoints for startup in self.startups.values()):
+        if not messages or any(
+            ring in rings_of(startup) and rings_of(startup)[ring].endpoints for startup in self.startups.values()
+        ):
             return None
         return self._assume(rank, ring)
 
     def _assume(self, rank: int, ring: int) -> Communicator | None:
-        users = {user: messages_by_ring(main)[ring] for user, main in self.mains.items() if ring in messages_by_ring(main)}
+        users = {
+            user: messages_by_ring(main)[ring] for user, main in self.mains.items() if ring in messages_by_ring(main)
+        }
         if not self.is_whole_job:
             return None
         if len(self.mains) == 2:
             first, second = self.mains
-            peers = [(user, operands.peer_of(m.op)) for user, found in users.items() for m in found if m.op.kind in TRANSFERS]
+            peers = [
+                (user, operands.peer_of(m.op)) for user, found in users.items() for m in found if m.op.kind in TRANSFERS
+            ]
             # A pipeline's backward ring lists the later stage first.
             votes = sum(1 if (user == first) == (peer == 0) else -1 for user, peer in peers if peer in (0, 1))
             return Communicator(ring, (second, first) if votes > 0 else (first, second), assumed=True)
@@ -109,6 +119,10 @@ class Communicators:
 
     def in_use(self, programs: dict[int, Program]) -> tuple[list[Communicator], set[int]]:
         """The communicators that these programs use, and the ids of the rings that could not be resolved."""
-        found = {(rank, ring): self.of(rank, ring) for rank, program in programs.items() for ring in messages_by_ring(program)}
+        found = {
+            (rank, ring): self.of(rank, ring)
+            for rank, program in programs.items()
+            for ring in messages_by_ring(program)
+        }
         unresolved = {ring for (_, ring), communicator in found.items() if communicator is None}
         return list(dict.fromkeys(filter(None, found.values()))), unresolved

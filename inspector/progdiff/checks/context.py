@@ -68,7 +68,10 @@ def _startup_signature(startup: Program | None) -> object:
     if startup is None:
         return None
     # The reader gives equal attributes one dict, so their identity stands for their content.
-    ops = [(op.type,) if op.kind in SETUP else (op.type, id(op.attrs), *op.inputs.values(), *op.outputs.values()) for op in startup.live_ops()]
+    ops = [
+        (op.type,) if op.kind in SETUP else (op.type, id(op.attrs), *op.inputs.values(), *op.outputs.values())
+        for op in startup.live_ops()
+    ]
     return (*ops, *((ring.id, ring.size) for ring in rings_of(startup).values()))
 
 

@@ -91,7 +91,9 @@ def split_parameters(main: Program) -> set[str]:
         if op.phase != "forward" or op.kind is Kind.ALL_REDUCE or op.kind is Kind.ALL_GATHER:
             continue
         reduced_next = any(flow.ops[user].kind is Kind.ALL_REDUCE for user in flow.users(position))
-        in_split_region = op.kind in (Kind.SPLIT_INPUT, Kind.SPLIT_LAYER) or not partial.isdisjoint(flow.reads[position])
+        in_split_region = op.kind in (Kind.SPLIT_INPUT, Kind.SPLIT_LAYER) or not partial.isdisjoint(
+            flow.reads[position]
+        )
         if in_split_region or reduced_next or operands.integer_attr(op, "ring_id") in rings:
             partial.update(flow.writes[position])
             found.update(flow.name[root[value]] for value in flow.reads[position])

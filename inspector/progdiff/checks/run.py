@@ -25,7 +25,9 @@ def all_rules() -> dict[str, Rule]:
     return {rule.name: rule for rule in rules}
 
 
-def check(job: Job, request: Request | None = None, select: Collection[str] = (), ignore: Collection[str] = ()) -> CheckResult:
+def check(
+    job: Job, request: Request | None = None, select: Collection[str] = (), ignore: Collection[str] = ()
+) -> CheckResult:
     for name in (*select, *ignore):
         if name not in all_rules():
             raise unknown_name("rule", name, all_rules())
@@ -72,4 +74,6 @@ def expected(variant: str | None) -> Request | None:
     if variant is None:
         return None
     names = [part.partition(":")[0] for part in variant.split("+")]
-    return Request({strategy_named(name, requestable=False).name: {} for name in names if name != "baseline"}, "--expect")
+    return Request(
+        {strategy_named(name, requestable=False).name: {} for name in names if name != "baseline"}, "--expect"
+    )

@@ -48,10 +48,14 @@ def summarise(group: RankGroup, name: str, before: int, leaf: Kind) -> Summary:
 def inspected_parameters(group: RankGroup) -> dict[int, str]:
     """The parameter that each value on a gradient's route belongs to."""
     flow = group.flow
-    found = {}
+    found: dict[int, str] = {}
     for route in group.gradients.routes:
         for position in (*route.steps, *(branch.source for branch in route.branches if branch.source != ENTRY)):
-            wanted = {name for step in (*route.steps, route.update) for name in flow.ops[step].input_names} if len(flow.writes[position]) < 4 else {route.gradient}
+            wanted = (
+                {name for step in (*route.steps, route.update) for name in flow.ops[step].input_names}
+                if len(flow.writes[position]) < 4
+                else {route.gradient}
+            )
             found.update((value, route.parameter) for value in flow.writes[position] if flow.name[value] in wanted)
     return found
 
@@ -60,15 +64,22 @@ def covers_different_gradients(context: Context, rings: dict[RankGroup, frozense
     """Whether a scalar reduced over these rings takes in every rank that holds other gradients."""
     for group, own in rings.items():
         needed = set(group.split_rings)
-        needed |= {operands.ring_of(group.flow.ops[at]) for at in group.gradients.carried if group.flow.ops[at].kind is not Kind.ALL_REDUCE}
+        needed |= {
+            operands.ring_of(group.flow.ops[at])
+            for at in group.gradients.carried
+            if group.flow.ops[at].kind is not Kind.ALL_REDUCE
+        }
         if (needed or group.is_stage) and not own:
             return False
     # Replicas already agree, so their gradient rings count as joined.
     with_replicas = {
-        group: own | {operands.ring_of(group.flow.ops[at]) for at in group.gradients.carried if _is_usual_all_reduce(group, at)}
+        group: own
+        | {operands.ring_of(group.flow.ops[at]) for at in group.gradients.carried if _is_usual_all_reduce(group, at)}
         for group, own in rings.items()
     }
-    differ = any(group.split_rings for group in rings) or len({frozenset(group.gradients.updated) for group in rings}) > 1
+    differ = (
+        any(group.split_rings for group in rings) or len({frozenset(group.gradients.updated) for group in rings}) > 1
+    )
     return not differ or replicas.are_joined(context, dict(with_replicas))
 
 

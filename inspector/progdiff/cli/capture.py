@@ -28,5 +28,7 @@ def command(script: tuple[str, ...], out: str, output_format: str | None, **chos
         output.print_json(job_folder.json_safe(record))
     else:
         job.run = None  # nothing was measured
-        output.print_documents(output_format, [run_document([record], []), *([show_document(job)] if job.programs else [])])
+        output.print_documents(
+            output_format, [run_document([record], []), *([show_document(job)] if job.programs else [])]
+        )
     return int(record["status"] != "built")

@@ -19,9 +19,23 @@ def _rule_names(context: click.Context, parameter: click.Parameter, incomplete: 
 @click.option("--expect", metavar="VARIANT", help="The strategies that were asked for, as in gm+recompute.")
 @click.option("--select", multiple=True, metavar="RULE", shell_complete=_rule_names, help="Run only these rules.")
 @click.option("--ignore", multiple=True, metavar="RULE", shell_complete=_rule_names, help="Leave these rules out.")
-@click.option("--fail-on", type=click.Choice(SEVERITIES), default="error", show_default=True, help="The mildest finding that exits 1.")
+@click.option(
+    "--fail-on",
+    type=click.Choice(SEVERITIES),
+    default="error",
+    show_default=True,
+    help="The mildest finding that exits 1.",
+)
 @output.partial_option
-def command(path: str, output_format: str | None, expect: str | None, select: tuple[str, ...], ignore: tuple[str, ...], fail_on: str, partial: bool) -> int:
+def command(
+    path: str,
+    output_format: str | None,
+    expect: str | None,
+    select: tuple[str, ...],
+    ignore: tuple[str, ...],
+    fail_on: str,
+    partial: bool,
+) -> int:
     """Find hangs and silent wrong results in a dump or job folder. Exit 1 on an error."""
     chosen, left_out = ([name for given in names for name in given.split(",")] for names in (select, ignore))
     request = expected(expect)

@@ -36,7 +36,9 @@ def new_findings(diff: Diff) -> list[Finding]:
 
 
 @click.command("diff")
-@click.argument("paths", nargs=-1, required=True, metavar="A B [C...]", type=click.Path(allow_dash=True, readable=False))
+@click.argument(
+    "paths", nargs=-1, required=True, metavar="A B [C...]", type=click.Path(allow_dash=True, readable=False)
+)
 @output.format_option
 @click.option("--ops", "--full", "with_ops", is_flag=True, help="List every op, with its changes and its source line.")
 @click.option("--rank", type=int, help="Compare only this rank of each job.")

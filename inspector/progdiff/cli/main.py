@@ -31,7 +31,11 @@ class Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         first = args[0] if args else "--help"
         if args and first not in (*COMMANDS, "--help", "-h", "--version"):
-            if first.isalpha() and not os.path.exists(first) and "did you mean" in str(error := unknown_name("command", first, COMMANDS)):
+            if (
+                first.isalpha()
+                and not os.path.exists(first)
+                and "did you mean" in str(error := unknown_name("command", first, COMMANDS))
+            ):
                 raise ProgdiffError(f"{first}: no such file or directory, and {error}")
             args = ["diff", *args]
         return super().parse_args(ctx, args if args or ctx.resilient_parsing else [first])

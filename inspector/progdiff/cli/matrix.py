@@ -13,7 +13,9 @@ from progdiff.runner.matrix import combinations_of, run_matrix
 @click.command("matrix")
 @click.argument("strategies", nargs=-1, required=True, metavar="STRATEGY...", shell_complete=running.complete_variant)
 @running.training_options
-@click.option("--out", type=click.Path(), default="matrix", show_default=True, help="Gets a job folder for each combination.")
+@click.option(
+    "--out", type=click.Path(), default="matrix", show_default=True, help="Gets a job folder for each combination."
+)
 @click.option("--max-size", type=click.IntRange(min=1), help="The most strategies in one combination.")
 @running.rank_options
 def command(strategies: tuple[str, ...], output_format: str | None, max_size: int | None, **chosen: Any) -> int:
@@ -26,8 +28,16 @@ def command(strategies: tuple[str, ...], output_format: str | None, max_size: in
         records = run_matrix(plan, progress)
     if output_format == "json":
         rows = [
-            {key: record[key] for key in ("variant", "verdict", "status", "reason", "strategies", "warnings", "command")}
-            | {"problems": [problem | {"smallest": other["variant"], "command": other["command"]} for problem, other in smallest_failing(record, records)]}
+            {
+                key: record[key]
+                for key in ("variant", "verdict", "status", "reason", "strategies", "warnings", "command")
+            }
+            | {
+                "problems": [
+                    problem | {"smallest": other["variant"], "command": other["command"]}
+                    for problem, other in smallest_failing(record, records)
+                ]
+            }
             for record in records
         ]
         output.print_json({"combinations": job_folder.json_safe(rows)})

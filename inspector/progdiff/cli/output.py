@@ -28,18 +28,34 @@ def options(*decorators: Callable[[Command], Command]) -> Callable[[Command], Co
     return apply
 
 
-format_option = click.option("--format", "output_format", type=click.Choice(["text", "json", "markdown", "html"]), help="Print a report in this format.")
-partial_option = click.option("--partial", is_flag=True, help="Read what there is of a damaged dump, and mark the result partial.")
+format_option = click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["text", "json", "markdown", "html"]),
+    help="Print a report in this format.",
+)
+partial_option = click.option(
+    "--partial", is_flag=True, help="Read what there is of a damaged dump, and mark the result partial."
+)
 filter_options: Callable[[Any], Any] = options(
     click.option("--role", multiple=True, type=click.Choice(ROLE_NAMES), help="Only ops of this role."),
-    click.option("--type", "--op-type", "op_type", multiple=True, metavar="PATTERN", help="Only ops of this type; * matches anything."),
+    click.option(
+        "--type",
+        "--op-type",
+        "op_type",
+        multiple=True,
+        metavar="PATTERN",
+        help="Only ops of this type; * matches anything.",
+    ),
     click.option("--cause", multiple=True, metavar="STRATEGY", help="Only ops due to this strategy, or to 'unknown'."),
     click.option("--block", multiple=True, type=int, help="Only ops of this block."),
     click.option("--collectives", is_flag=True, help="Only communication and sync ops."),
 )
 
 
-def make_filter(role: tuple[str, ...], op_type: tuple[str, ...], cause: tuple[str, ...], block: tuple[int, ...], collectives: bool) -> Filter:
+def make_filter(
+    role: tuple[str, ...], op_type: tuple[str, ...], cause: tuple[str, ...], block: tuple[int, ...], collectives: bool
+) -> Filter:
     causes = [None if name == "unknown" else strategy_named(name, requestable=False).name for name in cause]
     return Filter(role, op_type, causes, block, collectives)
 
@@ -54,7 +70,9 @@ def print_json(document: dict[str, Any]) -> None:
     sys.stdout.write(as_json.render({"schema": as_json.SCHEMA, **document}))
 
 
-def print_documents(output_format: str | None, documents: Sequence[Document], jobs: Sequence[Job] = (), diff: Diff | None = None) -> None:
+def print_documents(
+    output_format: str | None, documents: Sequence[Document], jobs: Sequence[Job] = (), diff: Diff | None = None
+) -> None:
     if output_format == "html":
         from progdiff.report import as_html
 

@@ -25,7 +25,14 @@ from progdiff.runner.processes import Cluster
 @click.option("--host", metavar="ADDRESS", help="The address at which the others reach this machine.")
 @click.option("--tui", is_flag=True, help="Watch the run in the TUI.")
 def command(
-    variants: tuple[str, ...], output_format: str | None, nnodes: int, master: str | None, node_rank: int | None, host: str | None, tui: bool, **chosen: Any
+    variants: tuple[str, ...],
+    output_format: str | None,
+    nnodes: int,
+    master: str | None,
+    node_rank: int | None,
+    host: str | None,
+    tui: bool,
+    **chosen: Any,
 ) -> int:
     """Build, dump, train and compare variants. Exit 1 if one fails, loses a strategy or is faulty.
 
@@ -47,7 +54,9 @@ def command(
     built = [job for job, record in zip(jobs, records) if job.programs and record["status"] != "build failed"]
     diffs = [compare(built[0], job) for job in built[1:]]
     if output_format == "json":
-        output.print_json({"runs": job_folder.json_safe(records), "diffs": [as_json.diff_document(diff) for diff in diffs]})
+        output.print_json(
+            {"runs": job_folder.json_safe(records), "diffs": [as_json.diff_document(diff) for diff in diffs]}
+        )
     else:
         documents = [run_document(records, jobs), *(diff_document(diff, [], with_runtime=False) for diff in diffs)]
         output.print_documents(output_format, documents, jobs, diffs[0] if len(diffs) == 1 else None)

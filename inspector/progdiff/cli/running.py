@@ -26,7 +26,10 @@ _POSITIVE = click.IntRange(min=1)
 
 def complete_variant(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[str]:
     done, plus, last = incomplete.rpartition("+")
-    names = ["baseline", *(name for found in all_strategies().values() if found.requestable for name in (*found.aliases, found.name))]
+    names = [
+        "baseline",
+        *(name for found in all_strategies().values() if found.requestable for name in (*found.aliases, found.name)),
+    ]
     return [done + plus + name for name in names if name.startswith(last)]
 
 
@@ -36,20 +39,46 @@ def _complete_model(context: click.Context, parameter: click.Parameter, incomple
 
 rank_options: Callable[[Any], Any] = output.options(
     click.option("--ranks", type=_POSITIVE, default=Options.ranks, show_default=True, help="Ranks in all."),
-    click.option("--mode", type=click.Choice(MODES), help="Static Fleet, Paddle 3's PIR, or eager. [default: one that works]"),
+    click.option(
+        "--mode", type=click.Choice(MODES), help="Static Fleet, Paddle 3's PIR, or eager. [default: one that works]"
+    ),
     click.option("--python", metavar="PATH", help="The Python, or virtual environment, whose Paddle to use."),
-    click.option("--timeout", type=click.FloatRange(min=0, max=1e6, min_open=True), default=Options.timeout, show_default=True, help="Seconds without progress after which ranks count as hung."),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(min=0, max=1e6, min_open=True),
+        default=Options.timeout,
+        show_default=True,
+        help="Seconds without progress after which ranks count as hung.",
+    ),
     click.option("--overwrite", is_flag=True, help="Replace job folders that progdiff wrote before."),
     output.format_option,
 )
 training_options: Callable[[Any], Any] = output.options(
-    click.option("--model", default=Options.model, show_default=True, shell_complete=_complete_model, help=f"{', '.join(MODELS)}, or file.py:function."),
+    click.option(
+        "--model",
+        default=Options.model,
+        show_default=True,
+        shell_complete=_complete_model,
+        help=f"{', '.join(MODELS)}, or file.py:function.",
+    ),
     click.option("--steps", type=_POSITIVE, default=Options.steps, show_default=True),
-    click.option("--batch-size", type=_POSITIVE, default=Options.batch_size, show_default=True, help="Samples for each rank and step."),
-    click.option("--optimizer", type=click.Choice(OPTIMIZERS, case_sensitive=False), help="[default: Adam, or Momentum if a variant needs it]"),
+    click.option(
+        "--batch-size",
+        type=_POSITIVE,
+        default=Options.batch_size,
+        show_default=True,
+        help="Samples for each rank and step.",
+    ),
+    click.option(
+        "--optimizer",
+        type=click.Choice(OPTIMIZERS, case_sensitive=False),
+        help="[default: Adam, or Momentum if a variant needs it]",
+    ),
     click.option("--dropout", type=click.FloatRange(0, 1, max_open=True), help="A built-in model's dropout rate."),
     click.option("--seed", type=click.IntRange(0, 2**30), default=Options.seed, show_default=True),
-    click.option("--set", "shared", multiple=True, metavar="NAME=VALUE", help="A setting for every variant that has it."),
+    click.option(
+        "--set", "shared", multiple=True, metavar="NAME=VALUE", help="A setting for every variant that has it."
+    ),
     click.option("--config", type=click.Path(dir_okay=False), help="A TOML or YAML file of variants and settings."),
     click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), default="auto", show_default=True),
     click.option("--build-only", is_flag=True, help="Build, dump and check, but do not train."),
@@ -58,9 +87,14 @@ training_options: Callable[[Any], Any] = output.options(
 )
 
 
-def plan_from(variants: list[str], shared: tuple[str, ...], config: str | None, cluster: Cluster | None = None, **chosen: Any) -> Plan:
+def plan_from(
+    variants: list[str], shared: tuple[str, ...], config: str | None, cluster: Cluster | None = None, **chosen: Any
+) -> Plan:
     flags = [part for setting in shared for part in ("--set", setting)] + (["--config", config] if config else [])
-    return make_plan(Options(**chosen, cluster=cluster or Cluster(), setting_flags=flags), read_variants(variants, config, list(shared)))
+    return make_plan(
+        Options(**chosen, cluster=cluster or Cluster(), setting_flags=flags),
+        read_variants(variants, config, list(shared)),
+    )
 
 
 def job_of(out: str, record: Record) -> Job:
@@ -108,11 +142,13 @@ def live_progress(steps: int) -> Iterator[Progress]:
             say(f"{name}: comparing with one process")
         elif kind == "started" and is_terminal:
             say(f"{name}: building rank {event['rank']}")
-        elif kind == "step" and event["loss"] is not None and event["step"] > shown.get(name, 0):
-            shown[name] = event["step"]
+        elif kind == "step" and event["loss"] is not None and event["rank"] <= shown.get(name, event["rank"]):
+            shown[name] = event["rank"]  # the first of the ranks that compute a loss
             if is_terminal or event["step"] % max(steps // 4, 1) == 0:
-                metrics = "".join(f"  {label.replace('_', ' ')} {value:.4g}" for label, value in event["metrics"].items())
-                say(f"{name}: step {event['step']}/{steps}  loss {event['loss']:.4f}{metrics}")
+                metrics = "".join(
+                    f"  {label.replace('_', ' ')} {value:.4g}" for label, value in event["metrics"].items()
+                )
+                say(f"{name}: step {event['step']}/{steps}  rank {event['rank']} loss {event['loss']:.4f}{metrics}")
 
     if is_terminal:
         say("starting Paddle")

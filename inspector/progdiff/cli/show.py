@@ -17,7 +17,9 @@ from progdiff.report.program_report import show_document
 @click.option("--rank", type=int, help="Show only this rank.")
 @output.filter_options
 @output.partial_option
-def command(path: str, output_format: str | None, with_ops: bool, rank: int | None, partial: bool, **filters: Any) -> None:
+def command(
+    path: str, output_format: str | None, with_ops: bool, rank: int | None, partial: bool, **filters: Any
+) -> None:
     """Describe one dump or job folder. `progdiff PATH` opens it in the TUI."""
     keep, job = output.make_filter(**filters), Loader(partial).load(path)
     if rank is not None:

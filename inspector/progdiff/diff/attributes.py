@@ -75,7 +75,11 @@ class AttributeView:
         names = of_a.keys() | of_b.keys()
         if self.across_formats and a.kind is Kind.DECLARE:
             names = of_a.keys() & of_b.keys()
-        return [(name, of_a.get(name), of_b.get(name)) for name in sorted(names) if not self._same(of_a.get(name), of_b.get(name))]
+        return [
+            (name, of_a.get(name), of_b.get(name))
+            for name in sorted(names)
+            if not self._same(of_a.get(name), of_b.get(name))
+        ]
 
     def _same(self, a: Any, b: Any) -> bool:
         if a == b or not self.across_formats or a is None or b is None:

@@ -52,7 +52,8 @@ class Causes:
             strategy
             for side, other, op in ((self.b, self.a, op_b), (self.a, self.b, op_a))
             for strategy in self._only[side]
-            if strategy.explains_change(aspect, subject, op) and (aspect == "fusion" or strategy.name not in other.marks.strategies)
+            if strategy.explains_change(aspect, subject, op)
+            and (aspect == "fusion" or strategy.name not in other.marks.strategies)
         ]
         return min(candidates, key=lambda strategy: strategy.order).name if candidates else None
 

@@ -61,7 +61,9 @@ class _Classifier:
             elif in_b in groups:
                 many_a, many_b = (tuple(ops[at] for at in group) for ops, group in zip((ops_a, ops_b), groups[in_b]))
                 status = "fused" if len(many_a) > len(many_b) else "split"
-                entries.append(Entry(status, many_a, many_b, self.causes.of_fusion(many_a[0], many_b[0]), matcher="payload"))
+                entries.append(
+                    Entry(status, many_a, many_b, self.causes.of_fusion(many_a[0], many_b[0]), matcher="payload")
+                )
             elif in_b not in pairing.held_b:
                 entries.append(self._lone(self.b, in_b))
         return self.result
@@ -116,17 +118,27 @@ class _Classifier:
             for name, before, after in self.view.differences(op_a, op_b):
                 yield Change("attribute", name, before, after, f"attribute {name} differs")
         seen: set[str] = set()
-        for value_a, value_b in aligned(flow_a.write_slots[in_a], flow_a.writes[in_a], flow_b.write_slots[in_b], flow_b.writes[in_b]):
+        for value_a, value_b in aligned(
+            flow_a.write_slots[in_a], flow_a.writes[in_a], flow_b.write_slots[in_b], flow_b.writes[in_b]
+        ):
             for name, old, new in _var_differences(flow_a.var(flow_a.name[value_a]), flow_b.var(flow_b.name[value_b])):
                 if name not in seen and not self.pairing.has_unordered_list(in_a):
                     seen.add(name)
-                    yield Change("variable", name, old, new, f"output {name} differs" if name == "shape" else f"output {name} {old} → {new}")
+                    yield Change(
+                        "variable",
+                        name,
+                        old,
+                        new,
+                        f"output {name} differs" if name == "shape" else f"output {name} {old} → {new}",
+                    )
 
     def _compare_variables(self) -> None:
         a, b = self.a, self.b
         names = self.pairing.names()
         taken = set(names.values())
-        unused = {name: name for name in a.flow.persistent if name in b.flow.vars and name not in names and name not in taken}
+        unused = {
+            name: name for name in a.flow.persistent if name in b.flow.vars and name not in names and name not in taken
+        }
         for name_a, name_b in sorted((names | unused).items()):
             for difference in _var_differences(a.flow.var(name_a), b.flow.var(name_b)):
                 self.result.var_changes.append(VarChange(name_b, *difference))

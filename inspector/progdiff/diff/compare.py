@@ -49,7 +49,11 @@ class _Comparer:
         self.result, self.ignore_attrs = result, ignore_attrs
         in_a, in_b = result.strategies_a, result.strategies_b
         self.only_a, self.only_b = (
-            {name for name in own if name not in other or any(other[name].get(key, value) != value for key, value in own[name].items())}
+            {
+                name
+                for name in own
+                if name not in other or any(other[name].get(key, value) != value for key, value in own[name].items())
+            }
             for own, other in ((in_a, in_b), (in_b, in_a))
         )
         self.done: dict[tuple[int, int], ProgramDiff] = {}
@@ -95,7 +99,11 @@ class _Comparer:
         if a.parameter_order == b.parameter_order or not a.parameters & b.parameters:
             return [shared] if a.parameters & b.parameters or not a.parameters else [shared, inputs]
         is_share_of = any(name in self.only_a | self.only_b for name in ("sharding", "pipeline", "tensor_fusion"))
-        return [shared] if is_share_of and (a.parameters <= b.parameters or b.parameters <= a.parameters) else [shared, inputs]
+        return (
+            [shared]
+            if is_share_of and (a.parameters <= b.parameters or b.parameters <= a.parameters)
+            else [shared, inputs]
+        )
 
 
 def _cost(diff: ProgramDiff) -> float:

@@ -78,7 +78,9 @@ class Side:
         if self.program.dialect == "eager":
             # Once parameters are fused, so are the ops that scale and clip their gradients.
             for route in gradients.routes:
-                steps = [step for step in route.steps if flow.ops[step].phase == "optimize" and step not in gradients.carried]
+                steps = [
+                    step for step in route.steps if flow.ops[step].phase == "optimize" and step not in gradients.carried
+                ]
                 norms = [user for step in steps for user in flow.users(step) if flow.ops[user].kind is Kind.SQUARE]
                 for step in (*steps, *norms):
                     found.setdefault(step, []).append(route.parameter)

@@ -45,7 +45,10 @@ class Filter:
         return (
             (not self.roles or op.phase in self.roles)
             and (not self.blocks or op.block in self.blocks)
-            and (not self.types or any(fnmatchcase(op.type, f"{prefix}{pattern}") for pattern in self.types for prefix in ("", "*.")))
+            and (
+                not self.types
+                or any(fnmatchcase(op.type, f"{prefix}{pattern}") for pattern in self.types for prefix in ("", "*."))
+            )
             and (not self.communication_only or op.kind in COMMUNICATION or op.kind in SYNCS)
         )
 

@@ -30,7 +30,9 @@ class InputComparer:
         flow_a, flow_b, to_b = self.a.flow, self.b.flow, self.pairing.value_in_b
         op = flow_a.ops[in_a]
         same_slots = flow_a.read_slots[in_a] == flow_b.read_slots[in_b]
-        if op.kind not in MARKERS and not (same_slots and [to_b[value] for value in flow_a.reads[in_a]] == flow_b.reads[in_b]):
+        if op.kind not in MARKERS and not (
+            same_slots and [to_b[value] for value in flow_a.reads[in_a]] == flow_b.reads[in_b]
+        ):
             slots_a = by_slot(flow_a.read_slots[in_a], flow_a.reads[in_a])
             slots_b = by_slot(flow_b.read_slots[in_b], flow_b.reads[in_b])
             if len(slots_a) == len(slots_b) == 1:
@@ -77,7 +79,13 @@ class InputComparer:
         same_storage = lost and gained and to_b[self._settled(a, lost[0], True)] == self._settled(b, gained[0], True)
         if same_storage:
             return Change("input", slot, before, after, "reads its input before or after other writes to it")
-        words = f"gains the input {slot}" if not values_a else f"loses the input {slot}" if not values_b else "input rewired"
+        words = (
+            f"gains the input {slot}"
+            if not values_a
+            else f"loses the input {slot}"
+            if not values_b
+            else "input rewired"
+        )
         return Change("input", slot, before, after, words)
 
     def _inserted_suppliers(self, side: Side, values: list[int]) -> list[int]:

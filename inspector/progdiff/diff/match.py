@@ -107,7 +107,11 @@ class _Matcher:
         if found.dataflow <= 0:
             return False
         for rival in self._neighbours(self.b, best):
-            if rival != in_a and may_pair(pairing, rival, best) and similarity(pairing, rival, best).score > found.score:
+            if (
+                rival != in_a
+                and may_pair(pairing, rival, best)
+                and similarity(pairing, rival, best).score > found.score
+            ):
                 return False
         pairing.link(in_a, best, "shared tensors")
         return True
@@ -143,8 +147,12 @@ class _Matcher:
             free.setdefault((b.family[in_b], b.settings[in_b] * needs_equal_settings), []).append(in_b)
         expected = 0
         for in_a in range(max(free_in_a) + 1):
-            if in_a in free_in_a and not (a.anchors[in_a] and (self._match_exactly(in_a) or self._match_by_shared_tensors(in_a))):
-                self._match_nearby(in_a, free.get((a.family[in_a], a.settings[in_a] * needs_equal_settings), []), expected)
+            if in_a in free_in_a and not (
+                a.anchors[in_a] and (self._match_exactly(in_a) or self._match_by_shared_tensors(in_a))
+            ):
+                self._match_nearby(
+                    in_a, free.get((a.family[in_a], a.settings[in_a] * needs_equal_settings), []), expected
+                )
             if pairing.op_in_b[in_a] != UNPAIRED and a.flow.ops[in_a].kind is not Kind.DECLARE:
                 expected = pairing.op_in_b[in_a] + 1
 

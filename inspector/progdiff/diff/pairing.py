@@ -75,16 +75,22 @@ class Pairing:
         """Pair two ops and what they write. With `learn`, also the variables they use in the same place."""
         a, b = self.a, self.b
         self.op_in_b[in_a], self.op_in_a[in_b], self.matcher[in_a] = in_b, in_a, matcher
-        for pair in aligned(a.flow.write_slots[in_a], a.flow.writes[in_a], b.flow.write_slots[in_b], b.flow.writes[in_b]):
+        for pair in aligned(
+            a.flow.write_slots[in_a], a.flow.writes[in_a], b.flow.write_slots[in_b], b.flow.writes[in_b]
+        ):
             self.bind(*pair)
         if learn and not self.has_unordered_list(in_a):
-            for value_a, value_b in aligned(a.anchor_slots[in_a], a.anchors[in_a], b.anchor_slots[in_b], b.anchors[in_b]):
+            for value_a, value_b in aligned(
+                a.anchor_slots[in_a], a.anchors[in_a], b.anchor_slots[in_b], b.anchors[in_b]
+            ):
                 if a.flow.producer[value_a] == b.flow.producer[value_b] == ENTRY and self._alike(value_a, value_b):
                     self.bind(value_a, value_b)
 
     def has_unordered_list(self, in_a: int) -> bool:
         op = self.a.flow.ops[in_a]
-        return op.kind is Kind.SYNC_COMM or (op.kind in UNORDERED and any(len(names) > 1 for names in op.inputs.values()))
+        return op.kind is Kind.SYNC_COMM or (
+            op.kind in UNORDERED and any(len(names) > 1 for names in op.inputs.values())
+        )
 
     def _alike(self, value_a: int, value_b: int) -> bool:
         name_a, name_b = self.a.flow.name[value_a], self.b.flow.name[value_b]

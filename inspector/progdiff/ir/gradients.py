@@ -236,7 +236,11 @@ class Gradients:
         for position in flow.of_kind(Kind.MULTIPLY):
             op, scale = flow.ops[position], operands.second_input(flow.ops[position]) or ""
             is_state = scale in flow.persistent and scale not in self.parameters and flow.var(scale).elements == 1
-            if is_state and op.phase == "forward" and ("loss_scaling" in scale or (op.role == LOSS and scale in flow.writers)):
+            if (
+                is_state
+                and op.phase == "forward"
+                and ("loss_scaling" in scale or (op.role == LOSS and scale in flow.writers))
+            ):
                 return position, scale
         return None
 

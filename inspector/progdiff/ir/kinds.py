@@ -89,7 +89,7 @@ _NAMES = {
     Kind.UNSCALE: "check_finite_and_unscale amp_check_finite_and_scale",
     Kind.LOSS_SCALE_UPDATE: "update_loss_scaling",
     Kind.CAST: "cast",
-    Kind.COPY: "assign memcpy memcpy_d2h memcpy_h2d share_data share_buffer",
+    Kind.COPY: "assign assign_out memcpy memcpy_d2h memcpy_h2d share_data share_buffer",
     Kind.PACK: "builtin.combine",
     Kind.UNPACK: "builtin.split builtin.slice",
     Kind.SCALE: "scale",

@@ -51,7 +51,7 @@ def initial_values(startup: Program) -> dict[str, float]:
 
 def condition_ops(flow: Flow, guards: Iterable[int]) -> list[int]:
     """The guards, and the ops that compute their conditions, short of the model's own ops."""
-    found, pending = set(), list(guards)
+    found, pending = set[int](), list(guards)
     while pending and len(found) < MAX_COUNTER_OPS:
         position = pending.pop()
         op = flow.ops[position]

@@ -12,7 +12,9 @@ _NAME = re.compile(
     rf"(?:(?:trainer|rank|worker)[_-]?(?P<leading>\d+)[_.-])?(?P<stem>.*?)(?:[._-]?(?:rank[_-]?)?(?P<inner>\d+))?"
     rf"(?:\.(?P<extension>{'|'.join(filter(None, _EXTENSIONS))}))?(?:[._-]?(?P<trailing>\d+))?(?:\.gz|\.xz)?"
 )
-_STEM = re.compile(r"(?P<prefix>.*?)(?P<name>main|start(?:up)?)(?:[_-]?(?:program|prog|sharding))?(?P<suffix>(?:[_.-].*)?)")
+_STEM = re.compile(
+    r"(?P<prefix>.*?)(?P<name>main|start(?:up)?)(?:[_-]?(?:program|prog|sharding))?(?P<suffix>(?:[_.-].*)?)"
+)
 _MODEL_FILES = re.compile(r"__model__|.*\.pdmodel")
 WITH_CALLSTACKS = ("pb", "desc", "pbtxt")
 
@@ -78,7 +80,9 @@ def find_dumps(folder: Path, stem: str | None = None) -> dict[tuple[str, int], l
     """The files for each (name, rank), best format first. `stem` picks other programs, such as `job_forward`."""
     files = _candidates(folder)
     if stem is not None:
-        chosen = [file for file in files if stem in (file.stem, file.job.strip("_-")) or (file.name == stem and not file.job)]
+        chosen = [
+            file for file in files if stem in (file.stem, file.job.strip("_-")) or (file.name == stem and not file.job)
+        ]
         if not chosen:
             raise ProgdiffError(f"{folder}: {unknown_name('program', stem, {file.stem for file in files})}")
     else:
@@ -87,7 +91,9 @@ def find_dumps(folder: Path, stem: str | None = None) -> dict[tuple[str, int], l
     for file in sorted(chosen, key=lambda file: _EXTENSIONS.index(file.extension)):
         places.setdefault((file.name or "main", file.rank or 0), []).append(file)
     for (name, rank), found in places.items():
-        rival = next((file for file in found[1:] if file.stem != found[0].stem or file.extension == found[0].extension), None)
+        rival = next(
+            (file for file in found[1:] if file.stem != found[0].stem or file.extension == found[0].extension), None
+        )
         if rival is not None and rival.path.name.rpartition(".")[0] != found[0].path.name:
             raise ProgdiffError(
                 f"{folder}: ambiguous: {found[0].path.name} and {rival.path.name} could each be rank {rank}'s "

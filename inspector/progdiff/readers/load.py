@@ -78,7 +78,9 @@ class Loader:
         if (path / "run.json").is_file():
             job.run = records.read_run(path / "run.json")
             if not folder.has_dumps(path):
-                raise ProgdiffError(f"{path}: this run wrote no program: {job.run.get('reason') or 'no reason is recorded'}")
+                raise ProgdiffError(
+                    f"{path}: this run wrote no program: {job.run.get('reason') or 'no reason is recorded'}"
+                )
         for (name, rank), files in sorted(folder.find_dumps(path, pick).items(), key=lambda item: item[0][::-1]):
             programs = self._read(str(files[0].path))
             if len(programs) > 1:

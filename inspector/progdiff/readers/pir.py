@@ -44,6 +44,7 @@ class PirBuilder:
         self.program = Program([Block(0, -1)], format, legacy=False)
         self._open = [self.program.blocks[0]]
         self._values: dict[str, Var] = {}
+        self._packed: dict[str, tuple[str, ...]] = {}
         self._stored: set[str] = set()
 
     @property
@@ -108,6 +109,12 @@ class PirBuilder:
                 outputs[str(at)] = (self._declare(value, Var(value, *value_type)),)
                 if _is_set(attrs.get("persistable")):
                     self._stored.add(value)
+        if kind is Kind.PACK and results:
+            self._packed[results[0][0]] = tuple(name for names in inputs.values() for name in names)
+        elif inputs.get("0") and outputs.get("0") == inputs["0"] and inputs["0"][0] in self._packed:
+            # Working in place on a vector changes the tensors in it, and later ops read those directly.
+            inputs["packed"] = inputs["0"]
+            inputs["0"] = outputs["0"] = self._packed[inputs["0"][0]]
         if kind is Kind.PUBLISH and name is not None and operands and operands[0][0]:
             source, is_parameter = self._values[operands[0][0]], "parameter_name" in attrs
             var = Var(name, source.dtype, source.shape, is_parameter or source.name in self._stored, is_parameter)

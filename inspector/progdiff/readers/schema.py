@@ -8,7 +8,12 @@ from typing import Any
 FIELDS: dict[str, list[tuple[str, int, str, bool]]] = {
     "Version": [("version", 1, "int64", False)],
     "Complex": [("r", 1, "double", False), ("i", 2, "double", False)],
-    "Scalar": [("b", 2, "bool", False), ("i", 3, "int64", False), ("r", 4, "double", False), ("c", 5, "Complex", False)],
+    "Scalar": [
+        ("b", 2, "bool", False),
+        ("i", 3, "int64", False),
+        ("r", 4, "double", False),
+        ("c", 5, "Complex", False),
+    ],
     "Attr": [
         ("name", 1, "bytes", False),
         ("type", 2, "int32", False),
@@ -32,7 +37,12 @@ FIELDS: dict[str, list[tuple[str, int, str, bool]]] = {
         ("scalars", 21, "Scalar", True),
     ],
     "Var": [("parameter", 1, "bytes", False), ("arguments", 2, "bytes", True)],
-    "OpDesc": [("inputs", 1, "Var", True), ("outputs", 2, "Var", True), ("type", 3, "bytes", False), ("attrs", 4, "bytes", True)],
+    "OpDesc": [
+        ("inputs", 1, "Var", True),
+        ("outputs", 2, "Var", True),
+        ("type", 3, "bytes", False),
+        ("attrs", 4, "bytes", True),
+    ],
     "TensorDesc": [("data_type", 1, "int32", False), ("dims", 2, "int64", True)],
     "LoDTensorDesc": [("tensor", 1, "TensorDesc", False)],
     "VarType": [("selected_rows", 2, "TensorDesc", False), ("lod_tensor", 3, "LoDTensorDesc", False)],

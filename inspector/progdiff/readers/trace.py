@@ -18,7 +18,9 @@ def _slots(given: dict[str, Any]) -> Slots:
 
 def parse(document: dict[str, Any]) -> Program:
     if document.get("version") != VERSION:
-        raise DamagedDump("", f"trace version {document.get('version')} is not one that this progdiff reads; upgrade it")
+        raise DamagedDump(
+            "", f"trace version {document.get('version')} is not one that this progdiff reads; upgrade it"
+        )
     block = Block(0, -1)
     program = Program([block], "trace", legacy=False)
     try:

@@ -20,13 +20,18 @@ def only_rank(job: Job, rank: int) -> Job:
 
 def steps_of(sequence: Job) -> list[Job]:
     """Each program of a log as a job of its own."""
-    return [Job([program], f"{sequence.name}#{at}" + f" ({program.label})" * bool(program.label)) for at, program in enumerate(sequence.programs, 1)]
+    return [
+        Job([program], f"{sequence.name}#{at}" + f" ({program.label})" * bool(program.label))
+        for at, program in enumerate(sequence.programs, 1)
+    ]
 
 
 def variant_records(path: str) -> list[dict[str, Any]]:
     """The run.json of each variant in a folder that `run` or `matrix` wrote, with the variant's `path` added."""
     found = [variant for variant in folder.variant_folders(Path(path)) if (variant / "run.json").is_file()]
-    return [{"variant": variant.name} | records.read_run(variant / "run.json") | {"path": str(variant)} for variant in found]
+    return [
+        {"variant": variant.name} | records.read_run(variant / "run.json") | {"path": str(variant)} for variant in found
+    ]
 
 
 def load_all(paths: Sequence[str], partial: bool = False, on_file: Callable[[str], None] | None = None) -> list[Job]:

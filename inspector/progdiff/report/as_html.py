@@ -62,7 +62,10 @@ def _section(section: Section) -> str:
 
 def _row(row: Row) -> str:
     marked, entry = marked_parts(row.entry), row.entry
-    sides = [_spans([(f"{words.op_place(op):>7} ", "dim"), *words.op_spans(op, marked)]) if op else "" for op in (row.a, row.b)]
+    sides = [
+        _spans([(f"{words.op_place(op):>7} ", "dim"), *words.op_spans(op, marked)]) if op else ""
+        for op in (row.a, row.b)
+    ]
     told = "; ".join(filter(None, (entry.cause, entry.purpose, *(change.summary for change in entry.changes))))
     symbol = words.STATUS_SYMBOLS[entry.status]
     return f'<div class="row {entry.status}" title="{_text(told)}"><div>{sides[0]}</div><div>{symbol}</div><div>{sides[1]}</div></div>'
@@ -71,14 +74,18 @@ def _row(row: Row) -> str:
 def _side_by_side(diff: Diff) -> str:
     parts = ["<h2>Ops, side by side</h2>"]
     for at, (program, ranks) in enumerate(group_ranks(diff)):
-        rows, done, body = align(program), 0, []
+        rows, done, body = align(program), 0, list[str]()
         for span in foldable_spans(rows):
             body += map(_row, rows[done : span.start])
-            body.append(f"<details><summary>{span.label}</summary>{''.join(map(_row, rows[span.start : span.end]))}</details>")
+            body.append(
+                f"<details><summary>{span.label}</summary>{''.join(map(_row, rows[span.start : span.end]))}</details>"
+            )
             done = span.end
         body += map(_row, rows[done:])
         title = _text(group_title(program, ranks))
-        parts.append(f'<details{" open" * (at == 0)}><summary><b>{title}</b></summary><div class="diff">{"".join(body)}</div></details>')
+        parts.append(
+            f'<details{" open" * (at == 0)}><summary><b>{title}</b></summary><div class="diff">{"".join(body)}</div></details>'
+        )
     return "\n".join(parts)
 
 
@@ -87,12 +94,17 @@ def _plot(title: str, series: dict[str, list[tuple[int, float]]]) -> str:
     if not points:
         return ""
     last, low, high = max(x for x, _ in points), min(y for _, y in points), max(y for _, y in points)
-    parts = [f'<text x="55" y="12" font-weight="600">{title}</text><path d="M55 20V200H445" fill="none" stroke="#888"/>']
+    parts = [
+        f'<text x="55" y="12" font-weight="600">{title}</text><path d="M55 20V200H445" fill="none" stroke="#888"/>'
+    ]
     parts += [f'<text x="50" y="{y}" text-anchor="end">{number:.4g}</text>' for y, number in ((28, high), (200, low))]
     parts.append(f'<text x="55" y="214">1</text><text x="445" y="214" text-anchor="end">step {last}</text>')
     for at, (name, found) in enumerate(series.items()):
         stroke = f'fill="none" stroke="{_SERIES_COLOURS[at % 6]}" stroke-width="2" stroke-dasharray="{_SERIES_DASHES[at % 3]}"'
-        path = " ".join(f"{55 + 390 * (x - 1) / max(last - 1, 1):.1f},{198 - 174 * (y - low) / (high - low or 1):.1f}" for x, y in found)
+        path = " ".join(
+            f"{55 + 390 * (x - 1) / max(last - 1, 1):.1f},{198 - 174 * (y - low) / (high - low or 1):.1f}"
+            for x, y in found
+        )
         parts.append(f'<polyline points="{path}" {stroke}/><path d="M55 {228 + 15 * at}h24" {stroke}/>')
         parts.append(f'<text x="85" y="{232 + 15 * at}">{_text(name)}</text>')
     return f'<svg viewBox="0 0 460 {228 + 15 * len(series)}" role="img" aria-label="{title}">{"".join(parts)}</svg>'
@@ -111,6 +123,9 @@ def render(document: Document, jobs: Sequence[Job] = (), diff: Diff | None = Non
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
         f"<title>{_text(document.title)}</title><style>{_STYLE}</style>"
     )
-    body = [f'<h1>{_text(document.title)}</h1><p class="dim">{_text(document.subtitle)}</p>', *map(_section, document.sections)]
+    body = [
+        f'<h1>{_text(document.title)}</h1><p class="dim">{_text(document.subtitle)}</p>',
+        *map(_section, document.sections),
+    ]
     body += [_plots(jobs), _side_by_side(diff) if diff else ""]
     return '<!doctype html>\n<html lang="en"><head>' + head + "</head><body>\n" + "\n".join(body) + "\n</body></html>\n"

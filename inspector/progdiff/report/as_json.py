@@ -46,7 +46,11 @@ def _totals(job: Job, program: Program) -> Json:
 def _op(op: Op) -> Json:
     inputs, outputs = ({slot: list(names) for slot, names in slots.items()} for slots in (op.inputs, op.outputs))
     found = {"type": op.type, "role": op.role, "inputs": inputs, "outputs": outputs, "attrs": op.attrs}
-    extras = {"role_inferred": op.role_inferred, "sub_blocks": list(op.sub_blocks), "source": op.callstack and operands.source_line(op)}
+    extras = {
+        "role_inferred": op.role_inferred,
+        "sub_blocks": list(op.sub_blocks),
+        "source": op.callstack and operands.source_line(op),
+    }
     return found | {key: value for key, value in extras.items() if value}
 
 
@@ -65,7 +69,12 @@ def show_document(job: Job) -> Json:
                     "parent": block.parent,
                     "live": block.live,
                     "vars": [
-                        {"name": var.name, "dtype": var.dtype, "shape": None if var.shape is None else list(var.shape), "persistable": var.persistable}
+                        {
+                            "name": var.name,
+                            "dtype": var.dtype,
+                            "shape": None if var.shape is None else list(var.shape),
+                            "persistable": var.persistable,
+                        }
                         for var in block.vars.values()
                     ],
                     "ops": [_op(op) for op in block.ops],
@@ -84,7 +93,12 @@ def _reference(op: Op) -> Json:
 
 
 def _entry(entry: Entry) -> Json:
-    found: Json = {"status": entry.status, "cause": entry.cause, "a": [*map(_reference, entry.a)], "b": [*map(_reference, entry.b)]}
+    found: Json = {
+        "status": entry.status,
+        "cause": entry.cause,
+        "a": [*map(_reference, entry.a)],
+        "b": [*map(_reference, entry.b)],
+    }
     if entry.status != "same":
         extras = {
             "purpose": entry.purpose,
@@ -124,7 +138,9 @@ def diff_document(diff: Diff, findings: list[Finding] | None = None) -> Json:
 
 def _finding(finding: Finding) -> Json:
     ops = [{"rank": place.rank, "program": place.program, **_reference(place.op)} for place in finding.places]
-    fields = {name: getattr(finding, name) for name in ("rule", "severity", "message", "effect", "fix", "ranks", "variables")}
+    fields = {
+        name: getattr(finding, name) for name in ("rule", "severity", "message", "effect", "fix", "ranks", "variables")
+    }
     return fields | {"ops": ops}
 
 

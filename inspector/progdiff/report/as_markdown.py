@@ -32,7 +32,9 @@ def _fenced(lines: list[Line]) -> str:
 def render(document: Document) -> str:
     blocks = [f"## {_inline(printable(document.title))}", _inline(printable(document.subtitle))]
     for section in document.sections:
-        blocks.append(f"### {_inline(section.label)}" if section.is_heading else f"**{section.label}**" * bool(section.label))
+        blocks.append(
+            f"### {_inline(section.label)}" if section.is_heading else f"**{section.label}**" * bool(section.label)
+        )
         lines: list[Line] = []
         for item in (*section.content, None):
             if isinstance(item, Line):

@@ -48,7 +48,10 @@ def layout(document: Document, width: int) -> list[Line]:
     lines = [*map(Line, wrap(heading, width)), Line([])]
     for section in document.sections:
         if section.is_heading:
-            lines += [*([Line([])] if lines[-1].spans else []), Line([(f"── {section.label} ".ljust(min(width, 60), "─"), "title")])]
+            lines += [
+                *([Line([])] if lines[-1].spans else []),
+                Line([(f"── {section.label} ".ljust(min(width, 60), "─"), "title")]),
+            ]
         margin = MARGIN if section.label else 0
         label = section.label
         for found in section.lines():
@@ -62,4 +65,6 @@ def render(document: Document, width: int, colour: bool) -> str:
     def styled(text: str, style: str) -> str:
         return click.style(text, **_STYLES[style]) if colour and style in _STYLES and text.strip() else text
 
-    return "\n".join("".join(styled(*span) for span in found.spans).rstrip() for found in layout(document, width)) + "\n"
+    return (
+        "\n".join("".join(styled(*span) for span in found.spans).rstrip() for found in layout(document, width)) + "\n"
+    )

@@ -12,12 +12,24 @@ NEIGHBOURS = 2
 
 
 def headline(finding: Finding) -> Line:
-    return line((f"{finding.severity} ", finding.severity), finding.message, (f" [{finding.rule}]", "dim"), target=finding, hang=2)
+    return line(
+        (f"{finding.severity} ", finding.severity),
+        finding.message,
+        (f" [{finding.rule}]", "dim"),
+        target=finding,
+        hang=2,
+    )
 
 
 def finding_lines(job: Job, finding: Finding) -> list[Line]:
     lines = [
-        line((f"{finding.severity} ", finding.severity), (finding.what, "title"), (f" [{finding.rule}]", "dim"), target=finding, hang=2),
+        line(
+            (f"{finding.severity} ", finding.severity),
+            (finding.what, "title"),
+            (f" [{finding.rule}]", "dim"),
+            target=finding,
+            hang=2,
+        ),
         line(("  where   ", "dim"), finding.scope, target=finding, hang=10),
         line(("  effect  ", "dim"), finding.effect, target=finding, hang=10),
         line(("  fix     ", "dim"), finding.fix, target=finding, hang=10),
@@ -25,16 +37,23 @@ def finding_lines(job: Job, finding: Finding) -> list[Line]:
     for place in finding.places[:1]:
         program = job.program(place.program, place.rank)
         ops = program.blocks[place.op.block].ops if program else [place.op]
-        lines.append(line((f"  rank {place.rank}, {place.program} program, block {place.op.block}:", "dim"), target=finding))
+        lines.append(
+            line((f"  rank {place.rank}, {place.program} program, block {place.op.block}:", "dim"), target=finding)
+        )
         for op in ops[max(place.op.index - NEIGHBOURS, 0) : place.op.index + NEIGHBOURS + 1]:
             pointer = ("  > ", finding.severity) if op.index == place.op.index else ("    ", "")
-            lines.append(line(pointer, (f"{op.index:>5} ", "dim"), *words.op_spans(op), target=place._replace(op=op), hang=None))
+            lines.append(
+                line(pointer, (f"{op.index:>5} ", "dim"), *words.op_spans(op), target=place._replace(op=op), hang=None)
+            )
     return lines
 
 
 def tally(findings: list[Finding]) -> str:
     counts = Counter(finding.severity for finding in findings)
-    return ", ".join(words.count(counts[severity], severity) for severity in SEVERITIES if counts[severity]) or "no findings"
+    return (
+        ", ".join(words.count(counts[severity], severity) for severity in SEVERITIES if counts[severity])
+        or "no findings"
+    )
 
 
 def skipped_lines(result: CheckResult) -> list[Line]:
@@ -46,6 +65,8 @@ def check_document(result: CheckResult) -> Document:
     for finding in result.findings:
         document.add("", *finding_lines(result.job, finding), line())
     if not result.findings:
-        document.add("", line(("No faults found", "ok"), " in the checks that could be made." if result.skipped else "."))
+        document.add(
+            "", line(("No faults found", "ok"), " in the checks that could be made." if result.skipped else ".")
+        )
     document.add("Not checked", *skipped_lines(result))
     return document

@@ -34,10 +34,17 @@ def marked_parts(entry: Entry) -> frozenset[str]:
 
 def describe_change(change: Change) -> list[str]:
     before, after = change.before, change.after
-    if change.aspect == "attribute" and isinstance(before, (list, dict)) and type(before) is type(after) and len(str(before)) > 40:
+    if (
+        change.aspect == "attribute"
+        and isinstance(before, (list, dict))
+        and type(before) is type(after)
+        and len(str(before)) > 40
+    ):
         return [f"{change.subject}{detail}" for detail in describe_nested(before, after)[:8]]
     if change.aspect in ("attribute", "variable"):
-        return [f"{'output ' * (change.aspect == 'variable')}{change.subject}: {words.value(before)} → {words.value(after)}"]
+        return [
+            f"{'output ' * (change.aspect == 'variable')}{change.subject}: {words.value(before)} → {words.value(after)}"
+        ]
     if change.aspect in ("input", "output"):
         return [f"{change.summary} ({change.subject}: {words.value(before)} → {words.value(after)})"]
     return [change.summary]
@@ -51,10 +58,18 @@ def _strategies(diff: Diff) -> Line:
             sign, style = ("+", "added") if before is None else ("-", "removed")
             parts.append((f"{sign} {words.strategy(name, before or after or {})}", style))
         else:
-            changed = {key: f"{words.value(given)} → {words.value(after[key])}" for key, given in before.items() if after.get(key, given) != given}
+            changed = {
+                key: f"{words.value(given)} → {words.value(after[key])}"
+                for key, given in before.items()
+                if after.get(key, given) != given
+            }
             parts.append((words.strategy(name, before | after | changed), "changed" if changed else ""))
     parts.sort(key=lambda part: bool(part[1]))
-    return line(*[span for part in parts for span in (("   " if part[1] in ("added", "removed") else ", ", ""), part)][1:] or ["none on either side"], target="roles")
+    return line(
+        *[span for part in parts for span in (("   " if part[1] in ("added", "removed") else ", ", ""), part)][1:]
+        or [("none on either side", "")],
+        target="roles",
+    )
 
 
 def _segment_patterns(program: Program, found: Fold) -> tuple[int, list[Line]]:
@@ -75,9 +90,16 @@ def _fold_lines(diff: ProgramDiff, found: Fold, names_cause: bool) -> list[Line]
         count, below = _segment_patterns(program, found)
         what, types = f"{what}, in {words.count(count, 'segment')}", ""
     elif first.changes and what.endswith("differs"):
-        values = {repr(change[2:4]): change for entry in found.entries for change in entry.changes if what.endswith(change.summary)}
+        values = {
+            repr(change[2:4]): change
+            for entry in found.entries
+            for change in entry.changes
+            if what.endswith(change.summary)
+        }
         if len(values) == 1:
-            what = what.removesuffix(" differs") + " {} → {}".format(*(words.value(side, 30) for side in next(iter(values.values()))[2:4]))
+            what = what.removesuffix(" differs") + " {} → {}".format(
+                *(words.value(side, 30) for side in next(iter(values.values()))[2:4])
+            )
     if found.constants:
         what += f"{', ' * bool(what)}with {words.count(len(found.constants), 'constant')}"
     cause = f"  [{found.cause or 'cause unknown'}]" if names_cause else ""
@@ -93,12 +115,24 @@ def _status_lines(diff: ProgramDiff, status: str, folds: list[Fold], shown: int)
     for found in folds:
         causes[found.cause] += sum(len(entry.a) or 1 for entry in found.entries + found.constants)
     by = [(f"by {cause}" if cause else "of unknown cause", number) for cause, number in causes.most_common()]
-    told = f", {'all ' * (causes.total() > 1)}{by[0][0]}" if len(by) == 1 else ": " + ", ".join(f"{number:,} {text}" for text, number in by)
+    told = (
+        f", {'all ' * (causes.total() > 1)}{by[0][0]}"
+        if len(by) == 1
+        else ": " + ", ".join(f"{number:,} {text}" for text, number in by)
+    )
     lines = [line((words.count(causes.total(), "op"), status), told, target=folds[0], hang=2)]
     for found in folds[:shown]:
         lines += _fold_lines(diff, found, len(causes) > 1)
     if rest := folds[shown:]:
-        lines.append(line((f"{sum(len(found.entries) for found in rest):>6,}  more, of {words.count(len(rest), 'kind')} (--ops lists them)", "dim"), target=rest[0]))
+        lines.append(
+            line(
+                (
+                    f"{sum(len(found.entries) for found in rest):>6,}  more, of {words.count(len(rest), 'kind')} (--ops lists them)",
+                    "dim",
+                ),
+                target=rest[0],
+            )
+        )
     return lines
 
 
@@ -106,7 +140,10 @@ def _variable_lines(diff: ProgramDiff) -> list[Line]:
     groups: dict[str, list[str]] = {}
     for change in diff.var_changes:
         groups.setdefault(f"{change.property} {change.before} → {change.after}", []).append(change.name)
-    lines = [line(f"{names[0]}{f' and {len(names) - 1:,} more' * (len(names) > 1)}: {what}") for what, names in groups.items()]
+    lines = [
+        line(f"{names[0]}{f' and {len(names) - 1:,} more' * (len(names) > 1)}: {what}")
+        for what, names in groups.items()
+    ]
     return lines[:4] + [line((f"and {len(lines) - 4} more kinds of change", "dim"))] * (len(lines) > 4)
 
 
@@ -115,14 +152,20 @@ def _rename_lines(diff: ProgramDiff) -> list[Line]:
     kinds = ((diff.renamed_parameters, "parameter"), (diff.renamed_state, "optimizer variable"))
     counted = " and ".join(words.count(len(names), noun) for names, noun in kinds if names)
     examples = ", ".join(f"{old} → {new}" for old, new in list(renames.items())[:2]) + ", …" * (len(renames) > 2)
-    return [line(f"{counted}, so checkpoints will not load by name", (f": {examples}", "dim"), hang=2)] if renames else []
+    return (
+        [line(f"{counted}, so checkpoints will not load by name", (f": {examples}", "dim"), hang=2)] if renames else []
+    )
 
 
 def _roles(a: Program, b: Program) -> Line:
     before, after = ({role: types.total() for role, types in role_counts(program).items()} for program in (a, b))
     changes = {role: after.get(role, 0) - before.get(role, 0) for role in ROLE_NAMES if role in before or role in after}
     is_inferred = any(op.role_inferred for program in (a, b) for op in program.blocks[0].ops)
-    spans = (span for role, change in changes.items() for span in ((role, role), (f" {change:+,}   " if change else " =   ", "")))
+    spans = (
+        span
+        for role, change in changes.items()
+        for span in ((role, role), (f" {change:+,}   " if change else " =   ", ""))
+    )
     return line(*spans, ("(inferred)" * is_inferred, "dim"), target="roles")
 
 
@@ -131,10 +174,13 @@ def _add_totals(document: Document, diff: Diff, a: Program, b: Program) -> None:
     before, after = program_report.traffic_of(diff.a, a), program_report.traffic_of(diff.b, b)
     if before == after:
         told = [
-            f"{row.count:,} {row.kind}" + (f" on ring {row.ring} ({words.size(row.bytes)}), {row.when}" if not row.kind.startswith("sync") else "")
+            f"{row.count:,} {row.kind}"
+            + (f" on ring {row.ring} ({words.size(row.bytes)}), {row.when}" if not row.kind.startswith("sync") else "")
             for row in before
         ]
-        document.add("Communication", line(("unchanged: ", "dim"), "; ".join(told) or "none", target="communication", hang=2))
+        document.add(
+            "Communication", line(("unchanged: ", "dim"), "; ".join(told) or "none", target="communication", hang=2)
+        )
     else:
         table = program_report.communication_table([before, after], ["before", "after"])
         table.targets = ["communication"] * len(table.rows)
@@ -146,17 +192,32 @@ def _add_program(document: Document, diff: Diff, program: ProgramDiff, is_brief:
     folds = fold(program)
     for status in _ORDER:
         if of_status := [found for found in folds if found.status == status]:
-            document.add(status.capitalize(), *_status_lines(program, status, of_status, STARTUP_FOLDS_SHOWN if is_brief else FOLDS_SHOWN))
+            document.add(
+                status.capitalize(),
+                *_status_lines(program, status, of_status, STARTUP_FOLDS_SHOWN if is_brief else FOLDS_SHOWN),
+            )
     if is_brief:
         return
     document.add("Renamed", *_rename_lines(program))
     document.add("Variables", *_variable_lines(program))
     if program.counts["fused"] or program.counts["split"]:
-        document.add("Buffers", *program_report.buffer_lines(program.b if program.counts["fused"] and program.b else program.a or program.program))
+        document.add(
+            "Buffers",
+            *program_report.buffer_lines(
+                program.b if program.counts["fused"] and program.b else program.a or program.program
+            ),
+        )
     if program.a and program.b:
         _add_totals(document, diff, program.a, program.b)
     before, after = program_report.never_run(program.a), program_report.never_run(program.b)
-    document.add("Never run", *(after if before == after or not before else program_report.never_run(program.a, " of A") + program_report.never_run(program.b, " of B")))
+    document.add(
+        "Never run",
+        *(
+            after
+            if before == after or not before
+            else program_report.never_run(program.a, " of A") + program_report.never_run(program.b, " of B")
+        ),
+    )
 
 
 def listing(program: ProgramDiff, with_same: bool) -> list[Line]:
@@ -165,29 +226,46 @@ def listing(program: ProgramDiff, with_same: bool) -> list[Line]:
         if entry.status == "same" and not with_same:
             continue
         places = [",".join(map(words.op_place, ops[:2])) + ",…" * (len(ops) > 2) for ops in (entry.a, entry.b)]
-        notes = [entry.cause, entry.original and f"copy of {words.op_place(entry.original)}", entry.status != "same" and operands.source_line(entry.op)]
+        notes = [
+            entry.cause,
+            entry.original and f"copy of {words.op_place(entry.original)}",
+            entry.status != "same" and operands.source_line(entry.op),
+        ]
         told = "  ".join(str(note) for note in notes if note)
         head = [(words.STATUS_SYMBOLS[entry.status], entry.status), (f" {places[0]:>7} {places[1]:>7}  ", "dim")]
-        lines.append(line(*head, *words.op_spans(entry.op, marked_parts(entry)), (told and f"  # {told}", "dim"), hang=None))
+        lines.append(
+            line(*head, *words.op_spans(entry.op, marked_parts(entry)), (told and f"  # {told}", "dim"), hang=None)
+        )
         lines += [line(" " * 21 + text, hang=None) for change in entry.changes for text in describe_change(change)]
-    return lines + [line(f"renamed {old} → {new}", hang=None) for old, new in (program.renamed_parameters | program.renamed_state).items()]
+    return lines + [
+        line(f"renamed {old} → {new}", hang=None)
+        for old, new in (program.renamed_parameters | program.renamed_state).items()
+    ]
 
 
 def diff_document(diff: Diff, findings: list[Finding], with_ops: bool = False, with_runtime: bool = True) -> Document:
     groups, first = group_ranks(diff), diff.programs[0]
-    document = Document(f"{diff.a.name} → {diff.b.name}", f"{live_op_count(first.a):,} → {live_op_count(first.b):,} ops")
+    document = Document(
+        f"{diff.a.name} → {diff.b.name}", f"{live_op_count(first.a):,} → {live_op_count(first.b):,} ops"
+    )
     document.add("Partial", *program_report.partial_lines(diff.a, diff.b))
     document.add("Findings", *(check_report.headline(finding) for finding in findings if finding.severity != NOTE))
     document.add("Strategies", _strategies(diff))
     if diff.same:
         is_filtered = len(first.entries) < live_op_count(first.a)
-        document.add("", line(), line(("No differences", "ok"), " among the ops that the filters admit." if is_filtered else "."))
+        document.add(
+            "", line(), line(("No differences", "ok"), " among the ops that the filters admit." if is_filtered else ".")
+        )
     for program, ranks in groups[: None if with_ops else GROUPS_SHOWN]:
         if len(diff.programs) > 1 and not (diff.same and not with_ops):
             absent = next((job.name for job, side in ((diff.a, program.a), (diff.b, program.b)) if side is None), None)
-            document.heading(group_title(program, ranks) + (f": not in {absent}" if absent else ": no differences" * program.same))
+            document.heading(
+                group_title(program, ranks) + (f": not in {absent}" if absent else ": no differences" * program.same)
+            )
         if program.a and program.b and not program.same:
-            _add_program(document, diff, program, is_brief=program.program.name == "startup" and first.program.name == "main")
+            _add_program(
+                document, diff, program, is_brief=program.program.name == "startup" and first.program.name == "main"
+            )
         if with_ops:
             document.add("", line(), *listing(program, with_same=True))
     if len(groups) > GROUPS_SHOWN and not with_ops:

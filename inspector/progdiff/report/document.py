@@ -41,14 +41,21 @@ class Table:
 
     def cells(self) -> list[list[Span]]:
         rows: list[list[str | Span]] = [[(title, "dim") for title in self.header], *self.rows]
-        return [[(printable(cell), "") if isinstance(cell, str) else (printable(cell[0]), cell[1]) for cell in row] for row in rows]
+        return [
+            [(printable(cell), "") if isinstance(cell, str) else (printable(cell[0]), cell[1]) for cell in row]
+            for row in rows
+        ]
 
     def lines(self) -> list[Line]:
         cells = self.cells()
         widths = [max(len(text) for text, _ in column) for column in zip(*cells)][:-1]
         targets = [None, *self.targets, *[None] * len(cells)]
         return [
-            Line([*((text.ljust(width + 2), style) for (text, style), width in zip(row, widths)), row[-1]], target, sum(widths) + 2 * len(widths))
+            Line(
+                [*((text.ljust(width + 2), style) for (text, style), width in zip(row, widths)), row[-1]],
+                target,
+                sum(widths) + 2 * len(widths),
+            )
             for row, target in zip(cells, targets)
         ]
 

@@ -39,7 +39,12 @@ def lanes_of(job: Job, name: str) -> list[Lane]:
     lanes: dict[object, Lane] = {}
     for rank, program in job.named(name).items():
         flow = flow_of(program)
-        lane = Lane(program, [], [flow.ops[at] for at in flow.of_kind(*COMMUNICATION, *SYNCS)], {found.op: found for found in messages_of(program)})
+        lane = Lane(
+            program,
+            [],
+            [flow.ops[at] for at in flow.of_kind(*COMMUNICATION, *SYNCS)],
+            {found.op: found for found in messages_of(program)},
+        )
         key = (*((*lane.cell(op), op.type, op.block, operands.root_of(op)) for op in lane.ops),)
         lanes.setdefault(key, lane).ranks.append(rank)
     return list(lanes.values())
@@ -57,14 +62,22 @@ def lane_lines(lanes: list[Lane], findings: list[Finding], width: int) -> list[L
         for place in finding.places:
             if lanes and place.program == lanes[0].program.name:
                 faults.setdefault((place.rank, place.op.block, place.op.index), []).append(finding)
-    lines = [line(*(span for lane in lanes for span in (("│ ", "dim"), _fit((rank_list(lane.ranks), "title"), lane_width))), hang=None)]
+    lines = [
+        line(
+            *(span for lane in lanes for span in (("│ ", "dim"), _fit((rank_list(lane.ranks), "title"), lane_width))),
+            hang=None,
+        )
+    ]
     told: set[int] = set()
     for ops in zip_longest(*(lane.ops for lane in lanes)):
         found = [faults.get((lane.ranks[0], op.block, op.index), []) if op else [] for lane, op in zip(lanes, ops)]
         spans: list[Span] = []
         for lane, op, own in zip(lanes, ops, found):
             text, style = lane.cell(op) if op else ("", "")
-            spans += [("✗ ", own[0].severity) if own else ("│ ", "dim"), _fit((text, own[0].severity if own else style), lane_width)]
+            spans += [
+                ("✗ ", own[0].severity) if own else ("│ ", "dim"),
+                _fit((text, own[0].severity if own else style), lane_width),
+            ]
         lane, op, _ = max((item for item in zip(lanes, ops, found) if item[1]), key=lambda item: bool(item[2]))
         lines.append(line(*spans, target=Place(lane.ranks[0], lane.program.name, op), hang=None))
         for finding in (finding for own in found for finding in own if id(finding) not in told):

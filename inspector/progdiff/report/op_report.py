@@ -15,11 +15,23 @@ from progdiff.report.document import Document, Line, line
 from progdiff.strategies.marks import marks_in
 
 _SHOWN = 12
-_STEP_NAMES = {Kind.ADD: "accumulate", Kind.SCALE: "scale", Kind.CAST: "cast", Kind.UNSCALE: "unscale", Kind.MULTIPLY: "clip"}
+_STEP_NAMES = {
+    Kind.ADD: "accumulate",
+    Kind.SCALE: "scale",
+    Kind.CAST: "cast",
+    Kind.UNSCALE: "unscale",
+    Kind.MULTIPLY: "clip",
+}
 
 
 def _link(op: Op, *before: str) -> Line:
-    return line(*((text, "dim") for text in before), (f"{words.op_place(op)} ", "dim"), *words.op_spans(op), target=op, hang=None)
+    return line(
+        *((text, "dim") for text in before),
+        (f"{words.op_place(op)} ", "dim"),
+        *words.op_spans(op),
+        target=op,
+        hang=None,
+    )
 
 
 def producers(program: Program, op: Op) -> list[Op]:
@@ -48,7 +60,15 @@ def _tensor_lines(program: Program, op: Op, is_input: bool) -> list[Line]:
         name = flow.name[value]
         others = [flow.producer[value]] if is_input else flow.consumers.get(value, [])
         linked = [flow.ops[at] for at in others if at != ENTRY]
-        lines.append(line((f"{slot} ", "dim"), (name, "title"), f"  {words.tensor_type(known.get(name))}", target=next(iter(linked), None), hang=None))
+        lines.append(
+            line(
+                (f"{slot} ", "dim"),
+                (name, "title"),
+                f"  {words.tensor_type(known.get(name))}",
+                target=next(iter(linked), None),
+                hang=None,
+            )
+        )
         lines += [_link(other, "  ← " if is_input else "  → ") for other in linked[:4]]
     return lines + [line((f"and {len(values) - _SHOWN:,} more", "dim"))] * (len(values) > _SHOWN)
 
@@ -67,15 +87,35 @@ def op_document(job: Job, program: Program, op: Op, entry: Entry | None) -> Docu
         facts.append(line(f"runs {schedules(program, job.program('startup', program.rank))[op.block].description}"))
     document.add("Op", *facts)
     if entry is not None:
-        document.add("Changes", *(line(text, (f"  [{change.cause}]" * bool(change.cause), "dim"), hang=2) for change in entry.changes for text in describe_change(change)))
-        document.add("Other side", *(_link(other) for other in (entry.a if op in entry.b else entry.b)[:_SHOWN] if other is not op))
+        document.add(
+            "Changes",
+            *(
+                line(text, (f"  [{change.cause}]" * bool(change.cause), "dim"), hang=2)
+                for change in entry.changes
+                for text in describe_change(change)
+            ),
+        )
+        document.add(
+            "Other side",
+            *(_link(other) for other in (entry.a if op in entry.b else entry.b)[:_SHOWN] if other is not op),
+        )
     document.add("Copy of", *map(_link, filter(None, [original_of(program, op)])))
     document.add("Inputs", *_tensor_lines(program, op, True))
     document.add("Outputs", *_tensor_lines(program, op, False))
     seconds = stats.op_seconds(job, program.rank).get(op)
-    document.add("Time", *([] if seconds is None else [line(f"{words.duration(seconds)} in each step, on {(job.run or {}).get('device')}")]))
+    document.add(
+        "Time",
+        *(
+            []
+            if seconds is None
+            else [line(f"{words.duration(seconds)} in each step, on {(job.run or {}).get('device')}")]
+        ),
+    )
     document.add("Source", *map(line, filter(None, [operands.source_line(op)])))
-    document.add("Attributes", *(line((f"{name} ", "dim"), words.value(given, 200), hang=2) for name, given in sorted(op.attrs.items())))
+    document.add(
+        "Attributes",
+        *(line((f"{name} ", "dim"), words.value(given, 200), hang=2) for name, given in sorted(op.attrs.items())),
+    )
     return document
 
 
@@ -84,7 +124,11 @@ def parameter_of(program: Program, op: Op) -> str | None:
     flow, gradients = flow_of(program), gradients_of(program)
     position = flow.position[op]
     read = (flow.name[lineage_of(program).root[value]] for value in flow.reads[position])
-    on_route = (route.parameter for route in gradients.routes if position in route.steps or any(branch.source == position for branch in route.branches))
+    on_route = (
+        route.parameter
+        for route in gradients.routes
+        if position in route.steps or any(branch.source == position for branch in route.branches)
+    )
     return next((name for name in read if name in gradients.parameters), None) or next(on_route, None)
 
 
@@ -94,9 +138,14 @@ def journey(job: Job, program: Program, parameter: str) -> list[Line]:
     stops = dict.fromkeys(gradients.computed.get(parameter, ()), "gradient")
     stops |= {at: "reduce" for at, carried in gradients.carried.items() if parameter in carried}
     for route in (route for route in gradients.routes if route.parameter == parameter):
-        stops |= {at: "reduce" if flow.ops[at].kind in REDUCTIONS else _STEP_NAMES.get(flow.ops[at].kind, "pass on") for at in route.steps}
+        stops |= {
+            at: "reduce" if flow.ops[at].kind in REDUCTIONS else _STEP_NAMES.get(flow.ops[at].kind, "pass on")
+            for at in route.steps
+        }
         stops[route.update] = "update"
         stops |= {at: "afterwards" for at in flow.writers.get(parameter, ()) if at > route.update}
-    lines = [_link(flow.ops[at], f"{stops[at]:<11}", f"{when[flow.ops[at].block].description:<15} ") for at in sorted(stops)]
+    lines = [
+        _link(flow.ops[at], f"{stops[at]:<11}", f"{when[flow.ops[at].block].description:<15} ") for at in sorted(stops)
+    ]
     missing = [step for step in ("reduce", "update") if step not in stops.values()]
     return lines + [line((f"no {' and no '.join(missing)} on this rank", "warning"))] * bool(missing)

@@ -29,10 +29,19 @@ def communication_table(sides: Sequence[list[TrafficRow]], titles: Sequence[str]
     cells: dict[tuple[str, int | None, str], list[str]] = {}
     for at, rows in enumerate(sides):
         for row in rows:
-            total = "" if row.kind.startswith("sync") else ", size varies" if row.bytes is None else f", {words.size(row.bytes)}"
+            total = (
+                ""
+                if row.kind.startswith("sync")
+                else ", size varies"
+                if row.bytes is None
+                else f", {words.size(row.bytes)}"
+            )
             cells.setdefault((row.kind, row.ring, row.when), ["–"] * len(sides))[at] = f"{row.count:,}{total}"
     ordered = sorted(cells, key=lambda key: key[0].startswith("sync"))
-    return Table(["", "ring", "runs", *titles], [[kind, "" if ring is None else str(ring), when, *cells[kind, ring, when]] for kind, ring, when in ordered])
+    return Table(
+        ["", "ring", "runs", *titles],
+        [[kind, "" if ring is None else str(ring), when, *cells[kind, ring, when]] for kind, ring, when in ordered],
+    )
 
 
 def memory_line(a: Program, b: Program | None = None) -> Line:
@@ -53,7 +62,12 @@ def never_run(program: Program | None, whose: str = "") -> list[Line]:
     listed = " and ".join(", ".join(str(block.index) for block in part) for part in (dead[:-1], dead[-1:]) if part)
     is_leftover = any(".subprog_" in name for block in dead for op in block.ops for name in op.output_names)
     ops = words.count(sum(len(block.ops) for block in dead), "op")
-    return [line(f"block{'s' * (len(dead) > 1)} {listed}{whose} ({ops})", ", left over from recompute" if is_leftover else ", which no op refers to")]
+    return [
+        line(
+            f"block{'s' * (len(dead) > 1)} {listed}{whose} ({ops})",
+            ", left over from recompute" if is_leftover else ", which no op refers to",
+        )
+    ]
 
 
 def buffer_lines(program: Program) -> list[Line]:
@@ -65,23 +79,47 @@ def buffer_lines(program: Program) -> list[Line]:
         used, whole = sum(flow.var(name).bytes or 0 for name in members), flow.var(buffer).bytes or 0
         padding = f", of which {words.size(whole - used)} padding" if whole >= used else ""
         listed = ", ".join(members[:3]) + ", …" * (len(members) > 3)
-        lines.append(line(f"{buffer}: {words.count(len(members), 'member')}, {words.size(max(used, whole))}{padding}", (f"  {listed}", "dim"), target=op, hang=2))
-    return lines[:_BUFFERS_SHOWN] + [line((f"and {len(lines) - _BUFFERS_SHOWN} more", "dim"))] * (len(lines) > _BUFFERS_SHOWN)
+        lines.append(
+            line(
+                f"{buffer}: {words.count(len(members), 'member')}, {words.size(max(used, whole))}{padding}",
+                (f"  {listed}", "dim"),
+                target=op,
+                hang=2,
+            )
+        )
+    return lines[:_BUFFERS_SHOWN] + [line((f"and {len(lines) - _BUFFERS_SHOWN} more", "dim"))] * (
+        len(lines) > _BUFFERS_SHOWN
+    )
 
 
 def partial_lines(*jobs: Job) -> list[Line]:
-    return [line((f"{program.source} was read only up to {program.partial}", "warning")) for job in jobs for program in job.programs if program.partial]
+    return [
+        line((f"{program.source} was read only up to {program.partial}", "warning"))
+        for job in jobs
+        for program in job.programs
+        if program.partial
+    ]
 
 
 def _listing(job: Job, program: Program, keep: Filter) -> list[Line]:
     claims, position, lines = marks_in(job, program).claims, flow_of(program).position, []
     for block in program.blocks:
-        lines.append(line((f"block {block.index}" + (f", inside block {block.parent}" * (block.index > 0) if block.live else ", never run"), "title")))
+        lines.append(
+            line(
+                (
+                    f"block {block.index}"
+                    + (f", inside block {block.parent}" * (block.index > 0) if block.live else ", never run"),
+                    "title",
+                )
+            )
+        )
         for op in filter(keep.admits_op, block.ops):
             cause = next(iter(claims.get(position.get(op, -1), ())), None)
             if not keep.causes or cause in keep.causes:
                 notes = "  ".join(filter(None, (cause, operands.source_line(op))))
-                lines.append(line((f"{op.index:>6} ", "dim"), *words.op_spans(op), (notes and f"  # {notes}", "dim"), hang=None))
+                lines.append(
+                    line((f"{op.index:>6} ", "dim"), *words.op_spans(op), (notes and f"  # {notes}", "dim"), hang=None)
+                )
     return lines
 
 
@@ -94,16 +132,27 @@ def distinct_programs(job: Job) -> list[tuple[Program, list[int]]]:
     return sorted(groups.values(), key=lambda group: "" if job.is_sequence else group[0].name)
 
 
-def show_document(job: Job, with_ops: bool = False, keep: Filter | None = None, findings: Sequence[Finding] = ()) -> Document:
+def show_document(
+    job: Job, with_ops: bool = False, keep: Filter | None = None, findings: Sequence[Finding] = ()
+) -> Document:
     held = words.count(len(job.programs), "program") if job.is_sequence else words.count(len(job.ranks), "rank")
     document = Document(job.name, f"{held}, {job.programs[0].format} format")
     document.add("Partial", *partial_lines(job))
     document.add("Findings", *map(check_report.headline, findings))
-    document.add("Strategies", line(", ".join(words.strategy(*found) for found in detect(job).items()) or "none", target="roles"))
+    document.add(
+        "Strategies", line(", ".join(words.strategy(*found) for found in detect(job).items()) or "none", target="roles")
+    )
     for at, (program, ranks) in enumerate(distinct_programs(job), 1):
-        title = f"#{at} {program.label or program.name}" if job.is_sequence else f"{program.name} program, {rank_list(ranks)}"
+        title = (
+            f"#{at} {program.label or program.name}"
+            if job.is_sequence
+            else f"{program.name} program, {rank_list(ranks)}"
+        )
         document.heading(f"{title}: {words.count(live_op_count(program), 'op')}")
-        rows: list[list[str | Span]] = [[(role, role), f"{types.total():,}", words.histogram(types, 5)] for role, types in role_counts(program).items()]
+        rows: list[list[str | Span]] = [
+            [(role, role), f"{types.total():,}", words.histogram(types, 5)]
+            for role, types in role_counts(program).items()
+        ]
         document.add("Roles", Table(["", "ops", "mostly"], rows, ["roles"] * len(rows)))
         if any(op.role_inferred for op in program.live_ops()):
             document.sections[-1].content.append(line(("inferred from the dataflow where ops have no op_role", "dim")))

@@ -1,8 +1,8 @@
 """Figures from run.json, and the table that sets variants side by side. Nothing unmeasured is shown."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from statistics import fmean, median
 from typing import Any
 
@@ -18,13 +18,19 @@ _NOTHING = "–"
 
 def short_names(jobs: Sequence[Job]) -> list[str]:
     """The jobs' names without the folders that they share."""
-    shared = os.path.commonprefix([job.name for job in jobs]).rfind("/") + 1
-    return [job.name[shared:] for job in jobs]
+    paths = [job.name.split("/") for job in jobs]
+    folders = zip(*(path[:-1] for path in paths))
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, folders)))
+    return ["/".join(path[shared:]) for path in paths]
 
 
 def _mean_curve(series: list[list[Any]]) -> list[tuple[int, float]]:
     columns = zip(*(values for values in series if isinstance(values, list) and values))
-    return [(step, fmean(values)) for step, values in enumerate(columns, 1) if all(isinstance(value, (int, float)) for value in values)]
+    return [
+        (step, fmean(values))
+        for step, values in enumerate(columns, 1)
+        if all(isinstance(value, (int, float)) for value in values)
+    ]
 
 
 def loss_curve(run: Run) -> list[tuple[int, float]]:
@@ -39,7 +45,9 @@ def timed_steps(run: Run) -> list[tuple[int, float, bool]]:
     updates = (ranks[0].get("is_update") if ranks else None) or [True] * len(seconds)
     warm_up = {0, updates.index(True) if True in updates else 0}
     warm_up.update(at for at, was_recorded in enumerate(ranks[0].get("recorded", ()) if ranks else ()) if was_recorded)
-    return [(at + 1, taken, is_update) for at, (taken, is_update) in enumerate(zip(seconds, updates)) if at not in warm_up]
+    return [
+        (at + 1, taken, is_update) for at, (taken, is_update) in enumerate(zip(seconds, updates)) if at not in warm_up
+    ]
 
 
 def time_curve(run: Run) -> list[tuple[int, float]]:
@@ -63,9 +71,15 @@ def _largest(run: Run, key: str) -> float | None:
 def op_seconds(job: Job, rank: int) -> dict[Op, float]:
     """The profile of one rank, joined to the ops of its dump."""
     main = job.program("main", rank)
-    timed = next((found.get("op_seconds", []) for found in (job.run or {}).get("ranks", ()) if found.get("rank") == rank), [])
+    timed: list[Run] = next(
+        (found.get("op_seconds", []) for found in (job.run or {}).get("ranks", ()) if found.get("rank") == rank), []
+    )
     seconds = {(item.get("block"), item.get("index")): item.get("seconds", 0) for item in timed}
-    return {op: seconds[op.block, op.index] for op in (main.live_ops() if main and seconds else ()) if (op.block, op.index) in seconds}
+    return {
+        op: seconds[op.block, op.index]
+        for op in (main.live_ops() if main and seconds else ())
+        if (op.block, op.index) in seconds
+    }
 
 
 def seconds_by(job: Job, rank: int, key: Callable[[Op], str]) -> Counter[str]:
@@ -76,9 +90,22 @@ def seconds_by(job: Job, rank: int, key: Callable[[Op], str]) -> Counter[str]:
 
 
 def device_line(runs: Sequence[Run]) -> Line:
-    places = dict.fromkeys((run.get("device"), run.get("backend"), run.get("world_size") or len(run.get("ranks", ())), run.get("paddle"), run.get("mode", "static")) for run in runs)
+    places = dict.fromkeys(
+        (
+            run.get("device"),
+            run.get("backend"),
+            run.get("world_size") or len(run.get("ranks", ())),
+            run.get("paddle"),
+            run.get("mode", "static"),
+        )
+        for run in runs
+    )
     described = [
-        (f"ran on {ranks} {str(device).upper()} rank{'s' * (ranks != 1)} over {'NCCL' if backend == 'nccl' else 'Gloo'}" if device else f"built for {ranks} ranks, not run")
+        (
+            f"ran on {ranks} {str(device).upper()} rank{'s' * (ranks != 1)} over {'NCCL' if backend == 'nccl' else 'Gloo'}"
+            if device
+            else f"built for {ranks} ranks, not run"
+        )
         + f" (Paddle {paddle}, {mode} mode)"
         for device, backend, ranks, paddle, mode in places
     ]
@@ -98,16 +125,33 @@ def _figures(job: Job, run: Run) -> dict[str, str]:
         figures[name.replace("_", " ")] = _change(_mean_curve([rank.get("metrics", {}).get(name) for rank in ranks]), 4)
     figures[f"{unit}step time"] = words.duration(_step_time(run))
     if _step_time(run, False) is not None:
-        figures["  accumulating"], figures["  updating"] = words.duration(_step_time(run, False)), words.duration(_step_time(run, True))
-    figures["  first step"] = words.duration(max((rank["step_seconds"][0] for rank in ranks if rank.get("step_seconds")), default=None))
+        figures["  accumulating"], figures["  updating"] = (
+            words.duration(_step_time(run, False)),
+            words.duration(_step_time(run, True)),
+        )
+    figures["  first step"] = words.duration(
+        max((rank["step_seconds"][0] for rank in ranks if rank.get("step_seconds")), default=None)
+    )
     figures["steps/s"] = f"{rate:,.1f}" if rate else _NOTHING
-    figures["samples/s"] = f"{rate * run['samples_per_step']:,.0f}" if rate and run.get("samples_per_step") else _NOTHING
+    figures["samples/s"] = (
+        f"{rate * run['samples_per_step']:,.0f}" if rate and run.get("samples_per_step") else _NOTHING
+    )
     figures["peak memory"] = words.size(_largest(run, "peak_memory_bytes"))
     figures["communicated"] = words.size(_largest(run, "bytes_communicated"))
     drift, was_measured = run.get("replica_drift"), _largest(run, "peak_memory_bytes") is not None
-    figures["replica drift"] = f"{drift:.3g}" if drift is not None else "not finite" if run.get("most_drifted_parameter") else "no replicas" if was_measured else _NOTHING
+    figures["replica drift"] = (
+        f"{drift:.3g}"
+        if drift is not None
+        else "not finite"
+        if run.get("most_drifted_parameter")
+        else "no replicas"
+        if was_measured
+        else _NOTHING
+    )
     if periods := next((rank["k_steps"] for rank in ranks if rank.get("k_steps")), None):
-        figures["k over time"] = " → ".join(str(k) for at, k in enumerate(periods) if not at or k != periods[at - 1])[-40:]
+        figures["k over time"] = " → ".join(str(k) for at, k in enumerate(periods) if not at or k != periods[at - 1])[
+            -40:
+        ]
     for role, seconds in seconds_by(job, job.ranks[0], lambda op: op.phase).items() if job.ranks else ():
         figures[f"{role} ops"] = words.duration(seconds)
     return figures
@@ -115,7 +159,7 @@ def _figures(job: Job, run: Run) -> dict[str, str]:
 
 def runtime_table(jobs: Sequence[Job]) -> Table | None:
     columns = [_figures(job, job.run or {}) for job in jobs]
-    names = [name for name in dict.fromkeys(name for figures in sorted(columns, key=len, reverse=True) for name in figures)]
+    names = dict.fromkeys(name for figures in sorted(columns, key=len, reverse=True) for name in figures)
     rows: list[list[str | Span]] = [[name, *(figures.get(name, _NOTHING) for figures in columns)] for name in names]
     rows = [row for row in rows if any(cell != _NOTHING for cell in row[1:])]
     return Table(["", *short_names(jobs)], rows) if rows else None
@@ -140,5 +184,8 @@ def rank_table(job: Job) -> Table | None:
 def slowest_ops(job: Job, rank: int, shown: int) -> Table | None:
     seconds = op_seconds(job, rank)
     slowest = sorted(seconds, key=lambda op: -seconds[op])[:shown]
-    rows: list[list[str | Span]] = [[words.duration(seconds[op]), words.op_place(op), (op.type, op.phase), next(iter(op.output_names), "")] for op in slowest]
+    rows: list[list[str | Span]] = [
+        [words.duration(seconds[op]), words.op_place(op), (op.type, op.phase), next(iter(op.output_names), "")]
+        for op in slowest
+    ]
     return Table(["time", "op", "type", "writes"], rows, slowest) if rows else None

@@ -17,18 +17,42 @@ Record = dict[str, Any]
 
 def comparison_document(diffs: Sequence[Diff], checks: Sequence[CheckResult]) -> Document:
     """Each diff is of the first variant against another. The figures are for the first rank's main program."""
-    jobs, names = [diffs[0].a, *(diff.b for diff in diffs)], stats.short_names([diffs[0].a, *(diff.b for diff in diffs)])
+    jobs, names = (
+        [diffs[0].a, *(diff.b for diff in diffs)],
+        stats.short_names([diffs[0].a, *(diff.b for diff in diffs)]),
+    )
     programs = [job.programs[0] for job in jobs]
-    document = Document(f"{len(jobs)} variants, each against {names[0]}", f"{programs[0].name} program, rank {programs[0].rank}")
+    document = Document(
+        f"{len(jobs)} variants, each against {names[0]}", f"{programs[0].name} program, rank {programs[0].rank}"
+    )
     document.add("Partial", *program_report.partial_lines(*jobs))
-    document.add("Findings", *(line(f"{name}: ", *check_report.headline(finding).spans, hang=2) for name, result in zip(names, checks) for finding in result.findings if finding.severity != NOTE))
+    document.add(
+        "Findings",
+        *(
+            line(f"{name}: ", *check_report.headline(finding).spans, hang=2)
+            for name, result in zip(names, checks)
+            for finding in result.findings
+            if finding.severity != NOTE
+        ),
+    )
     strategies = [diffs[0].strategies_a, *(diff.strategies_b for diff in diffs)]
-    figures: dict[str, list[Any]] = {name: ["yes" * (name in found) for found in strategies] for found in strategies for name in found}
+    figures: dict[str, list[Any]] = {
+        name: ["yes" * (name in found) for found in strategies] for found in strategies for name in found
+    }
     figures["ops"] = [program_report.live_op_count(program) for program in programs]
-    figures |= {f"  {role}": [sum(role_counts(program).get(role, {}).values()) for program in programs] for role in ROLE_NAMES}
+    figures |= {
+        f"  {role}": [sum(role_counts(program).get(role, {}).values()) for program in programs] for role in ROLE_NAMES
+    }
     figures |= {status: ["", *(diff.programs[0].counts[status] for diff in diffs)] for status in STATUSES[1:]}
-    figures |= {kind: [memory_table(program)[kind] and words.size(memory_table(program)[kind]) for program in programs] for kind in MEMORY_KINDS[:-1]}
-    rows: list[list[str | Span]] = [[name, *(f"{cell:,}" if cell and isinstance(cell, int) else cell or "–" for cell in cells)] for name, cells in figures.items() if any(cells)]
+    figures |= {
+        kind: [memory_table(program)[kind] and words.size(memory_table(program)[kind]) for program in programs]
+        for kind in MEMORY_KINDS[:-1]
+    }
+    rows: list[list[str | Span]] = [
+        [name, *(f"{cell:,}" if cell and isinstance(cell, int) else cell or "–" for cell in cells)]
+        for name, cells in figures.items()
+        if any(cells)
+    ]
     document.add("", Table(["", *names], rows))
     traffic = [program_report.traffic_of(job, program) for job, program in zip(jobs, programs)]
     if any(traffic):
@@ -46,14 +70,22 @@ def add_runtime(document: Document, jobs: Sequence[Job]) -> None:
 
 def verdict_span(record: Record) -> Span:
     verdict = str(record.get("verdict", "ok"))
-    if verdict == "ok" and record.get("status") in ("built", "built, not run"):
+    if verdict == "ok" and (record.get("status") == "built, not run" or not record.get("device")):
         return "ok (built, not run)", "ok"
     return verdict, stats.VERDICT_STYLES.get(verdict, "error")
 
 
 def _verdict_lines(record: Record) -> list[Line]:
     strategies = record["strategies"]
-    lines = [line((record["variant"], "title"), "  ", verdict_span(record), (f"  applied: {', '.join(strategies['detected']) or 'nothing'}", "dim"), hang=2)]
+    lines = [
+        line(
+            (record["variant"], "title"),
+            "  ",
+            verdict_span(record),
+            (f"  applied: {', '.join(strategies['detected']) or 'nothing'}", "dim"),
+            hang=2,
+        )
+    ]
 
     def add(label: Span, text: str) -> None:
         lines.append(line((f"  {label[0]:<10} ", label[1]), text, hang=13))
@@ -78,7 +110,9 @@ def _verdict_lines(record: Record) -> list[Line]:
 
 def run_document(records: Sequence[Record], jobs: Sequence[Job]) -> Document:
     first = records[0]
-    document = Document(f"{first['model']}, {first['optimizer']}", words.count(len(records), "variant"))
+    document = Document(
+        ", ".join(filter(None, (first["model"], first["optimizer"]))), words.count(len(records), "variant")
+    )
     document.add("", *(found for record in records for found in _verdict_lines(record)))
     add_runtime(document, jobs)
     if not any(section.is_heading for section in document.sections):
@@ -92,7 +126,17 @@ def smallest_failing(record: Record, records: Sequence[Record]) -> list[tuple[Re
     parts = [other for other in records if own.issuperset(other.get("strategies", {}).get("requested", ()))]
     parts.sort(key=lambda other: len(other.get("strategies", {}).get("requested", ())))
     return [
-        (problem, next((other for other in parts if any(known["key"] == problem["key"] for known in other.get("problems", ()))), record))
+        (
+            problem,
+            next(
+                (
+                    other
+                    for other in parts
+                    if any(known["key"] == problem["key"] for known in other.get("problems", ()))
+                ),
+                record,
+            ),
+        )
         for problem in record.get("problems", ())
     ]
 
@@ -114,7 +158,9 @@ def matrix_table(records: Sequence[Record]) -> Table:
     rows: list[list[str | Span]] = []
     for record in records:
         causes = smallest_failing(record, records)
-        told = [f"{problem['key']} dropped" if problem["verdict"] == "dropped" else problem["key"] for problem, _ in causes]
+        told = [
+            f"{problem['key']} dropped" if problem["verdict"] == "dropped" else problem["key"] for problem, _ in causes
+        ]
         smallest = dict.fromkeys(other["variant"] for _, other in causes if other is not record)
         why: Span = (", ".join(told) + (f"; as in {', '.join(smallest)}" if smallest else ""), "")
         if not told and record.get("warnings"):
@@ -127,7 +173,10 @@ def matrix_table(records: Sequence[Record]) -> Table:
 
 def matrix_document(records: Sequence[Record], folder: str) -> Document:
     failed = [record for record in records if record["problems"]]
-    document = Document(f"{records[0]['model']}, {records[0]['optimizer']}", f"{len(records) - 1} combinations and the baseline, {len(failed)} failing")
+    document = Document(
+        f"{records[0]['model']}, {records[0]['optimizer']}",
+        f"{len(records) - 1} combinations and the baseline, {len(failed)} failing",
+    )
     trained = [record for record in records if record["device"]]
     document.add("", matrix_table(records), line(), stats.device_line(trained or records))
     if failed:
@@ -136,6 +185,8 @@ def matrix_document(records: Sequence[Record], folder: str) -> Document:
         if own := [problem for problem, smallest in smallest_failing(record, records) if smallest is record]:
             fixes = {dropped["name"]: f". {dropped['fix']}" for dropped in record["strategies"]["dropped"]}
             reasons = (line("  ", problem["message"], fixes.get(problem["key"], ""), hang=4) for problem in own)
-            document.add("", line((record["variant"], "title")), *reasons, line((f"  $ {record['command']}", "dim"), hang=None))
+            document.add(
+                "", line((record["variant"], "title")), *reasons, line((f"  $ {record['command']}", "dim"), hang=None)
+            )
     document.add("", line(), line((f"Browse the grid with: progdiff {shlex.quote(folder)}", "dim")))
     return document

@@ -30,11 +30,25 @@ def size(number: float | None) -> str:
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "–"
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} µs"
+    return (
+        f"{seconds:.2f} s"
+        if seconds >= 1
+        else f"{seconds * 1e3:.2f} ms"
+        if seconds >= 1e-3
+        else f"{seconds * 1e6:.0f} µs"
+    )
 
 
 def value(given: Any, limit: int = 60) -> str:
-    text = "(none)" if given is None else "''" if given == "" else f"{given:.7g}" if isinstance(given, float) else str(given)
+    text = (
+        "(none)"
+        if given is None
+        else "''"
+        if given == ""
+        else f"{given:.7g}"
+        if isinstance(given, float)
+        else str(given)
+    )
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
@@ -78,12 +92,18 @@ def op_spans(op: Op, marked: frozenset[str] = frozenset()) -> list[Span]:
         parts.append((f"ring={value(op.attrs['ring_id'])}", "dim"))
     for at, part in enumerate(parts):
         spans += [(", ", "dim"), part] if at else [part]
-    outputs = "block " + ", ".join(map(str, op.sub_blocks)) if op.sub_blocks else _names(updated_parameters(op) if op.kind is Kind.UPDATE else op.output_names)
+    outputs = (
+        "block " + ", ".join(map(str, op.sub_blocks))
+        if op.sub_blocks
+        else _names(updated_parameters(op) if op.kind is Kind.UPDATE else op.output_names)
+    )
     return [*spans, (") → " if outputs else ")", "dim"), (outputs, "mark" if "outputs" in marked else "")]
 
 
 def op_in_full(op: Op) -> str:
     """One line that holds all of an op, as Paddle prints it."""
-    outputs, inputs = (", ".join(f"{slot}={list(names)}" for slot, names in slots.items()) for slots in (op.outputs, op.inputs))
+    outputs, inputs = (
+        ", ".join(f"{slot}={list(names)}" for slot, names in slots.items()) for slots in (op.outputs, op.inputs)
+    )
     attrs = "".join(f", {name} = {given}" for name, given in sorted(op.attrs.items()))
     return (f"{{{outputs}}} = " if outputs else "") + f"{op.type}(inputs={{{inputs}}}{attrs})"

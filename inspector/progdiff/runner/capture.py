@@ -14,7 +14,16 @@ from progdiff.runner.record import Record, build_record, judge, load_dumps
 from progdiff.runner.session import Progress
 
 
-def capture(script: list[str], out: Path, progress: Progress, ranks: int, mode: str | None, python: str | None, timeout: float, overwrite: bool) -> Record:
+def capture(
+    script: list[str],
+    out: Path,
+    progress: Progress,
+    ranks: int,
+    mode: str | None,
+    python: str | None,
+    timeout: float,
+    overwrite: bool,
+) -> Record:
     if Path(script[0]).name.startswith("python") and len(script) > 1 and not script[0].endswith(".py"):
         python, script = python or script[0], script[1:]
     if not os.path.isfile(script[0]):
@@ -29,7 +38,9 @@ def capture(script: list[str], out: Path, progress: Progress, ranks: int, mode: 
     def task_in(name: str) -> Task:
         (scratch / name).mkdir()
         extra = {"script": script, "directory": os.getcwd(), "mode": mode}
-        return Task("capture", str(scratch / name), mode or "auto", script[0], ranks=ranks, timeout=timeout, extra=extra)
+        return Task(
+            "capture", str(scratch / name), mode or "auto", script[0], ranks=ranks, timeout=timeout, extra=extra
+        )
 
     try:
         outcome = None

@@ -39,12 +39,18 @@ class Environment:
 
     def variables(self, mode: str, device: str, is_local: bool = True) -> dict[str, str]:
         # A launcher's variables, left over in this shell, would override ours.
-        variables = {name: value for name, value in os.environ.items() if not name.startswith("PADDLE_") or name.endswith("_HOME")}
+        variables = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("PADDLE_") or name.endswith("_HOME")
+        }
         variables["PYTHONUNBUFFERED"] = "1"
         if is_local:
             loopback = "lo0" if sys.platform == "darwin" else "lo"
             variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-            variables = {name: value for name, value in variables.items() if name.lower() not in ("http_proxy", "https_proxy")}
+            variables = {
+                name: value for name, value in variables.items() if name.lower() not in ("http_proxy", "https_proxy")
+            }
         if device == "cpu":
             variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": variables.get("OMP_NUM_THREADS", "1")}
         if mode == "static" and self.is_paddle_3:
@@ -54,7 +60,9 @@ class Environment:
 
 def _ask(python: str, question: str) -> str:
     try:
-        return subprocess.run([python, BOOT, question], capture_output=True, text=True, timeout=_PROBE_SECONDS, stdin=subprocess.DEVNULL).stdout
+        return subprocess.run(
+            [python, BOOT, question], capture_output=True, text=True, timeout=_PROBE_SECONDS, stdin=subprocess.DEVNULL
+        ).stdout
     except (OSError, subprocess.TimeoutExpired) as error:
         raise ProgdiffError(f"{python}: cannot be run: {getattr(error, 'strerror', None) or error}") from None
 

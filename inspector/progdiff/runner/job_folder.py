@@ -17,7 +17,9 @@ def check_target(target: Path, overwrite: bool) -> None:
     if not overwrite:
         raise ProgdiffError(f"{target} already exists; choose another --out, or pass --overwrite")
     if not (target / "run.json").is_file():
-        raise ProgdiffError(f"{target} exists and has no run.json, so progdiff did not write it and will not replace it")
+        raise ProgdiffError(
+            f"{target} exists and has no run.json, so progdiff did not write it and will not replace it"
+        )
 
 
 def scratch_beside(target: Path) -> Path:

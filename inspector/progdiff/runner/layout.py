@@ -43,7 +43,11 @@ def complete(strategies: list[str], given: Settings, ranks: int, batch_size: int
         "tensor_parallel": given.get("tensor_parallel", {}).get("tensor_parallel_degree") or sharding.get("mp_degree"),
         "sharding": sharding.get("sharding_degree"),
     }
-    for name, value in (*asked.items(), ("dp", sharding.get("dp_degree")), ("micro-batch", settings.get("pipeline", {}).get("accumulate_steps"))):
+    for name, value in (
+        *asked.items(),
+        ("dp", sharding.get("dp_degree")),
+        ("micro-batch", settings.get("pipeline", {}).get("accumulate_steps")),
+    ):
         if value is not None and (type(value) is not int or value < 1):
             raise ProgdiffError(f"the {name} degree or count must be a positive whole number, not {value!r}")
     degrees = {name: value for name, value in asked.items() if value}
@@ -56,16 +60,25 @@ def complete(strategies: list[str], given: Settings, ranks: int, batch_size: int
         left //= degrees[name]
     stages, split = degrees.get("pipeline", 1), degrees.get("tensor_parallel", 1)
     if ranks % (stages * split):
-        raise ProgdiffError(f"{ranks} ranks do not divide into {stages} stage(s) of {split} rank(s) each; change --ranks")
+        raise ProgdiffError(
+            f"{ranks} ranks do not divide into {stages} stage(s) of {split} rank(s) each; change --ranks"
+        )
     if "tensor_parallel" in strategies:
         settings["tensor_parallel"]["tensor_parallel_degree"] = split
     if "pipeline" in strategies:
         micro_batches = settings["pipeline"]["accumulate_steps"]
         if batch_size % micro_batches:
-            raise ProgdiffError(f"a batch of {batch_size} does not divide into {micro_batches} micro-batches; change --batch-size")
+            raise ProgdiffError(
+                f"a batch of {batch_size} does not divide into {micro_batches} micro-batches; change --batch-size"
+            )
         settings["pipeline"] |= {"stages": stages, "micro_batch_size": batch_size // micro_batches}
     if "sharding" in strategies:
         shards = degrees["sharding"]
-        derived = {"sharding_degree": shards, "mp_degree": split, "pp_degree": stages, "dp_degree": max(ranks // (shards * split * stages), 1)}
+        derived = {
+            "sharding_degree": shards,
+            "mp_degree": split,
+            "pp_degree": stages,
+            "dp_degree": max(ranks // (shards * split * stages), 1),
+        }
         settings["sharding"] = derived | sharding
     return settings

@@ -26,7 +26,9 @@ def _finished(plan: Plan, variant: Variant) -> Record | None:
         job_folder.check_target(folder, plan.options.overwrite)
         return None
     record = read_run(folder / "run.json")
-    same_run = record.get("command", "").removesuffix(" --build-only") == plan.command(variant.name).removesuffix(" --build-only")
+    same_run = record.get("command", "").removesuffix(" --build-only") == plan.command(variant.name).removesuffix(
+        " --build-only"
+    )
     if not same_run or record.get("paddle") != plan.environment.paddle.partition(".post")[0]:
         raise ProgdiffError(f"{folder} is from a run with other options; choose another --out, or pass --overwrite")
     return None if record.get("status") == "interrupted" else record
@@ -44,7 +46,9 @@ def run_matrix(plan: Plan, progress: Progress) -> list[Record]:
         with session(plan, progress) as started:
             for variant in plan.variants:
                 if variant.name not in records:
-                    records[variant.name] = started.run(variant, build_only=plan.options.build_only or plan.mode == "static")
+                    records[variant.name] = started.run(
+                        variant, build_only=plan.options.build_only or plan.mode == "static"
+                    )
             for variant in filter(needs_training, plan.variants):
                 records[variant.name] = started.run(variant, build_only=False)
     return [records[variant.name] for variant in plan.variants]

@@ -57,14 +57,28 @@ class Plan:
 
     def task(self, action: str, folder: Path, variant: Variant, settings: Settings, **changes: Any) -> Task:
         options = self.options
-        fields = {name: getattr(options, name) for name in ("ranks", "steps", "batch_size", "dropout", "seed", "timeout", "profile")}
+        fields = {
+            name: getattr(options, name)
+            for name in ("ranks", "steps", "batch_size", "dropout", "seed", "timeout", "profile")
+        }
         fields |= {"mode": self.mode, "model": self.model, "optimizer": self.optimizer, "device": self.device}
-        return Task(action, str(folder.absolute()), **({"strategies": variant.strategies, "settings": settings} | fields | changes))
+        fields |= {"strategies": variant.strategies, "settings": settings, **changes}
+        return Task(action, str(folder.absolute()), **fields)
 
     def command(self, variant: str) -> str:
         """A command that runs this variant alone, the same way."""
         options, usual = self.options, Options()
-        words = ["progdiff", "run", variant, "--model", options.model, "--ranks", str(options.ranks), "--optimizer", self.optimizer]
+        words = [
+            "progdiff",
+            "run",
+            variant,
+            "--model",
+            options.model,
+            "--ranks",
+            str(options.ranks),
+            "--optimizer",
+            self.optimizer,
+        ]
         for name in ("steps", "batch_size", "device", "mode", "dropout", "seed", "timeout", "python"):
             if getattr(options, name) != getattr(usual, name):
                 words += [f"--{name.replace('_', '-')}", str(getattr(options, name))]
@@ -89,12 +103,20 @@ def _mode(options: Options, variants: list[Variant], environment: Environment) -
     modes = MODELS.get(options.model, ("static",))
     mode = options.mode
     if mode is None:
-        mode = "eager" if "tensor_fusion" in strategies else "pir" if environment.is_paddle_3 and "pir" in modes else modes[0]
+        mode = (
+            "eager"
+            if "tensor_fusion" in strategies
+            else "pir"
+            if environment.is_paddle_3 and "pir" in modes
+            else modes[0]
+        )
     if mode not in modes:
         way_out = "" if options.model in MODELS else "; `progdiff capture` takes eager and PIR scripts"
         raise ProgdiffError(f"the model {options.model} runs in {' or '.join(modes)} mode, not {mode}{way_out}")
     if mode == "pir" and not environment.is_paddle_3:
-        raise ProgdiffError(f"--mode pir needs Paddle 3, and this is {environment.paddle}; install the paddle3 extra, or use --python")
+        raise ProgdiffError(
+            f"--mode pir needs Paddle 3, and this is {environment.paddle}; install the paddle3 extra, or use --python"
+        )
     available = STRATEGIES_OF_MODE.get(mode, [name for name in all_strategies() if name != "tensor_fusion"])
     for name in sorted(strategies - set(available)):
         if name == "tensor_fusion":

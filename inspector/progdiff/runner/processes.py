@@ -149,7 +149,10 @@ class ForkServer:
                     outcome.status, outcome.reason = "hung", f"rank {task.rank} made no progress for {task.timeout:g} s"
                 else:
                     said = _last_words(Path(task.folder) / f"workerlog.{task.rank}")
-                    outcome.status, outcome.reason = "build failed", f"rank {task.rank} ended with status {code}: {said}"
+                    outcome.status, outcome.reason = (
+                        "build failed",
+                        f"rank {task.rank} ended with status {code}: {said}",
+                    )
         return outcomes
 
 
@@ -169,7 +172,13 @@ def _launch_command(environment: Environment, task: Task, cluster: Cluster, task
             probe.bind(("127.0.0.1", 0))
             master = f"127.0.0.1:{probe.getsockname()[1]}"
     host = cluster.host or ("127.0.0.1" if cluster.is_local else None)
-    options = {"master": master, "host": host, "nnodes": cluster.nodes, "rank": cluster.node_rank, "nproc_per_node": local_ranks}
+    options = {
+        "master": master,
+        "host": host,
+        "nnodes": cluster.nodes,
+        "rank": cluster.node_rank,
+        "nproc_per_node": local_ranks,
+    }
     options |= {"log_dir": str(task_file.parent / "logs"), "run_mode": "collective", "enable_gpu_log": "false"}
     flags = [part for name, value in options.items() if value is not None for part in (f"--{name}", str(value))]
     return [environment.python, "-m", "paddle.distributed.launch", *flags, BOOT, "task", str(task_file)]
@@ -196,7 +205,9 @@ def launch(environment: Environment, task: Task, cluster: Cluster, watcher: Watc
             preexec_fn=end_with_parent,
         )
     try:
-        outcome.status, outcome.reason = _watch(process, task, task.ranks // cluster.nodes, outcome.reader, ranks, watcher) or (None, None)
+        outcome.status, outcome.reason = _watch(
+            process, task, task.ranks // cluster.nodes, outcome.reader, ranks, watcher
+        ) or (None, None)
     finally:
         _end(process, set(ranks.values()))
         first = min(ranks, default=0) // (task.ranks // cluster.nodes) * (task.ranks // cluster.nodes)
@@ -206,14 +217,22 @@ def launch(environment: Environment, task: Task, cluster: Cluster, watcher: Watc
 
 
 def _watch(
-    process: "subprocess.Popen[bytes]", task: Task, count: int, reader: EventReader, ranks: dict[int, psutil.Process], watcher: Watcher
+    process: "subprocess.Popen[bytes]",
+    task: Task,
+    count: int,
+    reader: EventReader,
+    ranks: dict[int, psutil.Process],
+    watcher: Watcher,
 ) -> tuple[str, str] | None:
     logs, last_news = work_folder(task.folder) / "logs", time.monotonic()
     ended: set[int] = set()
     started: set[int] = set()
     while True:
         # Look at the processes first: whatever a dead one reported is then already on disk.
-        dead, launcher_ended = {rank for rank, found in ranks.items() if not _is_alive(found)}, process.poll() is not None
+        dead, launcher_ended = (
+            {rank for rank, found in ranks.items() if not _is_alive(found)},
+            process.poll() is not None,
+        )
         events = reader.poll()
         watcher(events)
         last_news = time.monotonic() if events else last_news
@@ -225,7 +244,10 @@ def _watch(
             elif event["kind"] in ("finished", "failed"):
                 ended.add(event["rank"])
         if silent := sorted((dead | started - ranks.keys()) - ended):
-            return "crashed", f"rank {silent[0]} was killed or died: {_last_words(logs / f'workerlog.{silent[0] % count}')}"
+            return (
+                "crashed",
+                f"rank {silent[0]} was killed or died: {_last_words(logs / f'workerlog.{silent[0] % count}')}",
+            )
         if reader.of_kind("failed"):
             time.sleep(_SETTLE_SECONDS)
             reader.poll()
@@ -234,7 +256,9 @@ def _watch(
             return None
         if launcher_ended:
             return "crashed", f"the launcher ended before its ranks: {_last_words(logs.parent / 'launch.log')}"
-        if time.monotonic() - last_news > (task.timeout if len(started) == count else max(task.timeout, _START_SECONDS)):
+        if time.monotonic() - last_news > (
+            task.timeout if len(started) == count else max(task.timeout, _START_SECONDS)
+        ):
             return "hung", _describe_hang(task, reader, ranks)
         time.sleep(_POLL_SECONDS)
 
@@ -248,7 +272,9 @@ def _describe_hang(task: Task, reader: EventReader, ranks: dict[int, psutil.Proc
     states = {}
     for event in reader.events:
         if event["kind"] == "step":
-            states[event["rank"]] = f"in step {event['step'] + 1}" if event["step"] < task.steps else "past its last step"
+            states[event["rank"]] = (
+                f"in step {event['step'] + 1}" if event["step"] < task.steps else "past its last step"
+            )
         else:
             states[event["rank"]] = after.get(event["kind"], "past its last step")
     where = ", ".join(f"rank {rank} is {state}" for rank, state in sorted(states.items())[:8]) or "no rank started"

@@ -44,11 +44,24 @@ def _strategies(task: Task, facts: Event, job: Job | None) -> Record:
             applied.append(name)
         elif strategy.is_expected(settings.get(name, {})):
             by = f"Fleet ran {strategy.meta_optimizer}" if strategy.meta_optimizer in metas else "Paddle accepted it"
-            unexplained = {"reason": f"{by}, but it changed nothing in the program", "fix": "Check its settings and the model's support for it."}
+            unexplained = {
+                "reason": f"{by}, but it changed nothing in the program",
+                "fix": "Check its settings and the model's support for it.",
+            }
             if name == "fuse_all_reduce_ops":
-                unexplained = {"reason": "the strategies that were applied do not fuse their all-reduces", "fix": "Leave it out."}
+                unexplained = {
+                    "reason": "the strategies that were applied do not fuse their all-reduces",
+                    "fix": "Leave it out.",
+                }
             dropped.append({"name": name, **facts.get("not_selected", {}).get(name, unexplained)})
-    return {"requested": requested, "applied": applied, "dropped": dropped, "settings": settings, "meta_optimizers": metas, "detected": found}
+    return {
+        "requested": requested,
+        "applied": applied,
+        "dropped": dropped,
+        "settings": settings,
+        "meta_optimizers": metas,
+        "detected": found,
+    }
 
 
 def _bytes_communicated(job: Job | None, task: Task, rank: int, steps: list[Event]) -> int | None:
@@ -61,18 +74,29 @@ def _bytes_communicated(job: Job | None, task: Task, rank: int, steps: list[Even
     # A trace holds every micro-batch; a program holds one.
     parts = task.setting("pipeline", "accumulate_steps", 1) if is_pipeline_stage(main) else 1
     parts = {"eager": 1, "pir": parts * task.setting("gradient_merge", "k_steps", 1)}.get(main.dialect, parts)
-    unknown_blocks = [block for block in dict.fromkeys(message.op.block for message in messages_of(main)) if block and when[block].steps is None]
+    unknown_blocks = [
+        block
+        for block in dict.fromkeys(message.op.block for message in messages_of(main))
+        if block and when[block].steps is None
+    ]
     for message in messages_of(main):
         schedule = when[message.op.block]
         if not message.op.block:
             times = len(steps) * (parts if message.op.phase in ("forward", "backward") else 1)
         elif "averaged" in steps[0] and len(unknown_blocks) == 1 and message.op.block in unknown_blocks:
-            certain = sum(step <= len(steps) for found in when.values() for step in found.steps or () if found.description.startswith("on the first"))
+            certain = sum(
+                step <= len(steps)
+                for found in when.values()
+                for step in found.steps or ()
+                if found.description.startswith("on the first")
+            )
             times = averagings - certain
         elif schedule.steps is None:
             return None
         else:
-            later = range(schedule.steps[-1] + schedule.period, len(steps) + 1, schedule.period) if schedule.period else ()
+            later = (
+                range(schedule.steps[-1] + schedule.period, len(steps) + 1, schedule.period) if schedule.period else ()
+            )
             times = sum(step <= len(steps) for step in schedule.steps) + len(later)
         if message.bytes is None:
             return None
@@ -94,7 +118,11 @@ def _rank(task: Task, rank: int, events: list[Event], job: Job | None) -> Record
         "bytes_communicated": _bytes_communicated(job, task, rank, steps),
         "op_seconds": last.get("profiled", {}).get("op_seconds", []),
     }
-    return record | {name: [step[name] for step in steps] for name in ("averaged", "k_steps", "recorded") if steps and name in steps[0]}
+    return record | {
+        name: [step[name] for step in steps]
+        for name in ("averaged", "k_steps", "recorded")
+        if steps and name in steps[0]
+    }
 
 
 def build_record(environment: Environment, task: Task, outcome: Outcome, job: Job | None) -> Record:
@@ -106,9 +134,14 @@ def build_record(environment: Environment, task: Task, outcome: Outcome, job: Jo
     for event in reader.events:
         by_rank.setdefault(event["rank"], []).append(event)
     is_whole = job is not None and len(reader.of_kind("built")) >= len(job.ranks) and outcome.status != "build failed"
-    drift = next((event["drift"] for event in reader.of_kind("measured") if event["drift"]), {})
+    drift: Record = next((event["drift"] for event in reader.of_kind("measured") if event["drift"]), {})
     trained, reason = bool(reader.of_kind("step")), outcome.reason
-    if outcome.status == "build failed" and task.mode == "static" and environment.is_paddle_3 and "Value" in (reason or ""):
+    if (
+        outcome.status == "build failed"
+        and task.mode == "static"
+        and environment.is_paddle_3
+        and "Value" in (reason or "")
+    ):
         reason = f"{reason}. {_STATIC_ON_PADDLE_3}"
     ran = trained or task.action == "train" or facts.get("mode") == "eager"
     return {
@@ -146,14 +179,22 @@ def judge(record: Record, job: Job | None) -> None:
     for dropped in record["strategies"]["dropped"]:
         add("dropped", dropped["name"], f"{dropped['name']} was dropped: {dropped['reason']}")
     if job is not None and record["status"] not in ("build failed", "interrupted"):
-        for finding in check(replace(job, run=record), request_in_run(record), ignore=["strategy-not-applied"]).findings:
+        for finding in check(
+            replace(job, run=record), request_in_run(record), ignore=["strategy-not-applied"]
+        ).findings:
             if finding.severity == "error":
                 add("faulty", finding.rule, f"{finding.what} ({finding.rule})")
             elif finding.severity == "warning":
                 warnings.append(f"{finding.what} ({finding.rule})")
     if record["replica_drift"] and not record["replica_drift"] <= 1e-6:
-        add("diverged", "drift", f"the replicas drifted apart by {record['replica_drift']:.3g} ({record['most_drifted_parameter']})")
-    if steps := [rank["loss"].index(loss) + 1 for rank in record["ranks"] for loss in rank["loss"] if not isfinite(loss)]:
+        add(
+            "diverged",
+            "drift",
+            f"the replicas drifted apart by {record['replica_drift']:.3g} ({record['most_drifted_parameter']})",
+        )
+    if steps := [
+        rank["loss"].index(loss) + 1 for rank in record["ranks"] for loss in rank["loss"] if not isfinite(loss)
+    ]:
         add("diverged", "not finite", f"the loss is not finite at step {min(steps)}")
     if (record["equivalence"] or {}).get("equal") is False:
         add("diverged", "equivalence", record["equivalence"]["summary"])

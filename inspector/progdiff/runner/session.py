@@ -52,7 +52,10 @@ class Session:
         """Check every variant's settings, so that a typing mistake costs no training."""
         plan, options = self.plan, self.plan.options
         asking = [variant for variant in plan.variants if variant.given or variant is plan.variants[0]]
-        tasks = [[plan.task("resolve", self._new_folder(), variant, {}, rank=0, extra={"given": variant.given})] for variant in asking]
+        tasks = [
+            [plan.task("resolve", self._new_folder(), variant, {}, rank=0, extra={"given": variant.given})]
+            for variant in asking
+        ]
         given: dict[str, Settings] = {}
         unused: list[dict[str, str]] = []
         for variant, outcome in zip(asking, self.server.run(tasks, self._watcher("", tell=False))):
@@ -66,7 +69,9 @@ class Session:
                 raise ProgdiffError(message.replace("this variant does not use", "no variant uses"))
         for variant in plan.variants:
             own = given.get(variant.name, {})
-            self.settings[variant.name] = Resolved(own, layout.complete(variant.strategies, own, options.ranks, options.batch_size))
+            self.settings[variant.name] = Resolved(
+                own, layout.complete(variant.strategies, own, options.ranks, options.batch_size)
+            )
 
     def run(self, variant: Variant, build_only: bool) -> Record:
         """Build or train one variant, and publish its folder whatever happens to the ranks."""
@@ -76,7 +81,9 @@ class Session:
         try:
             if build_only and plan.mode == "static":
                 task.device = "cpu"
-                (outcome,) = self.server.run([[replace(task, rank=rank) for rank in range(task.ranks)]], self._watcher(variant.name))
+                (outcome,) = self.server.run(
+                    [[replace(task, rank=rank) for rank in range(task.ranks)]], self._watcher(variant.name)
+                )
             else:
                 outcome = launch(plan.environment, task, plan.options.cluster, self._watcher(variant.name))
         except KeyboardInterrupt:
@@ -90,7 +97,11 @@ class Session:
     def _publish(self, variant: Variant, task: Task, outcome: Outcome) -> Record:
         plan, folder, target = self.plan, Path(task.folder), self.plan.folder(variant)
         job = load_dumps(folder)
-        record = build_record(plan.environment, task, outcome, job) | {"variant": variant.name, "command": plan.command(variant.name)}
+        record = build_record(plan.environment, task, outcome, job)
+        record |= {
+            "variant": variant.name,
+            "command": plan.command(variant.name),
+        }
         first_rank = min((rank["rank"] for rank in record["ranks"]), default=0)
         if plan.options.cluster.nodes > 1 and first_rank:
             # Rank 0's node gathers the whole job. The nodes may share a file system.
@@ -102,7 +113,10 @@ class Session:
                 record["equivalence"] = self._equivalence(variant, record, job, outcome.reader)
         judge(record, job)
         job_folder.publish(folder, target, record)
-        self.progress(variant.name, {"kind": "published", "record": record, "folder": str(target), "has_programs": job is not None})
+        self.progress(
+            variant.name,
+            {"kind": "published", "record": record, "folder": str(target), "has_programs": job is not None},
+        )
         return record | {"folder": target.name}
 
     def _equivalence(self, variant: Variant, record: Record, job: Job, reader: EventReader) -> Record:
@@ -133,7 +147,9 @@ class Session:
                 fewer = copy.deepcopy(resolved.given)
                 del fewer[owner][name]
                 try:
-                    trials[f"{owner}.{name}"] = layout.complete(variant.strategies, fewer, options.ranks, options.batch_size)
+                    trials[f"{owner}.{name}"] = layout.complete(
+                        variant.strategies, fewer, options.ranks, options.batch_size
+                    )
                 except ProgdiffError:
                     continue  # without it, the variant cannot even be laid out
                 if trials[f"{owner}.{name}"] == resolved.complete:
@@ -143,7 +159,12 @@ class Session:
             return []
         folders = {label: self._new_folder() for label in trials}
         groups = [
-            [plan.task("build", folders[label], variant, settings, rank=rank, device="cpu", extra={"programs_only": True}) for rank in {0, options.ranks - 1}]
+            [
+                plan.task(
+                    "build", folders[label], variant, settings, rank=rank, device="cpu", extra={"programs_only": True}
+                )
+                for rank in {0, options.ranks - 1}
+            ]
             for label, settings in trials.items()
         ]
         outcomes = self.server.run(groups, self._watcher(variant.name, tell=False))

@@ -36,7 +36,9 @@ class Variant:
     def set(self, written_on: str, key: str, value: Any, is_shared: bool = False) -> None:
         key = _OLD_SETTINGS.get(key, key)
         head, dot, rest = key.partition(".")
-        switches = {alias: found.name for found in all_strategies().values() for alias in (found.name, *found.aliases)} | _OLD_SWITCHES
+        switches = {
+            alias: found.name for found in all_strategies().values() for alias in (found.name, *found.aliases)
+        } | _OLD_SWITCHES
         if isinstance(value, dict):
             for inner, item in value.items():
                 self.set(written_on, f"{key}.{inner}", item, is_shared)
@@ -60,7 +62,9 @@ def parse_variant(text: str) -> Variant:
     for part in re.split(r"\+(?!\d)", text):
         name, _, settings = part.partition(":")
         if not name:
-            raise ProgdiffError(f"the variant '{text}' has an empty part; join strategy names with +, as in gm+recompute")
+            raise ProgdiffError(
+                f"the variant '{text}' has an empty part; join strategy names with +, as in gm+recompute"
+            )
         owner = GENERAL if name == "baseline" else variant.switch_on(name)
         for setting in filter(None, _SEPARATE_SETTINGS.split(settings)):
             variant.set(owner, *parse_setting(setting))
@@ -116,7 +120,9 @@ def read_variants(texts: list[str], config: str | None, shared: list[str]) -> li
     for text in texts or list(defined):
         entry = _table(defined.get(text), path, f"the variant '{text}'")
         listed = entry.pop("strategies", None)
-        has_switches = any(value is True and (key in _OLD_SWITCHES or key in all_strategies()) for key, value in entry.items())
+        has_switches = any(
+            value is True and (key in _OLD_SWITCHES or key in all_strategies()) for key, value in entry.items()
+        )
         spelled = "+".join(map(str, listed)) if isinstance(listed, list) else listed
         variant = parse_variant(str(spelled or ("baseline" if has_switches or listed == [] else text)))
         variant.name, own = text, variant.given

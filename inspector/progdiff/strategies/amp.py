@@ -18,7 +18,9 @@ def _half_casts(program: Program) -> list[int]:
         position
         for position in flow.of_kind(Kind.CAST)
         if position not in excluded
-        and any(flow.var(flow.name[value]).dtype in HALF_DTYPES for value in flow.reads[position] + flow.writes[position])
+        and any(
+            flow.var(flow.name[value]).dtype in HALF_DTYPES for value in flow.reads[position] + flow.writes[position]
+        )
     ]
 
 
@@ -71,9 +73,14 @@ class Amp(Strategy):
 
     def explains_change(self, aspect: str, subject: str, op: Op) -> bool:
         if aspect == "attribute":
-            return subject in ("dtype", "in_dtype", "out_dtype", "multi_precision") or (subject == "shape" and op.kind is Kind.CONSTANT)
+            return subject in ("dtype", "in_dtype", "out_dtype", "multi_precision") or (
+                subject == "shape" and op.kind is Kind.CONSTANT
+            )
         # The scaled loss takes over the Loss role, and is a vector where the loss was a scalar.
-        return (aspect == "variable" and (subject == "dtype" or op.role == BACKWARD | LOSS)) or (aspect, subject) == ("role", "loss")
+        return (aspect == "variable" and (subject == "dtype" or op.role == BACKWARD | LOSS)) or (aspect, subject) == (
+            "role",
+            "loss",
+        )
 
 
 STRATEGY = Amp()

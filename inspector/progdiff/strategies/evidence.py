@@ -57,7 +57,11 @@ def accumulation_ops(program: Program, accumulators: Iterable[str]) -> Iterable[
     }
     branches = gradients_of(program).accumulators
     for name in accumulators:
-        later = [step for step in branches[name].steps if step > (branches[name].accumulation or 0)] if name in branches else []
+        later = (
+            [step for step in branches[name].steps if step > (branches[name].accumulation or 0)]
+            if name in branches
+            else []
+        )
         for position in (*flow.writers.get(name, ()), *steps_of_kind(flow, later, Kind.SCALE)):
             if purpose := purposes.get(flow.ops[position].kind):
                 yield position, purpose

@@ -16,7 +16,7 @@ def round_trips(program: Program) -> set[int]:
     for route in gradients_of(program).routes:
         casts = steps_of_kind(flow, route.steps, Kind.CAST)
         halves = [at for at in casts if flow.var(flow.ops[at].output_names[0]).dtype in HALF_DTYPES]
-        if halves and halves[0] != casts[-1]:
+        if halves and halves[0] != casts[-1] and flow.ops[halves[0]].phase == "backward":
             found.update(at for at in casts if at >= halves[0])
     return found
 

@@ -12,7 +12,9 @@ from progdiff.strategies.base import Claim, Strategy
 
 def _reduced_buffers(program: Program) -> set[str]:
     flow = flow_of(program)
-    return {name for at in flow.of_kind(*REDUCTIONS) for name in operands.data_inputs(flow.ops[at])} & flow.members.keys()
+    return {
+        name for at in flow.of_kind(*REDUCTIONS) for name in operands.data_inputs(flow.ops[at])
+    } & flow.members.keys()
 
 
 class FuseAllReduce(Strategy):

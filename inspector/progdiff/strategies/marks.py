@@ -38,7 +38,12 @@ def marks_of(main: Program) -> Marks:
     for position in reversed(flow.of_kind(Kind.CONSTANT, Kind.PACK, Kind.DECLARE)):
         users = flow.users(position) if flow.ops[position].kind is not Kind.DECLARE else _readers(flow, position)
         is_loss_gradient = (flow.ops[position].role or 0) & LOSS
-        if users and not is_loss_gradient and position not in marks.claims and all(user in marks.claims for user in users):
+        if (
+            users
+            and not is_loss_gradient
+            and position not in marks.claims
+            and all(user in marks.claims for user in users)
+        ):
             marks.claims[position] = dict(marks.claims[users[0]])
     return marks
 

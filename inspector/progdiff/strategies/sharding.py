@@ -42,7 +42,9 @@ class Sharding(Strategy):
         return {"sharding_degree": ring_size(main, startup, _reductions(main))}
 
     def explains_change(self, aspect: str, subject: str, op: Op) -> bool:
-        return op.role == BACKWARD | LOSS or (aspect == "input" and op.kind in (Kind.UNSCALE, Kind.LOSS_SCALE_UPDATE, Kind.ADD))
+        return op.role == BACKWARD | LOSS or (
+            aspect == "input" and op.kind in (Kind.UNSCALE, Kind.LOSS_SCALE_UPDATE, Kind.ADD)
+        )
 
     def explains_absence(self, op: Op) -> bool:
         return op.phase == "optimize" or op.kind is Kind.CAST

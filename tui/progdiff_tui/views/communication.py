@@ -16,8 +16,12 @@ class Communication(ReportView):
         for result in reversed(workspace.comparison.checks):
             every = lanes.lanes_of(result.job, shown.name)
             room = max(self.text_width // lanes.MIN_LANE_WIDTH, 1)
-            first = min(next((at for at, lane in enumerate(every) if shown.rank in lane.ranks), 0), max(len(every) - room, 0))
-            document.heading(result.job.name + (f": {room} of {len(every)} lanes, < > for others" if len(every) > room else ""))
+            first = min(
+                next((at for at, lane in enumerate(every) if shown.rank in lane.ranks), 0), max(len(every) - room, 0)
+            )
+            document.heading(
+                result.job.name + (f": {room} of {len(every)} lanes, < > for others" if len(every) > room else "")
+            )
             if any(lane.ops for lane in every):
                 document.add("", *lanes.lane_lines(every[first : first + room], result.findings, self.text_width))
             else:

@@ -30,15 +30,32 @@ class Listing:
         self.closed = set(spans)
         self.row_of = {op: at for at, row in enumerate(rows) for op in (row.a, row.b) if op}
         self.statuses = "".join(words.STATUS_SYMBOLS[row.entry.status] for row in rows)
-        self.changes = [at for at, status in enumerate(self.statuses) if status != " " and (not at or self.statuses[at - 1] != status)]
+        self.changes = [
+            at
+            for at, status in enumerate(self.statuses)
+            if status != " " and (not at or self.statuses[at - 1] != status)
+        ]
         self._groups: dict[object, list[int]] = {}
         for at, row in enumerate(rows):
             # Rows of one group pass or fail any filter together.
             entry = row.entry
-            key = (entry.status, entry.cause, *[change.cause for change in entry.changes], *[(op.type, op.role, op.block) for op in (row.a, row.b) if op])
+            key = (
+                entry.status,
+                entry.cause,
+                *[change.cause for change in entry.changes],
+                *[(op.type, op.role, op.block) for op in (row.a, row.b) if op],
+            )
             self._groups.setdefault(key, []).append(at)
         self._starts = [0]
-        texts = [" ".join(text for op in dict.fromkeys((row.a, row.b)) if op for text in (op.type, *op.input_names[:64], *op.output_names[:64])).lower() for row in rows]
+        texts = [
+            " ".join(
+                text
+                for op in dict.fromkeys((row.a, row.b))
+                if op
+                for text in (op.type, *op.input_names[:64], *op.output_names[:64])
+            ).lower()
+            for row in rows
+        ]
         for text in texts:
             self._starts.append(self._starts[-1] + len(text) + 1)
         self._text = "\n".join(texts)
@@ -65,9 +82,15 @@ class Listing:
     def block_span(self, at: int) -> Span | None:
         """The rows inside the control op on this row."""
         depth, end = self.depth(self.rows[at]), at + 1
-        while end < len(self.rows) and (self.depth(self.rows[end]) > depth or (self.rows[end].b is None and self.rows[at].b)):
+        while end < len(self.rows) and (
+            self.depth(self.rows[end]) > depth or (self.rows[end].b is None and self.rows[at].b)
+        ):
             end += 1
-        return Span(at + 1, end, f"{end - at - 1:,} ops in this block") if self.rows[at].op.sub_blocks and end > at + 1 else None
+        return (
+            Span(at + 1, end, f"{end - at - 1:,} ops in this block")
+            if self.rows[at].op.sub_blocks and end > at + 1
+            else None
+        )
 
     def depth(self, row: Row, side_a: bool = False) -> int:
         op, program = (row.a, self.program.a) if side_a or row.b is None else (row.b, self.program.b)
@@ -75,8 +98,6 @@ class Listing:
 
 
 class DiffView(LineList):
-    DEFAULT_CSS = "DiffView { scrollbar-size-vertical: 0; }"
-
     def __init__(self, id: str) -> None:
         super().__init__(id)
         self.listing: Listing | None = None
@@ -147,9 +168,20 @@ class DiffView(LineList):
                     break
         else:
             stops = [at for at in self._lines if listing.statuses[at] != " "] if self.filter else listing.changes
-            at = (bisect_left if include_current else bisect_right)(stops, self.row) if direction > 0 else bisect_left(stops, self.row) - 1
+            at = (
+                (bisect_left if include_current else bisect_right)(stops, self.row)
+                if direction > 0
+                else bisect_left(stops, self.row) - 1
+            )
             visible = (stops[(at + direction * turn) % len(stops)] for turn in range(len(stops)))
-            row = next((found for found in visible if self._lines[bisect_right(self._lines, found) - 1] == found and found not in self._folds), None)
+            row = next(
+                (
+                    found
+                    for found in visible
+                    if self._lines[bisect_right(self._lines, found) - 1] == found and found not in self._folds
+                ),
+                None,
+            )
         if row is not None:
             self.go_to_row(row)
         return row is not None
@@ -183,34 +215,50 @@ class DiffView(LineList):
         op = row.a if side_a else row.b
         if op is None:
             return Strip.blank(width, base)
-        head = self.strip([(f"{op.index:>5} " + "│ " * self.listing.depth(row, side_a), "dim")], 6 + 2 * self.listing.depth(row, side_a), base)
-        return Strip.join([head, self.strip(words.op_spans(op, marked_parts(row.entry)), max(width - head.cell_length, 0), base, self.offset_x)]).crop(0, width)
+        head = self.strip(
+            [(f"{op.index:>5} " + "│ " * self.listing.depth(row, side_a), "dim")],
+            6 + 2 * self.listing.depth(row, side_a),
+            base,
+        )
+        return Strip.join(
+            [
+                head,
+                self.strip(
+                    words.op_spans(op, marked_parts(row.entry)), max(width - head.cell_length, 0), base, self.offset_x
+                ),
+            ]
+        ).crop(0, width)
 
     def draw(self, index: int, width: int, base: Style) -> Strip:
         assert self.listing is not None
-        at, width = self._lines[index], width - 1
-        row, edge = self.listing.rows[at], self._map_cell(index - self.scroll_offset.y)
+        at = self._lines[index]
+        row = self.listing.rows[at]
         if at in self._folds:
-            return Strip.join([self.strip([(f"        ⋯ {self._folds[at].label}", "dim")], width, base), edge])
+            return self.strip([(f"        ⋯ {self._folds[at].label}", "dim")], width, base)
         status = row.entry.status
         if index != self.cursor:
             base += palette.tint(status, self.app.current_theme.dark)
         sign = self.strip([(f"{words.STATUS_SYMBOLS[status]} ", status)], 2, base)
         if self.is_unified:
-            return Strip.join([sign, self._op_strip(row, row.b is None, width - 2, base), edge])
+            return Strip.join([sign, self._op_strip(row, row.b is None, width - 2, base)])
         half = (width - 4) // 2
         middle = self.strip([(" │", "dim"), (f"{words.STATUS_SYMBOLS[status]} ", status)], 4, base)
-        return Strip.join([self._op_strip(row, True, half, base), middle, self._op_strip(row, False, width - 4 - half, base), edge])
+        return Strip.join(
+            [self._op_strip(row, True, half, base), middle, self._op_strip(row, False, width - 4 - half, base)]
+        )
 
-    def _map_cell(self, y: int) -> Strip:
+    def edge(self, y: int) -> Strip:
         """The whole program squeezed into the view's height; the part on screen is lit."""
         assert self.listing is not None
-        height, total = max(self.size.height, 1), len(self.listing.rows)
+        height, total = max(min(self.size.height, self.count), 1), len(self.listing.rows)
         low, high = y * total // height, max((y + 1) * total // height, y * total // height + 1)
         if (y, height) not in self._map:
             part = self.listing.statuses[low:high]
-            self._map[y, height] = max(words.STATUS_SYMBOLS, key=lambda status: 0 if status == "same" else part.count(words.STATUS_SYMBOLS[status]))
-        status, top = self._map[y, height], min(self.scroll_offset.y, self.count - 1)
+            self._map[y, height] = max(
+                words.STATUS_SYMBOLS,
+                key=lambda status: 0 if status == "same" else part.count(words.STATUS_SYMBOLS[status]),
+            )
+        status, top = self._map[y, height], self.top
         on_screen = low <= self._lines[min(top + height, self.count) - 1] and high > self._lines[top]
         base = self.rich_style + palette.tint("cursor", self.app.current_theme.dark) if on_screen else self.rich_style
         spans: list[document.Span] = [("┆", "dim") if status == "same" else (words.STATUS_SYMBOLS[status], status)]

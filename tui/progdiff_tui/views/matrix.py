@@ -19,7 +19,9 @@ class Matrix(ReportView):
         records = workspace.records
         document = Document("Combinations", "Enter opens the diff that explains one" * bool(records))
         if not records:
-            document.add("", line("Open a folder that `progdiff run` or `progdiff matrix` wrote to see its variants here."))
+            document.add(
+                "", line("Open a folder that `progdiff run` or `progdiff matrix` wrote to see its variants here.")
+            )
             return document
         requested = [record.get("strategies", {}).get("requested", []) for record in records]
         names = list(dict.fromkeys(name for found in requested for name in found))
@@ -27,8 +29,19 @@ class Matrix(ReportView):
         rows: list[list[str | Span]] = []
         for record, asked, row in zip(records, requested, verdicts.rows):
             applied = record.get("strategies", {}).get("applied", [])
-            rows.append([*(("●", "ok") if name in applied else ("✗", "error") if name in asked else ("·", "dim") for name in names), *row[1:], row[0]])
+            rows.append(
+                [
+                    *(
+                        ("●", "ok") if name in applied else ("✗", "error") if name in asked else ("·", "dim")
+                        for name in names
+                    ),
+                    *row[1:],
+                    row[0],
+                ]
+            )
         header = [name.replace("gradient_merge", "gm")[:9] for name in names]
-        document.add("", Table([*header, "verdict", "why", "variant"], rows, [Combination(record) for record in records]))
+        document.add(
+            "", Table([*header, "verdict", "why", "variant"], rows, [Combination(record) for record in records])
+        )
         document.add("", line(), line(("● applied   ✗ asked for, but not applied", "dim")))
         return document

@@ -14,7 +14,9 @@ from progdiff_tui.workspace import Workspace
 
 def _cells(label: Span, numbers: list[int]) -> list[str | Span]:
     change = numbers[-1] - numbers[0]
-    difference = [(f"{change:+,}", "added" if change > 0 else "removed") if change else ("=", "dim")] * (len(numbers) > 1)
+    difference = [(f"{change:+,}", "added" if change > 0 else "removed") if change else ("=", "dim")] * (
+        len(numbers) > 1
+    )
     return [label, *(f"{number:,}" for number in numbers), *difference]
 
 
@@ -27,7 +29,10 @@ class Roles(ReportView):
             if any(counts):
                 table.rows.append(_cells((f"{ROLE_SYMBOLS[role]} {role}", role), [found.total() for found in counts]))
                 table.targets.append(Filter(roles=[role]))
-            for name in sorted(counts[0] | counts[-1], key=lambda name: (-abs(counts[-1][name] - counts[0][name]), -counts[-1][name], name)):
+            for name in sorted(
+                counts[0] | counts[-1],
+                key=lambda name: (-abs(counts[-1][name] - counts[0][name]), -counts[-1][name], name),
+            ):
                 table.rows.append(_cells((f"    {name}", ""), [found[name] for found in counts]))
                 table.targets.append(Filter(roles=[role], types=[name]))
         document = Document("Ops by role and type")

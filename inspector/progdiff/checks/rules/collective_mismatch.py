@@ -14,7 +14,9 @@ from progdiff.ir.traffic import Message, parameters_in
 _FIX = "Build the same model with the same strategy on every rank; `progdiff diff JOB --ranks {first} {second}` shows where they part."
 _HANGS = "The job hangs, or NCCL combines unrelated memory."
 MISSING = Fault(ERROR, "On ring {ring}, {one} runs {a} that {other} never joins", "The job hangs.", _FIX)
-DIFFERENT = Fault(ERROR, "On ring {ring}, collective {turn} differs in {aspect}: {a} on {one}, {b} on {other}", _HANGS, _FIX)
+DIFFERENT = Fault(
+    ERROR, "On ring {ring}, collective {turn} differs in {aspect}: {a} on {one}, {b} on {other}", _HANGS, _FIX
+)
 CROSSED = DIFFERENT._replace(effect="The ranks silently exchange the wrong values, and the replicas drift.")
 BAD_ROOT = Fault(
     ERROR,
@@ -40,7 +42,9 @@ def _timing(context: Context, program: Program, message: Message) -> tuple[objec
     return 1 if schedule.period == 1 else (schedule.period, (schedule.steps or ())[:4]), schedule.description
 
 
-def _difference(context: Context, programs: tuple[Program, Program], a: Message, b: Message) -> tuple[Fault, str, str, str] | None:
+def _difference(
+    context: Context, programs: tuple[Program, Program], a: Message, b: Message
+) -> tuple[Fault, str, str, str] | None:
     if a.op.kind is not b.op.kind:
         return DIFFERENT, "kind", describe(a), describe(b)
     if dtypes_differ(a, b) or (sizes_differ(a, b) and a.op.kind is not Kind.ALL_TO_ALL):
@@ -58,21 +62,38 @@ def _difference(context: Context, programs: tuple[Program, Program], a: Message,
     return None
 
 
-def _compare(context: Context, ring: int, programs: tuple[Program, Program], ranks: list[list[int]]) -> Occurrence | None:
+def _compare(
+    context: Context, ring: int, programs: tuple[Program, Program], ranks: list[list[int]]
+) -> Occurrence | None:
     lists = [_collectives(program, ring) for program in programs]
     words = {"ring": ring, "first": programs[0].rank, "second": programs[1].rank}
     for turn, pair in enumerate(zip_longest(*lists), 1):
         if None not in pair and (found := _difference(context, programs, *pair)) is None:
             continue
-        places = [Place(rank, program.name, message.op) for program, message, alike in zip(programs, pair, ranks) if message for rank in alike]
+        places = [
+            Place(rank, program.name, message.op)
+            for program, message, alike in zip(programs, pair, ranks)
+            if message
+            for rank in alike
+        ]
         if len(lists[0]) != len(lists[1]):
             longer = int(len(lists[1]) > len(lists[0]))
             surplus = len(lists[longer]) - len(lists[1 - longer])
             resumed = lists[longer][turn - 1 + surplus :][:1]
-            if None in pair or (resumed and not _difference(context, (programs[longer], programs[1 - longer]), resumed[0], pair[1 - longer])):
+            if None in pair or (
+                resumed
+                and not _difference(context, (programs[longer], programs[1 - longer]), resumed[0], pair[1 - longer])
+            ):
                 places.sort(key=lambda place: place.rank not in ranks[longer])
                 one, other = rank_list(ranks[longer]), rank_list(ranks[1 - longer])
-                return MISSING.at(places, pair[longer].tensor, one=one, other=other, a=f"a collective ({describe(pair[longer])})", **words)
+                return MISSING.at(
+                    places,
+                    pair[longer].tensor,
+                    one=one,
+                    other=other,
+                    a=f"a collective ({describe(pair[longer])})",
+                    **words,
+                )
         assert found is not None
         fault, aspect, a, b = found
         one, other = map(rank_list, ranks)
@@ -107,7 +128,9 @@ def _check_roots(context: Context, program: Program, ranks: list[int]) -> Report
             root, size = operands.root_of(op) or 0, context.communicators.size(ranks[0], operands.ring_of(op))
             if size is not None and not 0 <= root < size:
                 places = [Place(rank, program.name, op) for rank in ranks]
-                yield BAD_ROOT.at(places, next(iter(op.input_names), None), ring=operands.ring_of(op), root=root, size=size)
+                yield BAD_ROOT.at(
+                    places, next(iter(op.input_names), None), ring=operands.ring_of(op), root=root, size=size
+                )
 
 
 RULE = Rule("collective-mismatch", check)

@@ -24,10 +24,24 @@ def check(context: Context) -> Reports:
             buffer = next(iter(operands.data_outputs(op)), "")
             if buffer not in flow.members or not operands.is_asynchronous(op):
                 continue
-            syncs = [at for at in flow.of_kind(Kind.SYNC_COMM) if at > position and operands.ring_of(flow.ops[at]) == operands.ring_of(op)]
+            syncs = [
+                at
+                for at in flow.of_kind(Kind.SYNC_COMM)
+                if at > position and operands.ring_of(flow.ops[at]) == operands.ring_of(op)
+            ]
             for member in flow.members[buffer]:
-                versions = (value for writer in flow.writers[member] for value in flow.writes[writer] if flow.name[value] == member)
-                readers = sorted(at for value in versions for at in flow.consumers.get(value, ()) if at > position and flow.ops[at].kind not in MARKERS)
+                versions = (
+                    value
+                    for writer in flow.writers[member]
+                    for value in flow.writes[writer]
+                    if flow.name[value] == member
+                )
+                readers = sorted(
+                    at
+                    for value in versions
+                    for at in flow.consumers.get(value, ())
+                    if at > position and flow.ops[at].kind not in MARKERS
+                )
                 if readers and buffer not in flow.ops[readers[0]].input_names and not (syncs and syncs[0] < readers[0]):
                     data_readers = [at for at in readers if flow.ops[at].kind is not Kind.DEPEND]
                     yield UNLINKED.at(group.at(*data_readers[:1], readers[0], position), member)

@@ -20,7 +20,12 @@ COUNTED_REPEATEDLY = Fault(
     "The norm is too large, so gradients are clipped too hard.",
     "Leave replicated gradients out of the all-reduced sum on all ranks but one.",
 )
-WRONG_REDUCTION = Fault(ERROR, "The squared norms are combined with {reduction}, not summed", "Gradients are clipped by the wrong norm.", "Use a sum.")
+WRONG_REDUCTION = Fault(
+    ERROR,
+    "The squared norms are combined with {reduction}, not summed",
+    "Gradients are clipped by the wrong norm.",
+    "Use a sum.",
+)
 TAKEN_EARLY = Fault(
     ERROR,
     "The global norm is taken before the gradients are synchronised",
@@ -42,14 +47,18 @@ def _norm(group: RankGroup) -> tuple[int, scalars.Summary, dict[int, str]] | Non
     return None
 
 
-def _counts_again(context: Context, group: RankGroup, parameter: str, ring: int, counted: dict[RankGroup, set[str]]) -> bool:
+def _counts_again(
+    context: Context, group: RankGroup, parameter: str, ring: int, counted: dict[RankGroup, set[str]]
+) -> bool:
     """Whether another member of the ring adds the same gradient to the sum."""
     communicator = context.communicators.of(group.rank, ring)
     if ring in group.split_rings:
         is_copy = parameter not in replicas.split_parameters(group.main)
     else:
         reductions = replicas.reductions_by_parameter(group.main).get(parameter, ())
-        shared = {operands.ring_of(group.flow.ops[at]) for at in reductions if group.flow.ops[at].kind is Kind.ALL_REDUCE}
+        shared = {
+            operands.ring_of(group.flow.ops[at]) for at in reductions if group.flow.ops[at].kind is Kind.ALL_REDUCE
+        }
         if ring in shared and communicator is None:
             return True
         is_copy = bool(shared) or parameter not in replicas.split_parameters(group.main)

@@ -57,13 +57,19 @@ def _check_reset(group: RankGroup, route: Route, branch: Branch, accumulator: st
     writers = [at for name in aliases for at in flow.writers.get(name, ())]
     fills = [at for at in writers if flow.ops[at].kind in (Kind.CONSTANT, Kind.FILL)]
     resets = [at for at in fills if flow.filled_value(at) in (0, None)]
-    resets += [at for at in writers if flow.ops[at].attrs.get("set_constant") or (flow.ops[at].kind is Kind.SCALE and flow.scale_factor(at) == 0)]
+    resets += [
+        at
+        for at in writers
+        if flow.ops[at].attrs.get("set_constant") or (flow.ops[at].kind is Kind.SCALE and flow.scale_factor(at) == 0)
+    ]
     if not resets:
         yield NEVER_RESET.at(group.at(*fills, accumulation, route.update), accumulator)
     elif group.runs_by_role:
         if wrong := [at for at in resets if flow.ops[at].phase in ("forward", "backward")]:
             yield RESET_WRONGLY.at(group.at(*wrong), accumulator)
-    elif wrong := [at for at in resets if flow.guards_of(at) != flow.guards_of(route.update)[: len(flow.guards_of(at)) or None]]:
+    elif wrong := [
+        at for at in resets if flow.guards_of(at) != flow.guards_of(route.update)[: len(flow.guards_of(at)) or None]
+    ]:
         yield RESET_WRONGLY.at(group.at(*wrong, route.update), accumulator)
 
 
@@ -92,13 +98,20 @@ def check(context: Context) -> Reports:
         flow, gradients = group.flow, group.gradients
         if group.main.dialect == "eager":
             continue  # a trace holds one step, and gradients are cleared outside it
-        accumulating = {name for at in flow.of_kind(Kind.ADD) if flow.ops[at].phase == "backward" for name in flow.ops[at].output_names}
+        accumulating = {
+            name
+            for at in flow.of_kind(Kind.ADD)
+            if flow.ops[at].phase == "backward"
+            for name in flow.ops[at].output_names
+        }
         merges = bool(gradients.accumulators or accumulating & flow.persistent)
         for route in gradients.routes:
             period = group.schedules[flow.ops[route.update].block].period
             for branch in route.branches:
                 yield from _check_accumulation(group, route, branch)
-                is_fresh = branch.source >= 0 and flow.ops[branch.source].kind is Kind.GRADIENT and not branch.accumulator
+                is_fresh = (
+                    branch.source >= 0 and flow.ops[branch.source].kind is Kind.GRADIENT and not branch.accumulator
+                )
                 if is_fresh and (merges or (period or 1) > 1):
                     yield UNMERGED.at(group.at(route.update, *replicas.reductions_on(group, branch)), route.parameter)
 

@@ -49,7 +49,9 @@ def _broadcast_as_a_replica(context: Context, group: RankGroup, parameter: str) 
 
 def _lacks_sync(context: Context, group: RankGroup, route: Route, joined: dict[object, bool]) -> bool:
     own = replicas.synchronising_rings(group.main)[route.parameter]
-    if len(own) < replicas.usual_reduction_count(group.main) and not (own == frozenset() and group.split_rings and group.main.dialect != "desc"):
+    if len(own) < replicas.usual_reduction_count(group.main) and not (
+        own == frozenset() and group.split_rings and group.main.dialect != "desc"
+    ):
         return True
     rings = {
         holder: replicas.synchronising_rings(holder.main).get(route.parameter, frozenset()) | holder.split_rings

@@ -74,7 +74,9 @@ def check(context: Context) -> Reports:
                     members = replicas.members_of(context, group.rank, operands.ring_of(ops[position]))
                     if seen.setdefault(members, position) != position:
                         is_harmless = operands.reduction_of(ops[position]) == "avg"
-                        fault = TWICE._replace(severity=WARNING, effect="The traffic is wasted.") if is_harmless else TWICE
+                        fault = (
+                            TWICE._replace(severity=WARNING, effect="The traffic is wasted.") if is_harmless else TWICE
+                        )
                         yield fault.at(group.at(position, seen[members]), route.parameter)
                     if ops[position].kind is Kind.REDUCE:
                         is_known, root = _root_rank(context, group, position)

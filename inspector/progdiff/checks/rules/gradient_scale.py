@@ -82,7 +82,9 @@ def _check_net(context: Context, group: RankGroup, route: Route, branch: Branch)
             yield NO_STARTUP
         return
     net = seed * branch.factor * ranks * steps
-    if isclose(net, 1, rel_tol=_TOLERANCE) or (not reduced and isclose(branch.factor * steps, 1, rel_tol=_TOLERANCE) and not group.runs_by_role):
+    if isclose(net, 1, rel_tol=_TOLERANCE) or (
+        not reduced and isclose(branch.factor * steps, 1, rel_tol=_TOLERANCE) and not group.runs_by_role
+    ):
         return
     unaveraged = steps > 1 and branch.factor == 1 and isclose(net, steps, rel_tol=_TOLERANCE) and not group.runs_by_role
     seed_is_right = isclose(seed * ranks, 1, rel_tol=_TOLERANCE) and not group.runs_by_role
@@ -118,7 +120,9 @@ def check(context: Context) -> Reports:
             (route, branch)
             for route in group.gradients.routes
             for branch in route.branches
-            if branch.factor is not None and branch.source >= 0 and ops[branch.source].kind not in (Kind.CONSTANT, Kind.FILL, Kind.COALESCE)
+            if branch.factor is not None
+            and branch.source >= 0
+            and ops[branch.source].kind not in (Kind.CONSTANT, Kind.FILL, Kind.COALESCE)
         ]
         if not branches:
             continue
@@ -126,9 +130,15 @@ def check(context: Context) -> Reports:
         checked: set[object] = set()
         for route, branch in branches:
             if not isclose(branch.factor or 0, usual, rel_tol=_TOLERANCE):
-                yield UNLIKE_SIBLINGS.at(group.at(*_scale_ops(group, route, branch)), route.parameter, own=branch.factor, usual=usual)
+                yield UNLIKE_SIBLINGS.at(
+                    group.at(*_scale_ops(group, route, branch)), route.parameter, own=branch.factor, usual=usual
+                )
                 continue
-            way = (ops[route.update].block, bool(branch.accumulator), *(operands.ring_of(ops[at]) for at in replicas.reductions_on(group, branch)))
+            way = (
+                ops[route.update].block,
+                bool(branch.accumulator),
+                *(operands.ring_of(ops[at]) for at in replicas.reductions_on(group, branch)),
+            )
             if way not in checked:
                 reports = list(_check_net(context, group, route, branch))
                 yield from reports

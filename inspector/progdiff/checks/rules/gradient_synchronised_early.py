@@ -29,7 +29,9 @@ def check(context: Context) -> Reports:
                     and flow.ops[writer].kind not in (Kind.CONSTANT, Kind.FILL)
                 ]
                 parameter = group.gradients.owner.get(name) or (parameters[0] if len(parameters) == 1 else name)
-                reduced_again = later and replicas.reductions_by_parameter(group.main).get(parameter, [0])[-1] > later[-1]
+                reduced_again = (
+                    later and replicas.reductions_by_parameter(group.main).get(parameter, [0])[-1] > later[-1]
+                )
                 if later and not reduced_again:
                     reported.add((position, parameter))
                     yield EARLY.at(group.at(position, later[-1]), parameter)
@@ -37,7 +39,11 @@ def check(context: Context) -> Reports:
             reduced = [replicas.reductions_on(group, branch) for branch in route.branches]
             if any(reduced) and not all(reduced):
                 position, missed = next(filter(None, reduced))[0], route.branches[reduced.index([])]
-                if (position, route.parameter) not in reported and missed.source >= 0 and flow.ops[missed.source].phase == "backward":
+                if (
+                    (position, route.parameter) not in reported
+                    and missed.source >= 0
+                    and flow.ops[missed.source].phase == "backward"
+                ):
                     yield EARLY.at(group.at(position, missed.source), route.parameter)
 
 

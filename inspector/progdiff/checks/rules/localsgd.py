@@ -18,7 +18,12 @@ PER_STEP = Fault(
     "No communication is saved: the averaging only adds to it.",
     "Use adaptive_localsgd, or set without_graph_optimization=False so that Fleet leaves the all-reduce out.",
 )
-NEVER_AVERAGED = Fault(ERROR, "A parameter is never averaged over the ranks", "Its copies are never brought together again.", "Average every parameter.")
+NEVER_AVERAGED = Fault(
+    ERROR,
+    "A parameter is never averaged over the ranks",
+    "Its copies are never brought together again.",
+    "Average every parameter.",
+)
 NOT_THE_MEAN = Fault(
     ERROR,
     "Averaging does not leave a parameter at the mean over ranks",
@@ -76,15 +81,24 @@ def _check_block(context: Context, group: RankGroup, block: int, snapshots: dict
     flow = group.flow
     positions = [flow.position[op] for op in group.main.blocks[block].ops if op.kind not in MARKERS]
     ranks = _ring_size(context, group, positions)
-    state: dict[str, _Mix | None] = dict.fromkeys(group.gradients.updated, _LOCAL) | dict.fromkeys(snapshots.values(), _SNAPSHOT)
+    state: dict[str, _Mix | None] = dict.fromkeys(group.gradients.updated, _LOCAL)
+    state.update(dict.fromkeys(snapshots.values(), _SNAPSHOT))
     for position in positions:
         op = flow.ops[position]
         if op.kind is not Kind.UPDATE and (given := [state.get(name) for name in op.input_names]):
             known = [mix for mix in given if mix is not None]
-            state.update(dict.fromkeys(op.output_names, _evaluate(group, position, known, ranks) if len(known) == len(given) else None))
+            state.update(
+                dict.fromkeys(
+                    op.output_names, _evaluate(group, position, known, ranks) if len(known) == len(given) else None
+                )
+            )
     for route in group.gradients.routes:
         name = route.parameter
-        writers = [at for at in flow.writers[name] if flow.ops[at].block == block and at > route.update] if name in flow.writers else []
+        writers = (
+            [at for at in flow.writers[name] if flow.ops[at].block == block and at > route.update]
+            if name in flow.writers
+            else []
+        )
         if not any(flow.ops[at].kind is Kind.ALL_REDUCE for at in writers):
             yield NEVER_AVERAGED.at(group.at(*writers, route.update), name)
         elif state[name] is not None and not _is(state[name], _MEAN):
@@ -105,20 +119,35 @@ def check(context: Context) -> Reports:
             if not flow.ops[position].block:
                 yield PER_STEP.at(group.at(position), parameters[0])
         subtracted = [flow.ops[at].input_names for at in flow.of_kind(Kind.SUBTRACT) if flow.ops[at].block in blocks]
-        snapshots = {names[1]: names[0] for names in subtracted if len(names) == 2 and names[1] in group.gradients.updated and names[0] in flow.persistent}
+        snapshots = {
+            names[1]: names[0]
+            for names in subtracted
+            if len(names) == 2 and names[1] in group.gradients.updated and names[0] in flow.persistent
+        }
         for block in blocks:
             yield from _check_block(context, group, block, snapshots)
-        if all(group.schedules[block].period is None and group.schedules[block].steps is not None and len(group.schedules[block].steps or ()) < 2 for block in blocks):
-            yield NEVER_AVERAGED.at(group.at(*(flow.guards[block][-1] for block in blocks if block)), min(group.gradients.updated))
+        if all(
+            group.schedules[block].period is None
+            and group.schedules[block].steps is not None
+            and len(group.schedules[block].steps or ()) < 2
+            for block in blocks
+        ):
+            yield NEVER_AVERAGED.at(
+                group.at(*(flow.guards[block][-1] for block in blocks if block)), min(group.gradients.updated)
+            )
         if group.startup is None:
             yield NO_STARTUP
             continue
         writers = flow_of(group.startup).writers
         for parameter, snapshot in snapshots.items():
             if snapshot not in writers:
-                yield NO_SNAPSHOT.at(group.at(*flow.consumers[flow.entry[snapshot]][:1]), parameter, problem="never taken")
+                yield NO_SNAPSHOT.at(
+                    group.at(*flow.consumers[flow.entry[snapshot]][:1]), parameter, problem="never taken"
+                )
             elif writers[snapshot][-1] < replicas.broadcasts(group.startup).get(parameter, [-1])[0]:
-                yield NO_SNAPSHOT.at(group.at_startup(writers[snapshot][-1]), parameter, problem="taken before the broadcast")
+                yield NO_SNAPSHOT.at(
+                    group.at_startup(writers[snapshot][-1]), parameter, problem="taken before the broadcast"
+                )
 
 
 RULE = Rule("localsgd", check)

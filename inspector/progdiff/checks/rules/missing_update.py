@@ -25,7 +25,12 @@ WRONG_GRADIENT = Fault(
     "The parameter is trained in the wrong direction.",
     "Pair each parameter with its own gradient.",
 )
-TWICE = Fault(ERROR, "A parameter is updated twice in one step", "It trains at twice the rate.", "Call minimize once for each parameter.")
+TWICE = Fault(
+    ERROR,
+    "A parameter is updated twice in one step",
+    "It trains at twice the rate.",
+    "Call minimize once for each parameter.",
+)
 NEVER_RUNS = Fault(
     ERROR,
     "The condition around the optimizer is never true",
@@ -48,8 +53,12 @@ def _check_routes(group: RankGroup) -> Reports:
         sources = [branch.source for branch in route.branches]
         if route.parameter not in gradients.computed or not all(branch.understood for branch in route.branches):
             continue
-        if all(source == ENTRY or flow.ops[source].kind in (Kind.CONSTANT, Kind.FILL, Kind.COALESCE) for source in sources):
-            overwrites = [source for source in sources if source != ENTRY and flow.ops[source].kind is not Kind.COALESCE]
+        if all(
+            source == ENTRY or flow.ops[source].kind in (Kind.CONSTANT, Kind.FILL, Kind.COALESCE) for source in sources
+        ):
+            overwrites = [
+                source for source in sources if source != ENTRY and flow.ops[source].kind is not Kind.COALESCE
+            ]
             found = "a constant" if overwrites else "a variable that backward has not written"
             yield NO_GRADIENT.at(group.at(route.update, *overwrites), route.parameter, found=found)
         elif None not in owners and route.parameter not in owners:
@@ -64,7 +73,10 @@ def check(context: Context) -> Reports:
     for group in context.groups:
         yield from _check_routes(group)
         flow = group.flow
-        if any(flow.ops[route.update].kind is Kind.UPDATE and route.parameter not in flow.persistent for route in group.gradients.routes):
+        if any(
+            flow.ops[route.update].kind is Kind.UPDATE and route.parameter not in flow.persistent
+            for route in group.gradients.routes
+        ):
             yield Skipped("the optimizer updates slices of parameters")
             continue
         for parameter, writers in group.gradients.computed.items():
@@ -73,10 +85,12 @@ def check(context: Context) -> Reports:
             reductions = replicas.reductions_by_parameter(group.main).get(parameter, [])
             updated_elsewhere = any(parameter in holder.gradients.updated for holder in context.holders[parameter])
             is_handed_over = any(flow.ops[at].kind is not Kind.ALL_REDUCE for at in reductions)
-            is_borrowed = parameter not in flow.persistent or any(flow.ops[at].kind is Kind.BROADCAST for at in flow.writers.get(parameter, ()))
+            is_borrowed = parameter not in flow.persistent or any(
+                flow.ops[at].kind is Kind.BROADCAST for at in flow.writers.get(parameter, ())
+            )
             if (is_handed_over or is_borrowed) and (updated_elsewhere or not context.communicators.is_whole_job):
                 continue  # its owner updates it
-            has_state = any(name.startswith(f"{parameter}_") or name.startswith(f"{parameter}@") for name in flow.persistent)
+            has_state = any(name.startswith((f"{parameter}_", f"{parameter}@")) for name in flow.persistent)
             fault = NO_UPDATE if reductions or updated_elsewhere or has_state else NO_UPDATE.graded(WARNING)
             yield fault.at(group.at(writers[-1], *reductions[-1:]), parameter)
 

@@ -15,7 +15,12 @@ WRONG_ROLE = Fault(
     "Passes that go by role misplace it, and clone(for_test=True) keeps or drops it wrongly.",
     _FIX,
 )
-MISSCHEDULED = Fault(ERROR, "{kind} has the {role} role", "A pipeline runs ops by role, so it runs at the wrong time, or the wrong number of times.", _FIX)
+MISSCHEDULED = Fault(
+    ERROR,
+    "{kind} has the {role} role",
+    "A pipeline runs ops by role, so it runs at the wrong time, or the wrong number of times.",
+    _FIX,
+)
 READS_THE_FUTURE = Fault(
     ERROR,
     "A pipeline op with the {role} role reads what the {later} phase writes",
@@ -43,12 +48,24 @@ def _misplaced(group: RankGroup) -> dict[int, str]:
     wrong |= {at: "A gradient op" for at in flow.of_kind(Kind.GRADIENT) if flow.ops[at].phase != "backward" and trains}
     wrong |= {at: "A gradient's reduction" for at in group.gradients.carried if flow.ops[at].phase in ("forward", "lr")}
     accumulations = (branch.accumulation for branch in group.gradients.accumulators.values())
-    wrong |= {at: "A gradient's accumulation" for at in accumulations if at and flow.ops[at].phase != "backward" and group.runs_by_role}
+    wrong |= {
+        at: "A gradient's accumulation"
+        for at in accumulations
+        if at and flow.ops[at].phase != "backward" and group.runs_by_role
+    }
     # A loss may hold a gradient penalty, whose ops are rightly backward.
     model = _model_ops(group)
     if not any(flow.ops[at].kind is Kind.GRADIENT for at in model):
-        wrong |= {at: "An op of the forward pass" for at in model if flow.ops[at].phase in ("backward", "optimize") and flow.ops[at].kind not in COMMUNICATION}
-    return {at: kind for at, kind in sorted(wrong.items()) if flow.ops[at].role is not None and not flow.ops[at].role_inferred}
+        wrong |= {
+            at: "An op of the forward pass"
+            for at in model
+            if flow.ops[at].phase in ("backward", "optimize") and flow.ops[at].kind not in COMMUNICATION
+        }
+    return {
+        at: kind
+        for at, kind in sorted(wrong.items())
+        if flow.ops[at].role is not None and not flow.ops[at].role_inferred
+    }
 
 
 def check(context: Context) -> Reports:
@@ -63,8 +80,15 @@ def check(context: Context) -> Reports:
                 continue
             for value in flow.reads[position]:
                 writer = flow.producer[value]
-                if writer >= 0 and writer not in wrong and not flow.ops[writer].block and phase_order(flow.ops[writer]) > phase_order(op):
-                    yield READS_THE_FUTURE.at(group.at(position, writer), flow.name[value], role=op.phase, later=flow.ops[writer].phase)
+                if (
+                    writer >= 0
+                    and writer not in wrong
+                    and not flow.ops[writer].block
+                    and phase_order(flow.ops[writer]) > phase_order(op)
+                ):
+                    yield READS_THE_FUTURE.at(
+                        group.at(position, writer), flow.name[value], role=op.phase, later=flow.ops[writer].phase
+                    )
 
 
 RULE = Rule("op-role", check)

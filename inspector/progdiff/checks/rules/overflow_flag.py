@@ -15,7 +15,12 @@ NOT_REDUCED = Fault(
     _EFFECT,
     "All-reduce the flag with max over those ranks. Fleet's sharding strategy does so for shards, stages and split layers.",
 )
-WRONG_REDUCTION = Fault(ERROR, "The overflow flag is combined with {reduction}", "An overflow on one rank is ignored, and its NaNs are applied.", "Use max.")
+WRONG_REDUCTION = Fault(
+    ERROR,
+    "The overflow flag is combined with {reduction}",
+    "An overflow on one rank is ignored, and its NaNs are applied.",
+    "Use max.",
+)
 CHECKED_EARLY = Fault(
     ERROR,
     "Gradients are checked for overflow before they are synchronised, and the flag is not reduced",
@@ -48,7 +53,10 @@ def check(context: Context) -> Reports:
                     yield WRONG_REDUCTION.at(group.at(position), flag, reduction=reduction)
             for route in group.gradients.routes if not own else ():
                 for branch in route.branches:
-                    checks, reductions = [at for at in branch.steps if at in summary.leaves], replicas.reductions_on(group, branch)
+                    checks, reductions = (
+                        [at for at in branch.steps if at in summary.leaves],
+                        replicas.reductions_on(group, branch),
+                    )
                     if checks and reductions and checks[-1] < reductions[0]:
                         yield CHECKED_EARLY.at(group.at(checks[-1], reductions[0]), route.parameter)
     if rings and not scalars.covers_different_gradients(context, rings):

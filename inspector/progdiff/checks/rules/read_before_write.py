@@ -28,7 +28,11 @@ def _problem(group: RankGroup, name: str, readers: list[int]) -> str | None:
         return None if is_fed_then_changed and not _GENERATED.search(name) else "only written later"
     has_gradient = f"{name}@GRAD" in flow.writers
     if group.gradients.routes or group.main.dialect == "pir" or flow.of_kind(Kind.FEED):
-        return "never written" if _GENERATED.search(name) or name not in flow.vars or (has_gradient and group.is_stage) else None
+        return (
+            "never written"
+            if _GENERATED.search(name) or name not in flow.vars or (has_gradient and group.is_stage)
+            else None
+        )
     return None
 
 

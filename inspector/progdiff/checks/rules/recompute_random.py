@@ -20,7 +20,11 @@ def _seed(group: RankGroup, position: int) -> object:
     if not values:
         return op.attrs.get("seed") if operands.has_fixed_seed(op) else None
     maker = flow.producer[values[0]]
-    return flow.ops[maker].attrs["seed"] if maker >= 0 and operands.has_fixed_seed(flow.ops[maker]) else ("value", values[0])
+    return (
+        flow.ops[maker].attrs["seed"]
+        if maker >= 0 and operands.has_fixed_seed(flow.ops[maker])
+        else ("value", values[0])
+    )
 
 
 def check(context: Context) -> Reports:
@@ -29,7 +33,9 @@ def check(context: Context) -> Reports:
             continue  # eager recompute restores the generator's state, which no op shows
         for copy, original in lineage_of(group.main).original.items():
             op = group.flow.ops[copy]
-            if operands.draws_random_numbers(op) and (_seed(group, copy) is None or _seed(group, copy) != _seed(group, original)):
+            if operands.draws_random_numbers(op) and (
+                _seed(group, copy) is None or _seed(group, copy) != _seed(group, original)
+            ):
                 yield NO_SHARED_SEED.at(group.at(copy, original), group.flow.ops[original].output_names[-1])
 
 

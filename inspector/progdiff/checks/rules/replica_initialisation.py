@@ -11,15 +11,27 @@ from progdiff.strategies.localsgd import averaging_blocks
 
 _RANDOM = "Unless every rank is given the same seed, the replicas start from different values and never meet."
 _CONSTANT = "Its initial value is the same everywhere, but one loaded on a single rank would not be shared."
-NOT_BROADCAST = Fault(ERROR, "A replicated parameter is not broadcast at startup", _RANDOM, "Broadcast it from one rank after its initialiser.")
-INITIALISED_AGAIN = Fault(ERROR, "A parameter is initialised again after its broadcast", _RANDOM, "Put the broadcast after the last initialiser.")
+NOT_BROADCAST = Fault(
+    ERROR,
+    "A replicated parameter is not broadcast at startup",
+    _RANDOM,
+    "Broadcast it from one rank after its initialiser.",
+)
+INITIALISED_AGAIN = Fault(
+    ERROR,
+    "A parameter is initialised again after its broadcast",
+    _RANDOM,
+    "Put the broadcast after the last initialiser.",
+)
 
 
 def _is_random(startup: Flow, position: int) -> bool:
     op = startup.ops[position]
     if op.kind is Kind.RANDOM:
         return not operands.has_fixed_seed(op)
-    return op.kind not in COMMUNICATION and any(_is_random(startup, supplier) for supplier in startup.suppliers(position))
+    return op.kind not in COMMUNICATION and any(
+        _is_random(startup, supplier) for supplier in startup.suppliers(position)
+    )
 
 
 def _replica_rings(context: Context, group: RankGroup, parameter: str) -> tuple[bool, bool]:
@@ -43,7 +55,11 @@ def check(context: Context) -> Reports:
         startup, broadcasts = flow_of(group.startup), replicas.broadcasts(group.startup)
         for parameter in sorted(group.gradients.updated):
             in_data, in_model = _replica_rings(context, group, parameter)
-            initialisers = [at for at in startup.writers.get(parameter, ()) if startup.ops[at].kind not in (Kind.BROADCAST, Kind.COALESCE)]
+            initialisers = [
+                at
+                for at in startup.writers.get(parameter, ())
+                if startup.ops[at].kind not in (Kind.BROADCAST, Kind.COALESCE)
+            ]
             if not initialisers or not (in_data or in_model):
                 continue
             is_random, shared = _is_random(startup, initialisers[-1]), broadcasts.get(parameter)

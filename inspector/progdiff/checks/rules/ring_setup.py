@@ -9,8 +9,12 @@ from progdiff.ir.program import Op, Program, derived
 from progdiff.ir.traffic import Ring, rings_of
 
 _FIX = "Run the startup program that Fleet rewrote together with this main program, and give every rank the same endpoints."
-NEVER_CREATED = Fault(ERROR, "Ring {ring} is used but {when} created", "The op finds no communicator, and the job crashes.", _FIX)
-NOT_JOINED = Fault(ERROR, "Rank {rank} creates ring {ring} with rank {other}, which {problem}", "The job hangs at startup.", _FIX)
+NEVER_CREATED = Fault(
+    ERROR, "Ring {ring} is used but {when} created", "The op finds no communicator, and the job crashes.", _FIX
+)
+NOT_JOINED = Fault(
+    ERROR, "Rank {rank} creates ring {ring} with rank {other}, which {problem}", "The job hangs at startup.", _FIX
+)
 INCONSISTENT = Fault(ERROR, "Ring {ring} is created as {problem}", "The job hangs or crashes at startup.", _FIX)
 
 
@@ -55,7 +59,9 @@ def check(context: Context) -> Reports:
                 too_early = program is startup and ring in rings and not op.block and op.index < rings[ring].op.index
                 if too_early or ring not in rings:
                     when = "only later" if too_early else "never"
-                    yield NEVER_CREATED.at([Place(rank, program.name, op)], next(iter(op.input_names), None), ring=ring, when=when)
+                    yield NEVER_CREATED.at(
+                        [Place(rank, program.name, op)], next(iter(op.input_names), None), ring=ring, when=when
+                    )
         for created in rings.values():
             if created.endpoints:
                 yield from _check_members(context, rank, created)

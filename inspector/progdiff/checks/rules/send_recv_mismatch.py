@@ -12,7 +12,9 @@ from progdiff.ir.program import Program
 from progdiff.ir.traffic import Message
 
 _FIX = "Cut the model into the same stages on every rank, with static shapes at the cuts."
-NO_RECEIVE = Fault(ERROR, "On ring {ring}, rank {source} sends what rank {target} never receives", "The job hangs.", _FIX)
+NO_RECEIVE = Fault(
+    ERROR, "On ring {ring}, rank {source} sends what rank {target} never receives", "The job hangs.", _FIX
+)
 NO_SEND = Fault(ERROR, "On ring {ring}, rank {target} waits for what rank {source} never sends", "The job hangs.", _FIX)
 MISMATCH = Fault(
     ERROR,
@@ -28,13 +30,19 @@ BAD_PEER = Fault(
 )
 
 
-def _first_mismatch(ring: int, sender: Program, sends: list[Message], receiver: Program, receives: list[Message]) -> Occurrence | None:
+def _first_mismatch(
+    ring: int, sender: Program, sends: list[Message], receiver: Program, receives: list[Message]
+) -> Occurrence | None:
     words = {"ring": ring, "source": sender.rank, "target": receiver.rank}
     # Fleet gives a tensor the same name on both stages.
     sent_names, received_names = {send.tensor for send in sends}, {receive.tensor for receive in receives}
     names_tell = sender.dialect == "desc" and (sent_names <= received_names or received_names <= sent_names)
     for send, receive in zip_longest(sends, receives):
-        places = [Place(program.rank, program.name, message.op) for program, message in ((sender, send), (receiver, receive)) if message]
+        places = [
+            Place(program.rank, program.name, message.op)
+            for program, message in ((sender, send), (receiver, receive))
+            if message
+        ]
         if receive is None or (send and names_tell and send.tensor not in received_names):
             return NO_RECEIVE.at(places[:1], send.tensor, **words)
         if send is None or (names_tell and receive.tensor not in sent_names):
@@ -42,7 +50,9 @@ def _first_mismatch(ring: int, sender: Program, sends: list[Message], receiver: 
         if sizes_differ(send, receive) or dtypes_differ(send, receive):
             return MISMATCH.at(places, send.tensor, sent=describe(send), received=describe(receive), **words)
         if names_tell and send.tensor != receive.tensor:
-            return MISMATCH.at(places, send.tensor, sent=f"send of {send.tensor}", received=f"recv of {receive.tensor}", **words)
+            return MISMATCH.at(
+                places, send.tensor, sent=f"send of {send.tensor}", received=f"recv of {receive.tensor}", **words
+            )
     return None
 
 
@@ -65,7 +75,9 @@ def check(context: Context) -> Reports:
                     yield BAD_PEER.at([Place(rank, program.name, message.op)], message.tensor, ring=ring, peer=peer)
                 elif (other := members[peer]) is not None and other in programs:
                     is_send = message.op.kind is Kind.SEND
-                    channels.setdefault((rank, other) if is_send else (other, rank), ([], []))[not is_send].append(message)
+                    channels.setdefault((rank, other) if is_send else (other, rank), ([], []))[not is_send].append(
+                        message
+                    )
         for (source, target), (sends, receives) in channels.items():
             if found := _first_mismatch(ring, programs[source], sends, programs[target], receives):
                 yield found

@@ -26,15 +26,30 @@ def check(context: Context) -> Reports:
         strategy = all_strategies().get(name)
         if strategy is None or name in found or not strategy.requestable or not strategy.is_expected(settings):
             continue
-        if name not in dropped and any(group.is_stage for group in context.groups) and not context.communicators.is_whole_job:
+        if (
+            name not in dropped
+            and any(group.is_stage for group in context.groups)
+            and not context.communicators.is_whole_job
+        ):
             yield Skipped("a strategy's marks may be on a pipeline stage that is absent")
-        elif name == "fuse_all_reduce_ops" and not any(messages_of(group.main) for group in context.groups) and any(group.main.legacy for group in context.groups):
+        elif (
+            name == "fuse_all_reduce_ops"
+            and not any(messages_of(group.main) for group in context.groups)
+            and any(group.main.legacy for group in context.groups)
+        ):
             yield Skipped("Paddle 2.4 and earlier fuse all-reduces at run time, outside the dump")
         else:
             record = dropped.get(name, {})
             reason = f" {record['reason']}." if record.get("reason") else ""
-            places = [place for group in context.groups for route in group.gradients.routes[:1] for place in group.at(route.update)]
-            yield NO_MARK.at(places, name=name, origin=context.request.origin, reason=reason, fix=record.get("fix") or _FIND_OUT)
+            places = [
+                place
+                for group in context.groups
+                for route in group.gradients.routes[:1]
+                for place in group.at(route.update)
+            ]
+            yield NO_MARK.at(
+                places, name=name, origin=context.request.origin, reason=reason, fix=record.get("fix") or _FIND_OUT
+            )
 
 
 RULE = Rule("strategy-not-applied", check)

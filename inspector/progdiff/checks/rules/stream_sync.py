@@ -42,7 +42,9 @@ def _changes_its_tensor(group: RankGroup, op: Op) -> bool:
 def check(context: Context) -> Reports:
     for group in context.groups:
         flow = group.flow
-        if group.main.dialect != "desc" or not any(operands.is_asynchronous(flow.ops[at]) for at in flow.of_kind(*COMMUNICATION)):
+        if group.main.dialect != "desc" or not any(
+            operands.is_asynchronous(flow.ops[at]) for at in flow.of_kind(*COMMUNICATION)
+        ):
             continue
         in_flight: dict[str, int] = {}
         computing: dict[str, int] = {}

@@ -29,7 +29,11 @@ def check(context: Context) -> Reports:
             writers = startup.writers.get(name, ())
             if any(startup.ops[at].kind not in _SETS_NO_VALUE for at in writers) or name in flow.buffer_of:
                 continue
-            readers = [at for at in flow.consumers.get(value, ()) if flow.ops[at].kind not in MARKERS | {Kind.COALESCE, Kind.DECLARE}]
+            readers = [
+                at
+                for at in flow.consumers.get(value, ())
+                if flow.ops[at].kind not in MARKERS | {Kind.COALESCE, Kind.DECLARE}
+            ]
             if readers and not (writers and name not in group.gradients.parameters):
                 yield NEVER_INITIALISED.at(group.at(readers[0]) + group.at_startup(*writers[:1]), name)
 

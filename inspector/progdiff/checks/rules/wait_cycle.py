@@ -2,6 +2,7 @@
 
 from collections import Counter
 from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 
 from progdiff.checks.context import Context
 from progdiff.checks.exchanges import phase_order, runs_by_role
@@ -43,7 +44,11 @@ def _waits(program: Program) -> list[tuple[Op, list[int]]]:
         elif op.kind is Kind.SYNC_COMM:
             if (ring := operands.ring_of(op)) in last_on_ring:
                 blocked_on = _latest_per_ring(meetings, [*blocked_on, last_on_ring[ring]])
-        elif in_flight and op.kind not in MARKERS and (awaited := [in_flight.pop(name) for name in op.input_names if name in in_flight]):
+        elif (
+            in_flight
+            and op.kind not in MARKERS
+            and (awaited := [in_flight.pop(name) for name in op.input_names if name in in_flight])
+        ):
             blocked_on = _latest_per_ring(meetings, blocked_on + awaited)
     return meetings
 
@@ -76,14 +81,20 @@ def _simulate(context: Context, programs: dict[int, Program]) -> Reports:
             for index in earlier:
                 if nodes[index] not in graph.setdefault(nodes[-1], set()):
                     graph[nodes[-1]].add(nodes[index])
-                    waiting[nodes[-1], nodes[index]] = Place(rank, program.name, meetings[index][0]), Place(rank, program.name, op)
+                    waiting[nodes[-1], nodes[index]] = (
+                        Place(rank, program.name, meetings[index][0]),
+                        Place(rank, program.name, op),
+                    )
     try:
         TopologicalSorter(graph).prepare()
     except CycleError as error:
         cycle = error.args[1]
-        edges = [waiting[later, earlier] for earlier, later in zip(cycle, cycle[1:])]
+        edges = [waiting[later, earlier] for earlier, later in pairwise(cycle)]
         # Each rank is stuck at the first of its consecutive ops in the cycle.
-        stuck = sorted((edge[0] for at, edge in enumerate(edges) if edges[at - 1][0].rank != edge[0].rank), key=lambda place: place.rank)
+        stuck = sorted(
+            (edge[0] for at, edge in enumerate(edges) if edges[at - 1][0].rank != edge[0].rank),
+            key=lambda place: place.rank,
+        )
         steps = [f"rank {place.rank} in {place.op.type} on ring {operands.ring_of(place.op)}" for place in stuck]
         variable = next((name for place in stuck for name in place.op.input_names + place.op.output_names), None)
         yield CYCLE.at([*stuck, *(edge[1] for edge in edges)], variable, cycle=", ".join(steps[:6]))

@@ -17,7 +17,11 @@ def probe() -> None:
     for name in ("paddlepaddle-gpu", "paddlepaddle", "paddlepaddle-xpu"):
         for distribution in importlib.metadata.distributions(name=name):
             found = {"version": distribution.version, "cuda": name.endswith("gpu")}
-    print(json.dumps({**found, "python": sys.version_info[:2], "importable": importlib.util.find_spec("paddle") is not None}))
+    print(
+        json.dumps(
+            {**found, "python": sys.version_info[:2], "importable": importlib.util.find_spec("paddle") is not None}
+        )
+    )
 
 
 def main() -> None:
@@ -27,7 +31,9 @@ def main() -> None:
         probe()
         return
     package = os.path.dirname(os.path.dirname(here))
-    spec = importlib.util.spec_from_file_location("progdiff", os.path.join(package, "__init__.py"), submodule_search_locations=[package])
+    spec = importlib.util.spec_from_file_location(
+        "progdiff", os.path.join(package, "__init__.py"), submodule_search_locations=[package]
+    )
     assert spec is not None and spec.loader is not None
     sys.modules["progdiff"] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -25,7 +25,13 @@ class Capture:
         self.rank, self.is_alone = rank, rank.task.rank is not None
         self.main: Any = None
         self.startup: Any = None
-        rank.facts |= {"paddle": paddle.__version__, "requested": [], "settings": {}, "optimizer": None, "mode": "static"}
+        rank.facts |= {
+            "paddle": paddle.__version__,
+            "requested": [],
+            "settings": {},
+            "optimizer": None,
+            "mode": "static",
+        }
 
     def finish(self) -> None:
         """Leave at once: the script may loop for ever, catch any exception, and own worker processes."""
@@ -39,20 +45,35 @@ class Capture:
         minimize, run = fleet.Fleet.minimize, paddle.static.Executor.run
 
         @wraps(minimize)
-        def observed_minimize(owner: Any, loss: Any, startup_program: Any = None, *arguments: Any, **options: Any) -> Any:
+        def observed_minimize(
+            owner: Any, loss: Any, startup_program: Any = None, *arguments: Any, **options: Any
+        ) -> Any:
             if paddle.in_dynamic_mode() or not isinstance(loss, paddle.static.Variable):
                 return minimize(owner, loss, startup_program, *arguments, **options)
             strategy, optimizer = owner._user_defined_strategy, owner.user_defined_optimizer
             # Fused all-reduce is on by default, so it is nobody's request.
-            requested = [name for name, found in all_strategies().items() if found.meta_optimizer and getattr(strategy, name, False) is True]
+            requested = [
+                name
+                for name, found in all_strategies().items()
+                if found.meta_optimizer and getattr(strategy, name, False) is True
+            ]
             settings = {name: _plain(getattr(strategy, f"{name}_configs", {})) for name in requested}
-            settings["fleet"] = {"gradient_scale_configs.scale_strategy": strategy.gradient_scale_configs["scale_strategy"]}
+            settings["fleet"] = {
+                "gradient_scale_configs.scale_strategy": strategy.gradient_scale_configs["scale_strategy"]
+            }
             self.rank.facts |= {"requested": requested, "settings": settings, "optimizer": type(optimizer).__name__}
             self.main, self.startup = loss.block.program, startup_program or paddle.static.default_startup_program()
             directory = os.getcwd()
             os.chdir(work_folder(self.rank.task.folder))  # sharding writes files where it runs
             try:
-                return programs.observe_minimize(self.rank, lambda: minimize(owner, loss, startup_program, *arguments, **options), loss, optimizer, strategy, requested)
+                return programs.observe_minimize(
+                    self.rank,
+                    lambda: minimize(owner, loss, startup_program, *arguments, **options),
+                    loss,
+                    optimizer,
+                    strategy,
+                    requested,
+                )
             finally:
                 os.chdir(directory)
 
@@ -86,7 +107,10 @@ class Capture:
             self.rank.leave("needs peers")
 
         initialise = paddle.distributed.init_parallel_env
-        workarounds.replace_everywhere(initialise, lambda *arguments, **options: stop() if paddle.in_dynamic_mode() else initialise(*arguments, **options))
+        workarounds.replace_everywhere(
+            initialise,
+            lambda *arguments, **options: stop() if paddle.in_dynamic_mode() else initialise(*arguments, **options),
+        )
         paddle.base.core.eager.run_backward = stop
         if workarounds.IS_PADDLE_3:
             paddle.distributed.ProcessMesh.__init__ = stop
@@ -101,8 +125,16 @@ class Capture:
             if model._mode != "train":
                 raise RuntimeError("capture records training, and the script calls its DistModel in another mode first")
             strategy = model._engine._strategy
-            requested = [name for name in ("gradient_merge", "recompute", "amp", "sharding", "pipeline") if getattr(strategy, name).enable]
-            self.rank.facts |= {"mode": "pir", "requested": requested, "optimizer": type(model._engine._optimizer).__name__}
+            requested = [
+                name
+                for name in ("gradient_merge", "recompute", "amp", "sharding", "pipeline")
+                if getattr(strategy, name).enable
+            ]
+            self.rank.facts |= {
+                "mode": "pir",
+                "requested": requested,
+                "optimizer": type(model._engine._optimizer).__name__,
+            }
             pir_programs.dump(self.rank, model._engine)
             self.finish()
 
@@ -120,7 +152,11 @@ class Capture:
             self.rank.write("main_program.trace", recorder.stop())
             self.finish()
 
-        recorder, call, train_batch = Recorder(after_update), paddle.nn.Layer.__call__, fleet.meta_parallel.PipelineParallel.train_batch
+        recorder, call, train_batch = (
+            Recorder(after_update),
+            paddle.nn.Layer.__call__,
+            fleet.meta_parallel.PipelineParallel.train_batch,
+        )
 
         def starting(function: Any) -> Any:
             @wraps(function)
@@ -131,7 +167,10 @@ class Capture:
 
             return start_then_call
 
-        paddle.nn.Layer.__call__, fleet.meta_parallel.PipelineParallel.train_batch = starting(call), starting(train_batch)
+        paddle.nn.Layer.__call__, fleet.meta_parallel.PipelineParallel.train_batch = (
+            starting(call),
+            starting(train_batch),
+        )
         self.recorder = recorder
 
 

@@ -82,7 +82,10 @@ def replica_drift(rank: Rank, parameters: dict[str, Any] | None) -> dict[str, An
     drift: dict[str, Any] = {"value": 0.0, "parameter": None}
     for name, holders in differing.items():
         values = [np.frombuffer(base64.b64decode(_get(f"values/{name}/{holder}"))) for holder in holders]
-        if len({copy.size for copy in values}) == 1 and not (spread := float(np.ptp(values, axis=0).max())) <= drift["value"]:
+        if (
+            len({copy.size for copy in values}) == 1
+            and not (spread := float(np.ptp(values, axis=0).max())) <= drift["value"]
+        ):
             drift = {"value": spread, "parameter": name}
         rank.report("progress")
     return drift
@@ -95,7 +98,9 @@ def collect_files(rank: Rank) -> None:
     folder, local = Path(rank.task.folder), int(os.environ.get("PADDLE_LOCAL_SIZE", rank.task.ranks))
     if rank.number:
         is_remote = rank.number != int(os.environ.get("PADDLE_LOCAL_RANK", rank.number))
-        paths = [*folder.glob(f"*_program.*.{rank.number}"), folder / "work" / f"events.{rank.number}"] if is_remote else []
+        paths = (
+            [*folder.glob(f"*_program.*.{rank.number}"), folder / "work" / f"events.{rank.number}"] if is_remote else []
+        )
         _put(f"files/{rank.number}", {path.name: _encode(zlib.compress(path.read_bytes())) for path in paths})
         return
     for other in range(1, rank.task.ranks):

@@ -31,7 +31,9 @@ def _operators(node: Any) -> Iterator[Any]:
 
 def _device_nanoseconds(node: Any) -> int:
     kernels = [kernel for call in node.runtime_node for kernel in call.device_node]
-    return int(sum(kernel.end_ns - kernel.start_ns for kernel in kernels) + sum(map(_device_nanoseconds, node.children_node)))
+    return int(
+        sum(kernel.end_ns - kernel.start_ns for kernel in kernels) + sum(map(_device_nanoseconds, node.children_node))
+    )
 
 
 def _join(events: list[Any], expected: list[Expected], totals: Counter[tuple[int, int]], on_gpu: bool) -> None:
@@ -41,7 +43,10 @@ def _join(events: list[Any], expected: list[Expected], totals: Counter[tuple[int
         while end < len(events) and events[end].end_ns <= event.end_ns:
             end += 1
         name = event.name.rstrip("_")
-        ahead = next((ahead for ahead, op in enumerate(expected[cursor : cursor + _LOOK_AHEAD]) if op.type.rstrip("_") == name), None)
+        ahead = next(
+            (ahead for ahead, op in enumerate(expected[cursor : cursor + _LOOK_AHEAD]) if op.type.rstrip("_") == name),
+            None,
+        )
         if ahead is not None:
             op, cursor = expected[cursor + ahead], cursor + ahead + 1
             if op.inner:
@@ -59,4 +64,7 @@ def time_ops(run_steps: Callable[[], None], expected: list[Expected], steps: int
     events = [event for thread in session.profiler_result.get_data().values() for event in _operators(thread)]
     totals: Counter[tuple[int, int]] = Counter()
     _join(sorted(events, key=lambda event: (event.start_ns, -event.end_ns)), expected, totals, on_gpu)
-    return [{"block": block, "index": index, "seconds": total / steps / 1e9} for (block, index), total in sorted(totals.items())]
+    return [
+        {"block": block, "index": index, "seconds": total / steps / 1e9}
+        for (block, index), total in sorted(totals.items())
+    ]

@@ -18,7 +18,7 @@ _IMPORT_SECONDS = 300
 _MISSING_KERNEL = re.compile(
     r"kernel[^\n]*(?:is not registered|fail to fallback|not found)|no kernels? (?:which are )?registered|"
     r"does not have (?:a )?kernel|(?:not|Do not|don't) support[^\n]* (?:cpu|gloo)|Unimplemented cpu kernel|"
-    r"ProcessGroup\w* does not support|only supports? (?:on )?(?:GPU|CUDA)|should compile with GPU",
+    r"ProcessGroup\w* does not support|only supports? (?:on )?(?:GPU|CUDA)|should compile with GPU|Unsupported reduce type",
     re.IGNORECASE,
 )
 
@@ -71,7 +71,14 @@ class Rank:
             outcome, message = "hung", "a Gloo collective waited for its peers until its own time limit"
         else:
             outcome = "crashed"
-        self.leave("failed", outcome=outcome, message=message, raised_in=_raised_in(error), workarounds=self.workarounds, **self.facts)
+        self.leave(
+            "failed",
+            outcome=outcome,
+            message=message,
+            raised_in=_raised_in(error),
+            workarounds=self.workarounds,
+            **self.facts,
+        )
 
 
 def summarise(error: BaseException) -> str:

@@ -55,9 +55,13 @@ def _locate(known: dict[str, list[str]], written_on: str, key: str) -> tuple[str
     if written_on in owners or len(owners) == 1:
         return written_on if written_on in owners else owners[0], key
     if owners:
-        raise ProgdiffError(f"the setting '{key}' is ambiguous: write {' or '.join(f'{owner}.{key}' for owner in owners)}")
+        raise ProgdiffError(
+            f"the setting '{key}' is ambiguous: write {' or '.join(f'{owner}.{key}' for owner in owners)}"
+        )
     if elsewhere := [path for path in known[GENERAL] if path.endswith(f"_configs.{key}")]:
-        raise LookupError(f"the setting '{key}' belongs to {elsewhere[0].partition('_configs')[0]}, which this variant does not use")
+        raise LookupError(
+            f"the setting '{key}' belongs to {elsewhere[0].partition('_configs')[0]}, which this variant does not use"
+        )
     raise unknown_name("setting", key, {name for names in known.values() for name in names})
 
 

@@ -88,7 +88,12 @@ class Trainer:
 
 def part_of(whole: Any, shape: list[int], part: int) -> Any:
     """Part `part` of a parameter that is split into pieces of this shape."""
-    return whole[tuple(slice(None) if size == full else slice(part * size, (part + 1) * size) for size, full in zip(shape, whole.shape))]
+    return whole[
+        tuple(
+            slice(None) if size == full else slice(part * size, (part + 1) * size)
+            for size, full in zip(shape, whole.shape)
+        )
+    ]
 
 
 def micro_batches(batch: Batch, count: int) -> list[Batch]:

@@ -24,8 +24,18 @@ def give_each_gloo_group_a_store() -> None:
     collective = _module("collective")
     make_group = collective["_new_process_group_impl"]
 
-    def make(backend: str, store: Any, rank: int, world_size: int, group_name: str, *arguments: Any, **options: Any) -> Any:
-        return make_group(backend, exchange.store_for(f"eager/{group_name}", rank == 0), rank, world_size, group_name, *arguments, **options)
+    def make(
+        backend: str, store: Any, rank: int, world_size: int, group_name: str, *arguments: Any, **options: Any
+    ) -> Any:
+        return make_group(
+            backend,
+            exchange.store_for(f"eager/{group_name}", rank == 0),
+            rank,
+            world_size,
+            group_name,
+            *arguments,
+            **options,
+        )
 
     workarounds.replace_everywhere(make_group, make)
 
@@ -39,23 +49,33 @@ def send_and_receive_in_turn() -> None:
         def is_send(operation: Any) -> bool:
             return bool(operation.op is p2p["_send_on_calc_stream"])
 
-        for operation in sorted(operations, key=lambda found: is_send(found) != (paddle.distributed.get_rank() < found.peer)):
+        for operation in sorted(
+            operations, key=lambda found: is_send(found) != (paddle.distributed.get_rank() < found.peer)
+        ):
             group = operation.group.process_group
-            (group.send if is_send(operation) else group.recv)(operation.tensor, operation.group.get_group_rank(operation.peer), True).wait()
+            (group.send if is_send(operation) else group.recv)(
+                operation.tensor, operation.group.get_group_rank(operation.peer), True
+            ).wait()
 
     p2p["batch_send_recv_on_calc_stream"] = exchange_in_turn
+    _module("fleet.base.topology")["check_nccl_version_for_p2p"] = lambda: None
 
 
 @workaround
 def fuse_tensors_in_host_memory() -> None:
     """Paddle's fusion helper knows only accelerators, and would move its buffers to one."""
-    helper, storage = _module("fleet.utils.tensor_fusion_helper"), _module("fleet.meta_parallel.sharding.group_sharded_storage")
+    helper, storage = (
+        _module("fleet.utils.tensor_fusion_helper"),
+        _module("fleet.meta_parallel.sharding.group_sharded_storage"),
+    )
     helper["alignment"]["cpu"] = helper["alignment"]["gpu"]
     helper["get_current_device_type"] = lambda: "cpu"
     storage["device_guard"] = lambda *arguments: contextlib.nullcontext()
     storage["ParamStorage"].add_rank_params = partialmethod(storage["ParamStorage"].add_rank_params, convert_gpu=False)
     for name in ("ParamStorage", "GradStorage"):
-        helper[name] = lambda *arguments, make=storage[name], **options: make(*arguments, **(options | {"device": "cpu"}))
+        helper[name] = lambda *arguments, make=storage[name], **options: make(
+            *arguments, **(options | {"device": "cpu"})
+        )
 
 
 @workaround
@@ -66,10 +86,14 @@ def compute_half_precision_in_float32() -> None:
         return value.astype("float32") if isinstance(value, paddle.Tensor) and value.dtype in _HALF else value
 
     def widening(function: Any) -> Any:
-        return lambda *arguments, **options: function(*map(widened, arguments), **{key: widened(value) for key, value in options.items()})
+        return lambda *arguments, **options: function(
+            *map(widened, arguments), **{key: widened(value) for key, value in options.items()}
+        )
 
     for name in ("linear", "embedding", "layer_norm"):
-        workarounds.replace_everywhere(getattr(paddle.nn.functional, name), widening(getattr(paddle.nn.functional, name)))
+        workarounds.replace_everywhere(
+            getattr(paddle.nn.functional, name), widening(getattr(paddle.nn.functional, name))
+        )
 
     def writing_back(function: Any) -> Any:
         def in_place(target: Any, *arguments: Any) -> Any:
@@ -83,6 +107,7 @@ def compute_half_precision_in_float32() -> None:
 
     for name in ("adamw_", "adam_", "momentum_", "sgd_", "multiply_"):
         setattr(paddle._C_ops, name, writing_back(getattr(paddle._C_ops, name)))
+    paddle.distributed.all_reduce = writing_back(paddle.distributed.all_reduce)  # Gloo's own half sums are wrong
     for name in ("squared_l2_norm", "multiply"):
         setattr(paddle._C_ops, name, widening(getattr(paddle._C_ops, name)))
 

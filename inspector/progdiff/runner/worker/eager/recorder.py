@@ -46,7 +46,7 @@ def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, wrapper)
 
 
-def _subclasses(parent: type) -> Iterator[type]:
+def _subclasses(parent: Any) -> Iterator[Any]:
     yield parent
     for child in parent.__subclasses__():
         yield from _subclasses(child)
@@ -67,15 +67,26 @@ class Recorder:
         self._reducer: tuple[list[list[Any]], Any] | None = None
         self._shared: set[int] = set()
         _wrap(core.eager, "run_backward", self._in_role(BACKWARD))
-        hybrid = importlib.import_module("paddle.distributed.fleet.meta_optimizers.dygraph_optimizer").HybridParallelOptimizer
-        for optimizer in {*_subclasses(paddle.optimizer.Optimizer), hybrid, paddle.amp.AmpScaler, paddle.amp.GradScaler}:
+        hybrid = importlib.import_module(
+            "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer"
+        ).HybridParallelOptimizer
+        for optimizer in {
+            *_subclasses(paddle.optimizer.Optimizer),
+            hybrid,
+            paddle.amp.AmpScaler,
+            paddle.amp.GradScaler,
+        }:
             for method in {"step", "minimize"} & vars(optimizer).keys():
                 _wrap(optimizer, method, self._in_role(OPTIMIZE))
         for group in _subclasses(core.ProcessGroup):
             for method in list(vars(group)):
                 if described := _METHODS.get(method.removesuffix("_on_calc_stream")):
                     _wrap(group, method, self._collective(*described))
-        _wrap(importlib.import_module("paddle.distributed.fleet.utils.tensor_fusion_helper"), "flatten_dense_tensors", self._note_fusion)
+        _wrap(
+            importlib.import_module("paddle.distributed.fleet.utils.tensor_fusion_helper"),
+            "flatten_dense_tensors",
+            self._note_fusion,
+        )
         _wrap(core, "EagerReducer", self._note_reducer)
 
     @property
@@ -89,7 +100,9 @@ class Recorder:
             self._fused.append((buffers[0] if len(buffers) > 1 else None, buffers[-1], list(parameters)))
         return result
 
-    def _note_reducer(self, make: Any, parameters: list[Any], buckets: list[list[int]], sparse: Any, group: Any, *rest: Any) -> Any:
+    def _note_reducer(
+        self, make: Any, parameters: list[Any], buckets: list[list[int]], sparse: Any, group: Any, *rest: Any
+    ) -> Any:
         self._reducer = [[parameters[index] for index in bucket] for bucket in buckets], group
         return make(parameters, buckets, sparse, group, *rest)
 
@@ -132,8 +145,17 @@ class Recorder:
         def around(original: Any, process_group: Any, *arguments: Any, **options: Any) -> Any:
             if self._log:
                 given = [*arguments, *options.values()]
-                tensors = [item for value in given for item in (value if isinstance(value, list) else [value]) if isinstance(item, paddle.Tensor)]
-                numbers = [int(value) for value in given if isinstance(value, (int, core.ReduceOp)) and not isinstance(value, bool)]
+                tensors = [
+                    item
+                    for value in given
+                    for item in (value if isinstance(value, list) else [value])
+                    if isinstance(item, paddle.Tensor)
+                ]
+                numbers = [
+                    int(value)
+                    for value in given
+                    if isinstance(value, (int, core.ReduceOp)) and not isinstance(value, bool)
+                ]
                 attrs = self._group_attrs(process_group) | dict(zip(attributes, numbers))
                 if tensors and tensors[0]._is_initialized() and tensors[0].data_ptr() in self._shared_memory():
                     attrs["shared_weight"] = True
@@ -145,8 +167,17 @@ class Recorder:
     def _shared_memory(self) -> set[int]:
         """Where the weights that stages share, their gradients and their optimizer state are."""
         shared = [parameter for parameter in self._parameters if id(parameter) in self._shared]
-        state = [by_name.get(parameter.name) for optimizer in self._optimizers for by_name in optimizer._accumulators.values() for parameter in shared]
-        return {tensor.data_ptr() for tensor in (*shared, *map(_gradient, shared), *state) if tensor is not None and tensor._is_initialized()}
+        state = [
+            by_name.get(parameter.name)
+            for optimizer in self._optimizers
+            for by_name in optimizer._accumulators.values()
+            for parameter in shared
+        ]
+        return {
+            tensor.data_ptr()
+            for tensor in (*shared, *map(_gradient, shared), *state)
+            if tensor is not None and tensor._is_initialized()
+        }
 
     def _name_parameters(self) -> dict[int, str]:
         """Pipeline stages generate the same names for different layers, so theirs get the stage in front."""
@@ -172,7 +203,9 @@ class Recorder:
             self._mark([parameter], name=name, flags={"persistable": True, "parameter": True})
             self._mark([_gradient(parameter)], name=f"{name}@GRAD")
             if not parameter.stop_gradient:
-                parameter._register_backward_hook(lambda found=parameter, name=name: self._mark([_gradient(found)], gradient_of=name))
+                parameter._register_backward_hook(
+                    lambda found=parameter, name=name: self._mark([_gradient(found)], gradient_of=name)
+                )
         for index, (buffer, gradients, members) in enumerate(self._fused):
             name, names = f"fused_{index}", [self._names[id(member)] for member in members]
             if buffer is not None:
@@ -187,12 +220,18 @@ class Recorder:
         """The trace, as the text of its file."""
         assert self._log is not None
         text, self._log = self._log.close(), None
-        tables = [table for optimizer in self._optimizers for table in (*optimizer._accumulators.values(), getattr(optimizer, "_master_weights", {}))]
+        tables = [
+            table
+            for optimizer in self._optimizers
+            for table in (*optimizer._accumulators.values(), getattr(optimizer, "_master_weights", {}))
+        ]
         reducer = None
         if self._reducer:
             buckets = [[self._names[id(parameter)] for parameter in bucket] for bucket in self._reducer[0]]
             reducer = {"buckets": buckets, "attrs": self._group_attrs(self._reducer[1])}
-        trace = TraceBuilder({tensor.name for table in tables for tensor in table.values()}).build(log.parse(text), reducer)
+        trace = TraceBuilder({tensor.name for table in tables for tensor in table.values()}).build(
+            log.parse(text), reducer
+        )
         lists = {key: ",\n".join(map(json.dumps, trace.pop(key))) for key in ("vars", "ops")}
         return json.dumps(trace)[:-1] + "".join(f',\n"{key}": [\n{items}\n]' for key, items in lists.items()) + "}\n"
 

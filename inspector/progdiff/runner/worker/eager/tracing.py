@@ -39,7 +39,11 @@ class TraceBuilder:
         var = self._at.get(tensor.address)
         if var is not None and (var["shape"], var["dtype"]) == (list(tensor.shape), tensor.dtype):
             return var
-        return self._new(tensor, tensor.name, persistable=True) if tensor.name in self.state else self._new(tensor, fed=True)
+        return (
+            self._new(tensor, tensor.name, persistable=True)
+            if tensor.name in self.state
+            else self._new(tensor, fed=True)
+        )
 
     def _add(self, op_type: str, inputs: dict[str, list[Json]], outputs: dict[str, list[Json]], **attrs: Any) -> None:
         self.ops.append({"type": op_type, "role": self.role, "inputs": inputs, "outputs": outputs, "attrs": attrs})
@@ -52,9 +56,13 @@ class TraceBuilder:
             self._accumulating = None
             return
         # Only an op that says so works in place; any other just got a freed address.
-        overwritten = {tensor.address for _, tensors in op.inputs for tensor in tensors} if op.api.endswith("_") else set()
+        overwritten = (
+            {tensor.address for _, tensors in op.inputs for tensor in tensors} if op.api.endswith("_") else set()
+        )
         outputs = {
-            str(at): [self._at[tensor.address] if tensor.address in overwritten else self._new(tensor) for tensor in tensors]
+            str(at): [
+                self._at[tensor.address] if tensor.address in overwritten else self._new(tensor) for tensor in tensors
+            ]
             for at, (_, tensors) in enumerate(op.outputs)
         }
         if op.api == "cast" and inputs.get("0") and outputs.get("0") and inputs["0"][0].get("persistable"):
@@ -82,20 +90,32 @@ class TraceBuilder:
             self._accumulating = (mark["gradient_of"], tensors[0]) if tensors else None
         elif "buffer" in mark:
             members = [self._named[name] for name in mark["members"] if name in self._named]
-            self._add("coalesce_tensor", {}, {"FusedOutput": [self._named[mark["buffer"]]], "Output": members}, **mark["attrs"])
+            self._add(
+                "coalesce_tensor",
+                {},
+                {"FusedOutput": [self._named[mark["buffer"]]], "Output": members},
+                **mark["attrs"],
+            )
         elif "collective" in mark and tensors:
             if mark["collective"] == "p_recv":
                 self._add("pd_op.p_recv", {}, {"0": [self._new(tensors[0])]}, **mark["attrs"])
             else:
                 read = [self._read(tensor) for tensor in tensors]
-                self._add(f"pd_op.{mark['collective']}", {"0": read[-1:]}, {} if mark["collective"] == "p_send" else {"0": read[:1]}, **mark["attrs"])
+                self._add(
+                    f"pd_op.{mark['collective']}",
+                    {"0": read[-1:]},
+                    {} if mark["collective"] == "p_send" else {"0": read[:1]},
+                    **mark["attrs"],
+                )
 
     def _add_bucket(self, index: int, reducer: Json) -> None:
         """DataParallel averages buckets of gradients from C++, and logs only which bucket."""
         members = [self._named[f"{name}@GRAD"] for name in reducer["buckets"][index] if f"{name}@GRAD" in self._named]
         if members:
             buffer = self._new(LoggedTensor(f"bucket {index}", "", members[0]["dtype"], (0,)), f"bucket_{index}@GRAD")
-            self._add("coalesce_tensor", {"Input": members}, {"FusedOutput": [buffer], "Output": members}, copy_data=True)
+            self._add(
+                "coalesce_tensor", {"Input": members}, {"FusedOutput": [buffer], "Output": members}, copy_data=True
+            )
             self._add("pd_op.all_reduce", {"0": [buffer]}, {"0": [buffer]}, reduce_type=4, **reducer["attrs"])
 
     def build(self, entries: Iterable[LoggedOp | Json], reducer: Json | None) -> Json:
@@ -120,8 +140,15 @@ class TraceBuilder:
         for op in self.ops:
             for side in ("inputs", "outputs"):
                 op[side] = {slot: [var["name"] for var in found] for slot, found in op[side].items()}
-        used = {name for op in self.ops for side in ("inputs", "outputs") for names in op[side].values() for name in names}
-        return {"format": FORMAT, "version": VERSION, "vars": [var for var in self.vars if var["name"] in used], "ops": self.ops}
+        used = {
+            name for op in self.ops for side in ("inputs", "outputs") for names in op[side].values() for name in names
+        }
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "vars": [var for var in self.vars if var["name"] in used],
+            "ops": self.ops,
+        }
 
     def _settle_roles(self) -> None:
         """Outside `backward` and `step`, an op that handles a gradient is no forward op."""
@@ -132,7 +159,9 @@ class TraceBuilder:
             if op["role"] == FORWARD and any(id(var) in gradients or "@GRAD" in var["name"] for var in read):
                 op["role"] = BACKWARD if op["type"] == "pd_op.p_send" else OPTIMIZE
             if op["role"] != FORWARD:
-                gradients.update(id(var) for found in op["outputs"].values() for var in found if not var.get("parameter"))
+                gradients.update(
+                    id(var) for found in op["outputs"].values() for var in found if not var.get("parameter")
+                )
             for var in read:
                 first_use.setdefault(id(var), op["role"])
         for op in self.ops:

@@ -29,7 +29,10 @@ class EagerTrainer(Trainer):
         if task.device == "cpu":
             cpu.prepare(rank)
         self.recorder = None if task.action == "reference" else Recorder()
-        self.steps_done, self.recorded_step = 0, RECORDED_STEP if task.action == "build" else min(RECORDED_STEP, task.steps)
+        self.steps_done, self.recorded_step = (
+            0,
+            RECORDED_STEP if task.action == "build" else min(RECORDED_STEP, task.steps),
+        )
         self.context = ModelContext(task.batch_size, dropout=task.dropout, steps=task.steps)
         paddle.seed(task.seed)
         with paddle.utils.unique_name.guard():
@@ -47,14 +50,20 @@ class EagerTrainer(Trainer):
 
     def _optimizer_for(self, parameters: list[Any], decayed: list[Any]) -> Any:
         names = {parameter.name for parameter in decayed}
-        options: dict[str, Any] = {"apply_decay_param_fun": names.__contains__} if self.task.optimizer == "adamw" else {}
+        options: dict[str, Any] = (
+            {"apply_decay_param_fun": names.__contains__} if self.task.optimizer == "adamw" else {}
+        )
         options |= {"multi_precision": True} if "amp" in self.task.strategies and self.task.device == "gpu" else {}
-        return self.make_optimizer(self.network.learning_rate(), self.network.grad_clip(), parameters=parameters, **options)
+        return self.make_optimizer(
+            self.network.learning_rate(), self.network.grad_clip(), parameters=parameters, **options
+        )
 
     def _cast(self) -> None:
         """The cast that `amp.decorate` makes at level O2, and skips on a CPU."""
         if "amp" in self.task.strategies:
-            importlib.import_module("paddle.amp.auto_cast").amp_initialize([self.network], self.task.setting("amp", "dtype", "float16"), None)
+            importlib.import_module("paddle.amp.auto_cast").amp_initialize(
+                [self.network], self.task.setting("amp", "dtype", "float16"), None
+            )
             if self.task.device == "cpu":
                 cpu.compute_half_precision_in_float32(self.rank)
 
@@ -71,11 +80,15 @@ class EagerTrainer(Trainer):
                 cpu.fuse_tensors_in_host_memory(self.rank)
             names = {parameter.name for parameter in decayed}
             act = tensor_fusion_helper.HOOK_ACTION.ALL_REDUCE
-            decayed, parameters, _ = tensor_fusion_helper.fused_parameters(parameters, act=act, apply_decay_param_fun=names.__contains__)
+            decayed, parameters, _ = tensor_fusion_helper.fused_parameters(
+                parameters, act=act, apply_decay_param_fun=names.__contains__
+            )
         if fuses_first:
             self._cast()
         for block in self.network.blocks if "recompute" in task.strategies else ():
-            block.forward = partial(fleet.utils.recompute, block.forward, use_reentrant=False, preserve_rng_state=task.device == "gpu")
+            block.forward = partial(
+                fleet.utils.recompute, block.forward, use_reentrant=False, preserve_rng_state=task.device == "gpu"
+            )
         self.trained, self.optimizer = parameters, self._optimizer_for(parameters, decayed)
 
     def _build_pipeline(self) -> None:
@@ -86,17 +99,27 @@ class EagerTrainer(Trainer):
         synced = {name: True for name in ("sync_param", "sync_moment") if task.setting("pipeline", name)}
         if synced and not workarounds.IS_PADDLE_3:
             raise ProgdiffError(f"Paddle {paddle.__version__}'s pipeline has no {' or '.join(synced)}; use Paddle 3")
-        strategy.hybrid_configs = {"dp_degree": task.ranks // stages, "mp_degree": 1, "pp_degree": stages, **({"pp_configs": synced} if synced else {})}
-        strategy.pipeline_configs = {name: task.setting("pipeline", name) for name in ("accumulate_steps", "micro_batch_size")}
+        strategy.hybrid_configs = {
+            "dp_degree": task.ranks // stages,
+            "mp_degree": 1,
+            "pp_degree": stages,
+            **({"pp_configs": synced} if synced else {}),
+        }
+        strategy.pipeline_configs = {
+            name: task.setting("pipeline", name) for name in ("accumulate_steps", "micro_batch_size")
+        }
         fleet.init(is_collective=True, strategy=strategy)
-        parallel = fleet.meta_parallel
+        parallel, topology = fleet.meta_parallel, fleet.get_hybrid_communicate_group().topology()
         layers = [
             parallel.SharedLayerDesc("table", tied_embedding.Table),
-            *(parallel.LayerDesc(mlp.Block, self.context, f"block{index}") for index in range(len(self.network.blocks))),
+            *(
+                parallel.LayerDesc(mlp.Block, self.context, f"block{index}")
+                for index in range(len(self.network.blocks))
+            ),
             parallel.SharedLayerDesc("table", tied_embedding.Table, forward_func=tied_embedding.Table.decode),
         ]
         with paddle.utils.unique_name.guard():
-            self.layer = parallel.PipelineLayer(layers, num_stages=stages, loss_fn=tied_embedding.token_loss)
+            self.layer = parallel.PipelineLayer(layers, topology=topology, loss_fn=tied_embedding.token_loss)
         initial = {parameter.name: parameter for parameter in self.network.parameters()}
         for parameter in self.layer.parameters():
             parameter.set_value(initial[parameter.name])
@@ -104,11 +127,17 @@ class EagerTrainer(Trainer):
             parameter._clear()  # or the recorder would take the plain model for part of this one
         parameters = self.layer.parameters()
         self.pipeline = fleet.distributed_model(self.layer)
-        self.optimizer = fleet.distributed_optimizer(self._optimizer_for(parameters, [found for found in parameters if found.ndim > 1]))
+        self.optimizer = fleet.distributed_optimizer(
+            self._optimizer_for(parameters, [found for found in parameters if found.ndim > 1])
+        )
 
     def _train_replica(self, data: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         on_gpu_in_half = "amp" in self.task.strategies and self.task.device == "gpu"
-        with paddle.amp.auto_cast(level="O2", dtype=self.task.setting("amp", "dtype", "float16")) if on_gpu_in_half else nullcontext():
+        with (
+            paddle.amp.auto_cast(level="O2", dtype=self.task.setting("amp", "dtype", "float16"))
+            if on_gpu_in_half
+            else nullcontext()
+        ):
             loss, metrics, _ = self.network.run(data)
         loss.backward()
         for parameter in self.trained if self.task.ranks > 1 else ():
@@ -124,7 +153,11 @@ class EagerTrainer(Trainer):
         recorder = self.recorder if self.steps_done == self.recorded_step else None
         with recorder.recording(partial(self.rank.write, "main_program.trace")) if recorder else nullcontext():
             is_pipeline = self.layer is not self.network
-            loss, metrics = (self.pipeline.train_batch(list(data.values()), self.optimizer), {}) if is_pipeline else self._train_replica(data)
+            loss, metrics = (
+                (self.pipeline.train_batch(list(data.values()), self.optimizer), {})
+                if is_pipeline
+                else self._train_replica(data)
+            )
         self.optimizer.clear_grad()
         return StepResult(as_float(loss), {name: as_float(value) for name, value in metrics.items()})
 

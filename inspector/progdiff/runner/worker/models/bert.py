@@ -20,7 +20,11 @@ class Bert(Transformer):
         super().__init__(context, size)
         # Every sample has as many masked words, so that the loss of a batch is the mean of its parts' losses.
         self.masked = max(round(0.15 * size.length), 1)
-        self.inputs |= {"words": ([size.length, 1], "int64"), "is_masked": ([size.length, 1], "float32"), "is_next": ([1], "int64")}
+        self.inputs |= {
+            "words": ([size.length, 1], "int64"),
+            "is_masked": ([size.length, 1], "float32"),
+            "is_next": ([1], "int64"),
+        }
         self.transform = Dense(context, "mlm.transform", size.width, size.width)
         self.transform_norm = layer_norm("mlm.norm", size.width)
         self.decoder = Dense(context, "mlm.decoder", size.width, size.vocabulary)
@@ -28,7 +32,9 @@ class Bert(Transformer):
         self.next_sentence = Dense(context, "next_sentence", size.width, 2)
 
     def learning_rate(self) -> Any:
-        return self.warmed_up(paddle.optimizer.lr.PolynomialDecay(self.size.peak_rate, max(self.context.steps, 1), end_lr=0.0))
+        return self.warmed_up(
+            paddle.optimizer.lr.PolynomialDecay(self.size.peak_rate, max(self.context.steps, 1), end_lr=0.0)
+        )
 
     def masked_positions(self, rng: Any, samples: int) -> Any:
         return 1 + rng.random((samples, self.size.length - 1)).argsort(axis=1)[:, : self.masked]
@@ -39,7 +45,11 @@ class Bert(Transformer):
         segments = (positions >= length // 2).astype("int64")
         first, is_next = rng.integers(TOPICS, size=(samples, 1)), rng.integers(2, size=(samples, 1))
         second = (first + (1 - is_next) * rng.integers(1, TOPICS, size=(samples, 1))) % TOPICS
-        words = FIRST_WORD + np.where(segments, second, first) * WORDS_PER_TOPIC + rng.integers(WORDS_PER_TOPIC, size=(samples, length))
+        words = (
+            FIRST_WORD
+            + np.where(segments, second, first) * WORDS_PER_TOPIC
+            + rng.integers(WORDS_PER_TOPIC, size=(samples, length))
+        )
         words[:, 0] = CLS
         is_masked = np.zeros((samples, length), "float32")
         np.put_along_axis(is_masked, self.masked_positions(rng, samples), 1, axis=1)

@@ -32,7 +32,11 @@ class Gpt(Transformer):
 
     def batch(self, rng: Any, samples: int) -> Batch:
         tokens, next_words = counting_sequences(rng, samples, self.size.length)
-        return {"tokens": tokens, "positions": np.tile(np.arange(self.size.length), (samples, 1)), "next_words": next_words}
+        return {
+            "tokens": tokens,
+            "positions": np.tile(np.arange(self.size.length), (samples, 1)),
+            "next_words": next_words,
+        }
 
     def head(self, hidden: Any, data: Batch) -> tuple[Any, dict[str, Any]]:
         loss = paddle.mean(cross_entropy(self.decoder(hidden), data["next_words"]))

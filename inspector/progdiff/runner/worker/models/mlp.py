@@ -19,7 +19,8 @@ class Block(paddle.nn.Layer):  # type: ignore[misc]
         self.dropout = paddle.nn.Dropout(context.dropout) if context.dropout else None
 
     def forward(self, x: Any) -> Any:
-        x = self.down(paddle.nn.functional.relu(self.up(x)))
+        # SiLU has no kink, at which rounding alone could part two runs that should be equal.
+        x = self.down(paddle.nn.functional.silu(self.up(x)))
         return self.dropout(x) if self.dropout else x
 
 
@@ -29,7 +30,9 @@ class Mlp(Network):
 
     def __init__(self, context: ModelContext) -> None:
         super().__init__(context)
-        self.blocks = paddle.nn.LayerList([Block(context, f"block{index}") for index in range(max(BLOCKS, context.stages))])
+        self.blocks = paddle.nn.LayerList(
+            [Block(context, f"block{index}") for index in range(max(BLOCKS, context.stages))]
+        )
         self.classifier = Dense(context, "classifier", WIDTH, CLASSES)
 
     def batch(self, rng: Any, samples: int) -> Batch:

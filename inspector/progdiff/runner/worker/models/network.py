@@ -17,7 +17,9 @@ def named(name: str, scale: float | None = None) -> Any:
 class Dense(paddle.nn.Layer):  # type: ignore[misc]
     """A linear layer. `split_axis` says how tensor parallelism divides its weight: 1 by columns, 0 by rows."""
 
-    def __init__(self, context: ModelContext, name: str, inputs: int, outputs: int, split_axis: int | None = None) -> None:
+    def __init__(
+        self, context: ModelContext, name: str, inputs: int, outputs: int, split_axis: int | None = None
+    ) -> None:
         super().__init__()
         self.split_axis, self.size = split_axis, (inputs, outputs)
         self.parts = context.split if split_axis is not None else 1
@@ -28,7 +30,9 @@ class Dense(paddle.nn.Layer):  # type: ignore[misc]
     def forward(self, x: Any) -> Any:
         if self.parts == 1:
             return self.linear(x)
-        return paddle.distributed.split(x, self.size, "linear", self.split_axis, self.parts, self.split_axis == 0, **self.attrs)
+        return paddle.distributed.split(
+            x, self.size, "linear", self.split_axis, self.parts, self.split_axis == 0, **self.attrs
+        )
 
 
 class Network(paddle.nn.Layer):  # type: ignore[misc]

@@ -35,7 +35,9 @@ class TiedEmbedding(Network):
     def __init__(self, context: ModelContext) -> None:
         super().__init__(context)
         self.table = Table()
-        self.blocks = paddle.nn.LayerList([Block(context, f"block{index}") for index in range(max(BLOCKS, context.stages))])
+        self.blocks = paddle.nn.LayerList(
+            [Block(context, f"block{index}") for index in range(max(BLOCKS, context.stages))]
+        )
 
     def learning_rate(self) -> Any:
         return paddle.optimizer.lr.PiecewiseDecay([2, 4], [0.01, 0.005, 0.002])

@@ -41,10 +41,18 @@ class Layer(paddle.nn.Layer):  # type: ignore[misc]
             raise ValueError(f"{size.heads} attention heads cannot be split over {context.split} ranks")
         self.size, self.heads, self.rate, self.causal = size, size.heads // context.split, dropout, causal
         width = size.width
-        self.query, self.key, self.value = (Dense(context, f"{name}.{part}", width, width, 1) for part in ("query", "key", "value"))
+        self.query, self.key, self.value = (
+            Dense(context, f"{name}.{part}", width, width, 1) for part in ("query", "key", "value")
+        )
         self.merge = Dense(context, f"{name}.merge", width, width, 0)
-        self.up, self.down = Dense(context, f"{name}.up", width, 4 * width, 1), Dense(context, f"{name}.down", 4 * width, width, 0)
-        self.attention_norm, self.output_norm = layer_norm(f"{name}.attention_norm", width), layer_norm(f"{name}.output_norm", width)
+        self.up, self.down = (
+            Dense(context, f"{name}.up", width, 4 * width, 1),
+            Dense(context, f"{name}.down", 4 * width, width, 0),
+        )
+        self.attention_norm, self.output_norm = (
+            layer_norm(f"{name}.attention_norm", width),
+            layer_norm(f"{name}.output_norm", width),
+        )
 
     def _drop(self, x: Any) -> Any:
         return paddle.nn.functional.dropout(x, self.rate) if self.rate else x
@@ -78,9 +86,13 @@ class Transformer(Network):
         rows = {"tokens": size.vocabulary, "positions": size.length, **self.embedded}
         self.embedded_inputs = tuple(rows)
         self.inputs = {name: ([size.length], "int64") for name in rows}
-        self.embeddings = paddle.nn.LayerDict({name: embedding(f"{name}_embedding", count, size.width) for name, count in rows.items()})
+        self.embeddings = paddle.nn.LayerDict(
+            {name: embedding(f"{name}_embedding", count, size.width) for name, count in rows.items()}
+        )
         self.embedding_norm = layer_norm("embedding_norm", size.width)
-        self.blocks = paddle.nn.LayerList([Layer(context, f"layer{index}", size, self.rate, self.causal) for index in range(size.layers)])
+        self.blocks = paddle.nn.LayerList(
+            [Layer(context, f"layer{index}", size, self.rate, self.causal) for index in range(size.layers)]
+        )
 
     def embed(self, data: Batch) -> Any:
         first, *others = (table(data[name]) for name, table in self.embeddings.items())

@@ -24,7 +24,13 @@ def mend_process_mesh_for_numpy_2() -> None:
     def rank_along(mesh: Any, dim: str | int | None, process_id: int) -> int:
         if process_id not in mesh.process_ids:
             return -1
-        return 0 if dim is None else int(np.argwhere(mesh.mesh == process_id)[0][dim if isinstance(dim, int) else mesh.dim_names.index(dim)])
+        return (
+            0
+            if dim is None
+            else int(
+                np.argwhere(mesh.mesh == process_id)[0][dim if isinstance(dim, int) else mesh.dim_names.index(dim)]
+            )
+        )
 
     paddle.distributed.ProcessMesh.get_rank_by_dim_and_process_id = rank_along
 
@@ -51,7 +57,11 @@ def leave_other_stages_parameters_alone() -> None:
     reshard = core.reshard
 
     def own_only(tensor: Any, attributes: Any) -> Any:
-        return reshard(tensor, attributes) if paddle.distributed.get_rank() in attributes.process_mesh.process_ids else tensor
+        return (
+            reshard(tensor, attributes)
+            if paddle.distributed.get_rank() in attributes.process_mesh.process_ids
+            else tensor
+        )
 
     core.reshard = own_only
 

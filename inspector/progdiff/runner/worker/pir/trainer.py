@@ -55,7 +55,9 @@ class PirTrainer(Trainer):
         ranks = np.arange(task.ranks).reshape(-1, layout.stages, layout.shards, layout.split)
         self.axes = [name for name, size in (("dp", layout.batches), ("mp", layout.split)) if size > 1] or ["dp"]
         shape = [{"dp": layout.batches, "mp": layout.split}[axis] for axis in self.axes]
-        self.meshes = [dist.ProcessMesh(ranks[:, stage].reshape(shape), dim_names=self.axes) for stage in range(layout.stages)]
+        self.meshes = [
+            dist.ProcessMesh(ranks[:, stage].reshape(shape), dim_names=self.axes) for stage in range(layout.stages)
+        ]
         self.model = self._to_static(self._place_parameters())
         self.model.train()
         programs.dump(rank, self.model._engine)
@@ -69,7 +71,11 @@ class PirTrainer(Trainer):
         count = len(network.blocks)
         if self.layout.stages > count:
             raise ValueError(f"this model has {count} blocks, too few for {self.layout.stages} stages")
-        stage_of = {id(layer): stages.stage_of(index, count) for index, block in enumerate(network.blocks) for layer in block.sublayers(True)}
+        stage_of = {
+            id(layer): stages.stage_of(index, count)
+            for index, block in enumerate(network.blocks)
+            for layer in block.sublayers(True)
+        }
         split_axis = {id(layer.linear): layer.split_axis for layer in network.sublayers() if isinstance(layer, Dense)}
         self.names: dict[str, tuple[str, bool]] = {}
         for path, layer in network.named_sublayers():
@@ -79,7 +85,9 @@ class PirTrainer(Trainer):
                 axis = axis if parameter.ndim == 2 else 0 if axis == 1 else None
                 setattr(layer, key, dist.shard_tensor(parameter, mesh, self._placements(mp=axis)))
                 self.names[getattr(layer, key).name] = parameter.name, axis is not None
-        starts = [index for index in range(1, count) if stages.stage_of(index, count) != stages.stage_of(index - 1, count)]
+        starts = [
+            index for index in range(1, count) if stages.stage_of(index, count) != stages.stage_of(index - 1, count)
+        ]
         return {index: (self.meshes[stages.stage_of(index, count)], self._batch_placements()) for index in starts}
 
     def _batch_placements(self) -> list[Any]:
@@ -89,7 +97,11 @@ class PirTrainer(Trainer):
         task, strategy = self.task, dist.Strategy()
         if "gradient_merge" in task.strategies:
             merge = strategy.gradient_merge
-            merge.enable, merge.k_steps, merge.avg = True, task.setting("gradient_merge", "k_steps"), task.setting("gradient_merge", "avg", True)
+            merge.enable, merge.k_steps, merge.avg = (
+                True,
+                task.setting("gradient_merge", "k_steps"),
+                task.setting("gradient_merge", "avg", True),
+            )
         if "recompute" in task.strategies:
             strategy._recompute.enable = True
         if "amp" in task.strategies:

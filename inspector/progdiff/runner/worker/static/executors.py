@@ -87,7 +87,9 @@ class LoweredExecutor(PlainExecutor):
         for names in _SECTIONS:
             handed_on.update(name for op in phases(names)(ops) for name in op.input_names if name in written)
             written.update(name for op in phases(names)(ops) if op.type != "read" for name in op.output_names)
-        return [self.lowering.lower(self.own_main, phases(names), frozenset(handed_on), stopwatch) for names in _SECTIONS]
+        return [
+            self.lowering.lower(self.own_main, phases(names), frozenset(handed_on), stopwatch) for names in _SECTIONS
+        ]
 
     def start(self) -> None:
         self.lowering.rings.connect()

@@ -18,7 +18,12 @@ from progdiff.ir.traffic import Ring
 from progdiff.runner.worker import exchange
 from progdiff.runner.worker.rank import CannotRun
 
-_REDUCTIONS = {"sum": core.ReduceOp.SUM, "max": core.ReduceOp.MAX, "min": core.ReduceOp.MIN, "prod": core.ReduceOp.PRODUCT}
+_REDUCTIONS = {
+    "sum": core.ReduceOp.SUM,
+    "max": core.ReduceOp.MAX,
+    "min": core.ReduceOp.MIN,
+    "prod": core.ReduceOp.PRODUCT,
+}
 _TRACER = core.Tracer()
 
 
@@ -27,7 +32,10 @@ def python_op(function: Callable[..., tuple[Any]], inputs: tuple[str, ...], outp
     desc = framework_pb2.OpDesc(type="py_func")
     desc.inputs.add(parameter="X", arguments=inputs)
     desc.outputs.add(parameter="Out", arguments=outputs)
-    for name, value in (("forward_callable_id", core._append_python_callable_object_and_return_id(function)), ("backward_callable_id", -1)):
+    for name, value in (
+        ("forward_callable_id", core._append_python_callable_object_and_return_id(function)),
+        ("backward_callable_id", -1),
+    ):
         desc.attrs.add(name=name, type=framework_pb2.INT, i=value)
     desc.attrs.add(name="backward_skip_vars", type=framework_pb2.STRINGS)
     return desc
@@ -52,7 +60,11 @@ class GlooRings:
         ring = self._rings.get(operands.ring_of(op))
         if ring is None:
             raise RuntimeError(f"{op.type} uses ring {operands.ring_of(op)}, which the startup program never creates")
-        if op.kind in (Kind.ALL_TO_ALL, Kind.SPLIT_LOSS, Kind.BARRIER) or op.type.startswith("partial_") or op.attrs.get("dynamic_shape"):
+        if (
+            op.kind in (Kind.ALL_TO_ALL, Kind.SPLIT_LOSS, Kind.BARRIER)
+            or op.type.startswith("partial_")
+            or op.attrs.get("dynamic_shape")
+        ):
             raise CannotRun(f"{op.type} has no CPU kernel")
         inputs, outputs = operands.data_inputs(op), operands.data_outputs(op)
 
@@ -62,7 +74,13 @@ class GlooRings:
             if not outputs:
                 return (None,)
             # Writing into the same memory keeps a fused buffer's members aliased.
-            target = tensors[0] if inputs == outputs else core.LoDTensor() if hasattr(core, "LoDTensor") else core.DenseTensor()
+            target = (
+                tensors[0]
+                if inputs == outputs
+                else core.LoDTensor()
+                if hasattr(core, "LoDTensor")
+                else core.DenseTensor()
+            )
             target.set(result, core.CPUPlace())
             return (target,)
 

@@ -44,7 +44,13 @@ class Lowering:
                 attr.s = ""
         return copy
 
-    def lower(self, program: Any, select: Callable[[list[Op]], list[Op]] = list, keep: frozenset[str] = frozenset(), stopwatch: Stopwatch | None = None) -> Lowered:
+    def lower(
+        self,
+        program: Any,
+        select: Callable[[list[Op]], list[Op]] = list,
+        keep: frozenset[str] = frozenset(),
+        stopwatch: Stopwatch | None = None,
+    ) -> Lowered:
         """`select` picks and orders block 0's ops. Variables in `keep` outlive the run."""
         desc, ir = framework_pb2.ProgramDesc.FromString(program.desc.serialize_to_string()), as_ir(program)
         expected: dict[int, list[Expected]] = {block.index: [] for block in ir.blocks}
@@ -55,8 +61,14 @@ class Lowering:
                     continue
                 replacement, place = self._replacement(op, message.ops[op.index]), (block.index, op.index)
                 is_timed = stopwatch is not None and not op.sub_blocks
-                lowered += [stopwatch.mark(None), replacement, stopwatch.mark(place)] if stopwatch and is_timed else [replacement]
-                expected[block.index].append(Expected(replacement.type, place, expected[op.sub_blocks[0]] if op.sub_blocks else []))
+                lowered += (
+                    [stopwatch.mark(None), replacement, stopwatch.mark(place)]
+                    if stopwatch and is_timed
+                    else [replacement]
+                )
+                expected[block.index].append(
+                    Expected(replacement.type, place, expected[op.sub_blocks[0]] if op.sub_blocks else [])
+                )
             del message.ops[:]
             message.ops.extend(lowered)
             for var in message.vars:
@@ -77,5 +89,6 @@ def without_communication(program: Any) -> Any:
 def as_expected(ir: Program, block: int = 0) -> list[Expected]:
     """The ops of a program that runs as it is."""
     return [
-        Expected(op.type, (block, op.index), as_expected(ir, op.sub_blocks[0]) if op.sub_blocks else []) for op in ir.blocks[block].ops
+        Expected(op.type, (block, op.index), as_expected(ir, op.sub_blocks[0]) if op.sub_blocks else [])
+        for op in ir.blocks[block].ops
     ]

@@ -21,7 +21,9 @@ def dump(rank: Rank, main: Any, startup: Any) -> None:
         rank.write(f"{name}_program.pb", program.desc.serialize_to_string())
 
 
-def observe_minimize(rank: Rank, minimize: Callable[[], Any], loss: Any, optimizer: Any, strategy: Any, requested: list[str]) -> Any:
+def observe_minimize(
+    rank: Rank, minimize: Callable[[], Any], loss: Any, optimizer: Any, strategy: Any, requested: list[str]
+) -> Any:
     """Call Fleet's `minimize`, and record the program before it and what it selected."""
     main = loss.block.program
     if rank.number == 0:

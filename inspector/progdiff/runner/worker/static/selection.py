@@ -30,7 +30,10 @@ def _why_unwilling(name: str, meta_name: str, loss: Any, optimizer: Any, strateg
     """Change one thing at a time until Fleet would accept the strategy."""
     for label, make in _OPTIMIZERS.items():
         if meta_name in _willing(loss, make(0.1), strategy):
-            return f"{meta_name} does not work with {type(optimizer).__name__}", f"Use {label} (--optimizer {label.lower()})."
+            return (
+                f"{meta_name} does not work with {type(optimizer).__name__}",
+                f"Use {label} (--optimizer {label.lower()}).",
+            )
     configs = getattr(strategy, f"{name}_configs", {})
     for key, value in configs.items():
         trial = copy.deepcopy(strategy)
@@ -39,14 +42,19 @@ def _why_unwilling(name: str, meta_name: str, loss: Any, optimizer: Any, strateg
         except (TypeError, ValueError):
             continue
         if meta_name in _willing(loss, optimizer, trial):
-            problem, wanted = ("is empty", "at least one entry") if isinstance(value, list) else (f"is {value}", "a larger value")
+            problem, wanted = (
+                ("is empty", "at least one entry") if isinstance(value, list) else (f"is {value}", "a larger value")
+            )
             return f"{meta_name} declines because {key} {problem}", f"Give {name}_configs['{key}'] {wanted}."
     for other in all_strategies():
         if other != name and getattr(strategy, other, False) is True:
             trial = copy.deepcopy(strategy)
             setattr(trial, other, False)
             if meta_name in _willing(loss, optimizer, trial):
-                return f"{meta_name} declines when {other} is on", f"Switch off {other}, or configure {name} through it."
+                return (
+                    f"{meta_name} declines when {other} is on",
+                    f"Switch off {other}, or configure {name} through it.",
+                )
     if fleet.worker_num() == 1:
         return f"{meta_name} declines on a single rank", "Use two ranks or more."
     return f"{meta_name}._can_apply declines", f"Read {meta_name}._can_apply in this Paddle."
@@ -54,7 +62,9 @@ def _why_unwilling(name: str, meta_name: str, loss: Any, optimizer: Any, strateg
 
 def _why_excluded(name: str, meta: Any, willing: dict[str, Any], applied: list[str]) -> tuple[str, str]:
     meta_name = type(meta).__name__
-    rivals = [other for other in applied if not meta._can_update(willing[other]) and not willing[other]._can_update(meta)]
+    rivals = [
+        other for other in applied if not meta._can_update(willing[other]) and not willing[other]._can_update(meta)
+    ]
     names = [_strategy_of(other) for other in rivals or applied]
     asked = [other for other in names if other != "data_parallel"] or names
     reason = f"Fleet excluded it in favour of {' and '.join(asked)}: "

@@ -33,4 +33,7 @@ class Stopwatch:
         for place, gap in gaps:
             if place is not None:
                 totals[place] += max(int(gap - cost), 0)
-        return [{"block": block, "index": index, "seconds": total / steps / 1e9} for (block, index), total in sorted(totals.items())]
+        return [
+            {"block": block, "index": index, "seconds": total / steps / 1e9}
+            for (block, index), total in sorted(totals.items())
+        ]

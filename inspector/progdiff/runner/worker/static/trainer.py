@@ -28,7 +28,9 @@ class StaticTrainer(Trainer):
         self.build_model = load_model(task.model)
         self.main, self.startup = paddle.static.default_main_program(), paddle.static.default_startup_program()
         self.micro_batch_count, self.loader = task.setting("pipeline", "accumulate_steps", 1), None
-        self.context = ModelContext(task.batch_size // self.micro_batch_count, self.layout.stages, self.layout.split, task.dropout, task.steps)
+        self.context = ModelContext(
+            task.batch_size // self.micro_batch_count, self.layout.stages, self.layout.split, task.dropout, task.steps
+        )
         if task.action == "reference":
             self._add_model().minimize(self.model.loss)
         else:
@@ -55,7 +57,14 @@ class StaticTrainer(Trainer):
         if "recompute" in task.strategies and task.setting("recompute", "checkpoints") is None:
             strategy.recompute_configs = {"checkpoints": [getattr(var, "name", var) for var in self.model.checkpoints]}
         self.optimizer = fleet.distributed_optimizer(optimizer, strategy)
-        programs.observe_minimize(rank, lambda: self.optimizer.minimize(self.model.loss), self.model.loss, optimizer, strategy, task.strategies)
+        programs.observe_minimize(
+            rank,
+            lambda: self.optimizer.minimize(self.model.loss),
+            self.model.loss,
+            optimizer,
+            strategy,
+            task.strategies,
+        )
         own_main, own_startup = programs.own_programs(self.main, self.startup)
         if self.model.after_minimize:
             self.model.after_minimize(own_main, own_startup)
@@ -70,9 +79,11 @@ class StaticTrainer(Trainer):
         block = self.main.global_block()
         first = len(block.ops)
         with paddle.static.device_guard("gpu:0"):
-            self.loader = paddle.base.io.DataLoader.from_generator(self.data, capacity=64, iterable=False, use_double_buffer=False)
+            self.loader = paddle.base.io.DataLoader.from_generator(
+                self.data, capacity=64, iterable=False, use_double_buffer=False
+            )
         for index, op in enumerate(block.ops[first:]):
-            inputs = {slot: [block.var(name) for name in op.input(slot)] for slot in op.input_names}
+            inputs = {slot: op.input(slot) for slot in op.input_names}
             outputs = {slot: [block.var(name) for name in op.output(slot)] for slot in op.output_names}
             block._insert_op(index, type=op.type, inputs=inputs, outputs=outputs, attrs=op.all_attrs())
             block._remove_op(first + index + 1)
@@ -104,7 +115,9 @@ class StaticTrainer(Trainer):
         scope = paddle.static.Scope()
         paddle.seed(self.task.seed)
         paddle.static.Executor(paddle.CPUPlace()).run(startup, scope=scope)
-        weights = {parameter.name: np.array(scope.find_var(parameter.name).get_tensor()) for parameter in main.all_parameters()}
+        weights = {
+            parameter.name: np.array(scope.find_var(parameter.name).get_tensor()) for parameter in main.all_parameters()
+        }
         scope.erase(list(weights))
         return weights
 
@@ -113,12 +126,18 @@ class StaticTrainer(Trainer):
         for var in self.data:
             dtype = paddle.base.data_feeder.convert_dtype(var.dtype)
             shape = [samples, *(size if size > 0 else 8 for size in var.shape[1:])]
-            batch[var.name] = (rng.standard_normal(shape) if "float" in dtype else rng.integers(2, size=shape)).astype(dtype)
+            batch[var.name] = (rng.standard_normal(shape) if "float" in dtype else rng.integers(2, size=shape)).astype(
+                dtype
+            )
         return batch
 
     def _tensor(self, name: str) -> Any:
         var = paddle.static.global_scope().find_var(name)
-        return var.get_tensor() if var and self.own_main.global_block().has_var(name) and var.get_tensor()._is_initialized() else None
+        return (
+            var.get_tensor()
+            if var and self.own_main.global_block().has_var(name) and var.get_tensor()._is_initialized()
+            else None
+        )
 
     def start(self) -> None:
         weights = self._initial_weights()
@@ -126,13 +145,17 @@ class StaticTrainer(Trainer):
         is_plain = self.task.device == "gpu" or self.task.action == "reference"
         self.executor = PlainExecutor(*arguments) if is_plain else LoweredExecutor(self.rank, *arguments)
         self.executor.start()
-        self.kept = {name for op in self.own_startup.global_block().ops for name in op.output_arg_names} & self.split_parameters.keys()
+        self.kept = {
+            name for op in self.own_startup.global_block().ops for name in op.output_arg_names
+        } & self.split_parameters.keys()
         for name in self.kept & weights.keys():
             for copy in filter(None, (self._tensor(name), self._tensor(f"{name}@SNAPSHOT"))):
                 part = part_of(weights[name], copy.shape(), self.rank.number % self.layout.split)
                 if list(part.shape) == copy.shape():
                     copy.set(np.ascontiguousarray(part), self.place)
-        if self.task.device == "gpu" and (self.task.setting("amp", "use_pure_fp16") or self.task.setting("amp", "use_pure_bf16")):
+        if self.task.device == "gpu" and (
+            self.task.setting("amp", "use_pure_fp16") or self.task.setting("amp", "use_pure_bf16")
+        ):
             self.optimizer.amp_init(self.place)
         wanted = {"loss": self.model.loss, **self.model.metrics}
         written = {name for op in self.own_main.global_block().ops for name in op.output_arg_names}
@@ -145,7 +168,11 @@ class StaticTrainer(Trainer):
     def parameters(self) -> dict[str, Any]:
         part = self.rank.number % self.layout.split
         tensors = {name: self._tensor(name) for name in sorted(self.kept)}
-        return {f"{name}#{part}" if self.split_parameters[name] else name: np.array(tensor) for name, tensor in tensors.items() if tensor}
+        return {
+            f"{name}#{part}" if self.split_parameters[name] else name: np.array(tensor)
+            for name, tensor in tensors.items()
+            if tensor
+        }
 
     def observe(self) -> dict[str, Any]:
         if not self.averages_parameters:
