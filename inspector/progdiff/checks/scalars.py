@@ -45,21 +45,6 @@ def summarise(group: RankGroup, name: str, before: int, leaf: Kind) -> Summary:
     return summary
 
 
-def inspected_parameters(group: RankGroup) -> dict[int, str]:
-    """The parameter that each value on a gradient's route belongs to."""
-    flow = group.flow
-    found: dict[int, str] = {}
-    for route in group.gradients.routes:
-        for position in (*route.steps, *(branch.source for branch in route.branches if branch.source != ENTRY)):
-            wanted = (
-                {name for step in (*route.steps, route.update) for name in flow.ops[step].input_names}
-                if len(flow.writes[position]) < 4
-                else {route.gradient}
-            )
-            found.update((value, route.parameter) for value in flow.writes[position] if flow.name[value] in wanted)
-    return found
-
-
 def covers_different_gradients(context: Context, rings: dict[RankGroup, frozenset[int]]) -> bool:
     """Whether a scalar reduced over these rings takes in every rank that holds other gradients."""
     for group, own in rings.items():

@@ -81,9 +81,13 @@ def run(arguments: list[str] | None = None) -> int:
     return int(status)
 
 
-def main() -> None:
-    # Programs are millions of small objects that all live to the end, so collecting would only cost time.
+def tune_memory() -> None:
+    """Programs are millions of small objects that all live to the end, so collecting often would only cost time."""
     gc.set_threshold(1_000_000, 100, 100)
+
+
+def main() -> None:
+    tune_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:

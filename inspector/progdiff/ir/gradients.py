@@ -44,6 +44,8 @@ class Route:
     branches: list[Branch] = field(default_factory=list)
     #: Every op between the sources and the update, in execution order.
     steps: list[int] = field(default_factory=list)
+    #: Each form that the gradient takes on the way: the op that wrote it, and the variable.
+    forms: list[tuple[int, str]] = field(default_factory=list)
 
 
 class Gradients:
@@ -93,6 +95,7 @@ class Gradients:
             if writer != ENTRY and self._only_sometimes_replaces(writer, name, update):
                 pending.append((name, writer, member, branch))
                 continue
+            route.forms.append((writer, name))
             step = None if writer == ENTRY else self._step_back(writer, name, member, branch)
             if step is None:
                 route.branches.append(replace(branch, source=writer, name=name))
@@ -170,7 +173,8 @@ class Gradients:
     def _gradient_writes(self) -> list[tuple[int, str, str]]:
         flow = self.flow
         borrowed = {operands.base_name(name) for name in flow.writers if "@BroadCast" in name}
-        known = self.parameters | borrowed
+        # Old dumps and pipeline stages do not say which persistent variables are parameters.
+        known = self.parameters | borrowed | flow.persistent
         return [
             (position, parameter, name)
             for position in flow.of_kind(Kind.GRADIENT, Kind.SPLIT_LAYER)

@@ -38,10 +38,11 @@ def _norm(group: RankGroup) -> tuple[int, scalars.Summary, dict[int, str]] | Non
     """The square root that yields the global norm, how its input is made, and each square's parameter."""
     flow = group.flow
     roots = [at for at in flow.of_kind(Kind.SQRT) if flow.ops[at].phase == "optimize" and flow.reads[at]]
-    owners = scalars.inspected_parameters(group) if roots else {}
+    owners = {form: route.parameter for route in group.gradients.routes for form in route.forms} if roots else {}
     for position in roots:
         summary = scalars.summarise(group, flow.name[flow.reads[position][0]], position, Kind.SQUARE)
-        squared = {at: owners[value] for at in summary.leaves for value in flow.reads[at] if value in owners}
+        read = {at: (flow.producer[value], flow.name[value]) for at in summary.leaves for value in flow.reads[at]}
+        squared = {at: owners[form] for at, form in read.items() if form in owners}
         if len(squared) > 1 and not summary.received:
             return position, summary, squared
     return None

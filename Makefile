@@ -1,0 +1,40 @@
+PYTHON ?= python3
+# The GPU wheel exists only for Linux on x86-64. It needs no GPU, and builds the programs that a GPU job gets.
+EXTRA ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),gpu,cpu)
+BIN := .venv/bin
+BENCHMARKS ?= speed matching faults many_ranks matrix tui
+
+.PHONY: demo test lint benchmarks fixtures picture
+
+demo: .venv/.ready
+	$(BIN)/progdiff run gm gm+recompute --model mlp --ranks 2 --steps 12 --out runs/demo --overwrite
+
+test: .venv/.ready .venv-paddle3/.ready
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmarks: .venv/.ready
+	@status=0; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m tests.benchmarks.$$name || status=1; done; exit $$status
+
+fixtures: .venv/.ready
+	$(BIN)/progdiff run gm gm+recompute --model mlp --build-only --out runs/fixtures --overwrite
+	cp runs/fixtures/gm/main_program.txt.0 fixtures/gm.txt
+	cp runs/fixtures/gm+recompute/main_program.txt.0 fixtures/gm_recompute.txt
+
+picture: .venv/.ready
+	$(BIN)/python docs/make_picture.py
+
+.venv/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[$(EXTRA),dev]'
+	touch $@
+
+.venv-paddle3/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-paddle3
+	.venv-paddle3/bin/pip install --quiet --editable '.[paddle3]'
+	touch $@

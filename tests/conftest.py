@@ -1,0 +1,60 @@
+import os
+
+import pytest
+
+import progdiff
+from progdiff.cli.main import run
+from tests.support.commands import progdiff as command
+from tests.support.jobs import build_sound_jobs
+from tests.support.paths import CORPUS, FIXTURES, PADDLE_3
+
+os.environ["PROGDIFF_DEBUG"] = "1"
+
+
+@pytest.fixture
+def cli(capsys):
+    """The command line in this process: (exit status, stdout, stderr)."""
+
+    def invoke(*arguments):
+        status = run([str(argument) for argument in arguments])
+        return (status, *capsys.readouterr())
+
+    return invoke
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not CORPUS.is_dir():
+        pytest.skip("the corpus of real dumps is absent")
+    return CORPUS
+
+
+@pytest.fixture(scope="session")
+def paddle3():
+    if not PADDLE_3.is_dir():
+        pytest.skip("there is no Paddle 3 environment; `make test` makes one")
+    return PADDLE_3
+
+
+@pytest.fixture(scope="session")
+def gm_text():
+    return (FIXTURES / "gm.txt").read_text()
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """Job folders by "model/variant", as real Fleet builds them."""
+    return build_sound_jobs(tmp_path_factory.mktemp("built"))
+
+
+@pytest.fixture(scope="session")
+def jobs(built):
+    return {name: progdiff.load(folder) for name, folder in built.items()}
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The folder of variants that two CPU ranks trained, and the command's result."""
+    out = tmp_path_factory.mktemp("trained")
+    variants = ["gm", "gm+recompute", "baseline", "recompute", "sharding", "pipeline", "tensor_parallel", "sharding+gm", "amp"]
+    return out, command("run", *variants, "--device", "cpu", "--out", out)

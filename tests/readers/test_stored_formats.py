@@ -1,0 +1,41 @@
+"""What users stored with a release must open in every later one. Add a sample for each new version; change none."""
+
+import json
+import shutil
+
+import pytest
+
+import progdiff
+from progdiff.runner.variant import read_variants
+from tests.support.paths import SAMPLES
+
+V1 = SAMPLES / "v1"
+
+
+def test_job_folder_version_1(cli):
+    job = progdiff.load(V1 / "runs" / "sharding+gm")
+    assert (job.ranks, list(job.request.strategies)) == ([0, 1], ["sharding", "gradient_merge"])
+    assert len(job.run["ranks"][1]["loss"]) == 12
+    assert "replica drift" in cli("show", V1 / "runs" / "gm")[1]
+
+
+def test_trace_version_1():
+    job = progdiff.load(V1 / "eager")
+    assert progdiff.to_json(job)["strategies"].keys() == {"pipeline"}
+    assert not progdiff.check(job).findings
+
+
+@pytest.mark.parametrize("name", ["settings.toml", "settings.yaml"])
+def test_settings_version_1(name):
+    merged, old = read_variants([], str(V1 / name), [])
+    assert (merged.name, merged.strategies) == ("merged", ["gradient_merge", "recompute"])
+    assert [given[1:3] for given in merged.given] == [("nccl_comm_num", 2), ("gradient_merge_configs.k_steps", 8)]
+    assert (old.strategies, old.given[-1][1:3]) == (["amp"], ("amp.init_loss_scaling", 128.0))
+
+
+@pytest.mark.parametrize(("change", "message"), [({"schema": 2}, "upgrade"), ({"ranks": [{"loss": "low"}]}, r"ranks\[0\].loss")])
+def test_a_run_record_that_cannot_be_read_is_named(tmp_path, change, message):
+    folder = shutil.copytree(V1 / "runs" / "gm", tmp_path / "gm")
+    (folder / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()) | change))
+    with pytest.raises(progdiff.ProgdiffError, match=message):
+        progdiff.load(folder)

@@ -1,0 +1,104 @@
+"""Ranks that fail, and faults that `check` predicts and real ranks then show."""
+
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import progdiff
+from tests.support.commands import PROGDIFF, build, record_of
+from tests.support.commands import progdiff as command
+from tests.support.paths import SCRIPTS
+
+UNFUSED = "baseline:fuse_all_reduce_ops=false"
+RUN_FIRST_OP = """
+import sys, numpy.random, paddle
+paddle.enable_static()
+executor = paddle.static.Executor(paddle.CPUPlace())
+program = paddle.static.Program.parse_from_string(open(sys.argv[1], "rb").read())
+block = program.global_block()
+block.desc._remove_op(1, len(block.ops))
+executor._default_executor.run(program.desc, paddle.static.global_scope(), 0, True, True, [])
+"""
+
+
+def survivors(folder):
+    return [process for process in psutil.process_iter(["cmdline"]) if str(folder) in " ".join(process.info["cmdline"] or ())]
+
+
+def train(tmp_path, function, *flags):
+    done = command("run", UNFUSED, "--model", f"{SCRIPTS / 'models.py'}:{function}", "--steps", 4, "--device", "cpu", "--no-profile", "--out", tmp_path, *flags)
+    assert (done.returncode, survivors(tmp_path)) == (1, [])
+    assert [path.name for path in tmp_path.iterdir()] == [UNFUSED]
+    return record_of(tmp_path / UNFUSED), {finding.rule for finding in progdiff.check(tmp_path / UNFUSED).errors}, done.stdout
+
+
+@pytest.mark.parametrize(("function", "rule"), [("all_reduce_missing", "gradient-not-synchronised"), ("all_reduce_too_early", "gradient-synchronised-early")])
+def test_predicted_drift_happens(tmp_path, function, rule):
+    record, rules, _ = train(tmp_path, function, "--no-equivalence")
+    assert rule in rules
+    assert record["replica_drift"] > 1e-4
+
+
+def test_a_predicted_hang_happens_and_is_ended(tmp_path):
+    record, rules, out = train(tmp_path, "all_reduce_on_one_rank_only", "--steps", 1, "--timeout", 8)
+    assert "collective-mismatch" in rules
+    assert record["status"] == "hung"
+    assert "rank 0 is in step 1" in out
+
+
+def test_a_predicted_wrong_gradient_diverges(tmp_path):
+    record, rules, _ = train(tmp_path, "all_reduce_twice", "--optimizer", "sgd")
+    assert "gradient-reduction" in rules
+    assert (record["replica_drift"], record["equivalence"]["first_divergence"]["step"]) == (0, 1)
+    assert record["equivalence"]["first_divergence"]["tensor"].startswith("linear_1.")
+
+
+def test_a_norm_that_tensor_parallelism_does_not_reduce_drifts(tmp_path):
+    command("run", "tp", "--model", "gpt-tiny", "--steps", 6, "--device", "cpu", "--no-profile", "--no-equivalence", "--out", tmp_path)
+    assert [finding.rule for finding in progdiff.check(tmp_path / "tp").errors] == ["global-norm"]
+    assert record_of(tmp_path / "tp")["replica_drift"] > 1e-6
+
+
+def test_the_cast_that_sharding_leaves_behind_crashes(tmp_path):
+    (folder,) = build(tmp_path, "mlp", ["sharding:segment_broadcast_MB=0.02+amp+recompute"]).values()
+    findings = progdiff.check(folder).errors
+    if "cast_fp16" not in (folder / "main_program.txt.1").read_text():
+        pytest.skip("on a CPU wheel AMP inserts no casts")
+    assert [(finding.rule, finding.places[0].rank, finding.places[0].op.index) for finding in findings] == [("read-before-write", 1, 0)]
+    done = subprocess.run([sys.executable, "-c", RUN_FIRST_OP, folder / "main_program.pb.1"], capture_output=True, text=True, timeout=120)
+    assert done.returncode != 0 and "[operator < cast > error]" in done.stderr
+
+
+@pytest.mark.parametrize(("function", "said"), [("crashes", "the data is bad"), ("is_killed", "rank 1 was killed")])
+def test_a_lost_rank_ends_the_run_and_keeps_the_dumps(tmp_path, function, said):
+    record, _, out = train(tmp_path, function)
+    assert record["status"] == "crashed"
+    assert said in record["reason"] and said in " ".join(out.split())
+    assert len(progdiff.load(tmp_path / UNFUSED).programs) == 4
+
+
+def test_a_build_that_raises_names_the_meta_optimizer(tmp_path):
+    (folder,) = build(tmp_path, "mlp", ["sharding:sharding_degree=8"]).values()
+    record = record_of(folder)
+    assert record["status"] == "build failed"
+    assert "ShardingOptimizer" in record["reason"] and "sharding_degree [8]" in record["reason"]
+    assert progdiff.load(folder).programs[0].blocks[0].ops[0].type == "matmul_v2"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_no_process_and_no_half_file(tmp_path, number):
+    process = subprocess.Popen([*PROGDIFF, "run", "gm", "--steps", "2000", "--device", "cpu", "--out", tmp_path], stderr=subprocess.PIPE, text=True)
+    try:
+        assert "step" in process.stderr.readline()
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(number)
+        assert process.wait(60) == 130
+    finally:
+        process.kill()
+    assert len(children) >= 4
+    assert [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE] == []
+    assert [path for path in tmp_path.rglob(".*")] == []
+    assert progdiff.load(tmp_path / "gm").run["status"] == "interrupted"

@@ -1,0 +1,21 @@
+"""Paddle's own executor and NCCL. These need two GPUs."""
+
+import pytest
+
+from progdiff.runner.environment import find_environment
+from tests.support.commands import progdiff, record_of
+
+
+@pytest.fixture(scope="module", autouse=True)
+def two_gpus():
+    if find_environment(None).count_gpus() < 2:
+        pytest.skip("needs two GPUs")
+
+
+@pytest.mark.parametrize("variant", ["baseline", "gm+recompute", "amp", "sharding", "pipeline", "tensor_parallel"])
+def test_a_variant_trains_untouched(tmp_path, variant):
+    assert progdiff("run", variant, "--device", "gpu", "--out", tmp_path).returncode == 0
+    record = record_of(tmp_path / variant)
+    assert (record["device"], record["backend"], record["status"], record["workarounds"]) == ("gpu", "nccl", "trained", [])
+    assert record["equivalence"]["equal"] is True
+    assert all(rank["peak_memory_bytes"] > 0 for rank in record["ranks"])

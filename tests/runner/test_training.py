@@ -1,0 +1,115 @@
+"""Real Paddle ranks on CPUs."""
+
+import socket
+import subprocess
+
+import pytest
+
+import progdiff
+from tests.support.commands import PROGDIFF, record_of
+from tests.support.commands import progdiff as command
+from tests.support.paths import SCRIPTS
+
+
+def losses(record):
+    return [loss for rank in record["ranks"] for loss in rank["loss"]]
+
+
+@pytest.mark.parametrize("variant", ["baseline", "recompute", "gm", "gm+recompute", "sharding", "pipeline", "tensor_parallel"])
+def test_a_variant_equals_one_process(trained, variant):
+    record = record_of(trained[0] / variant)
+    assert (record["device"], record["backend"], record["verdict"]) == ("cpu", "gloo", "ok")
+    assert record["equivalence"]["equal"] is True
+    assert record["equivalence"]["largest_loss_difference"] < 1e-5
+    assert record["replica_drift"] == (None if variant in ("sharding", "pipeline") else 0)
+    loss = record["ranks"][1]["loss"]
+    assert len(loss) == 12 and sum(loss[-4:]) < sum(loss[:4])
+
+
+def test_recompute_beside_gradient_merge(trained):
+    out, done = trained
+    merged, both = record_of(out / "gm"), record_of(out / "gm+recompute")
+    assert losses(both) == pytest.approx(losses(merged), abs=1e-5)
+    assert merged["ranks"][0]["loss"] != merged["ranks"][1]["loss"]
+    assert both["strategies"]["applied"] == ["gradient_merge", "recompute"]
+    assert "c_gen_nccl_id" in (out / "gm" / "startup_program.txt.1").read_text()
+    for expected in ("2 CPU ranks over Gloo", "steps/s", "peak memory", "replica drift", "16 ops, all by recompute"):
+        assert expected in done.stdout
+    assert "step 12/12" in done.stderr
+
+
+def test_stats_are_joined_to_the_dump(trained):
+    rank = record_of(trained[0] / "gm")["ranks"][0]
+    blocks = progdiff.load(trained[0] / "gm").programs[0].blocks
+    timed = [blocks[item["block"]].ops[item["index"]].type for item in rank["op_seconds"]]
+    assert (timed.count("adam"), timed.count("matmul_v2_grad")) == (18, 9)
+    assert rank["is_update"] == [False, False, False, True] * 3
+    assert rank["bytes_communicated"] * 4 == record_of(trained[0] / "baseline")["ranks"][0]["bytes_communicated"]
+
+
+def test_sharding_with_gradient_merge_drifts_and_says_why(trained):
+    out, done = trained
+    record = record_of(out / "sharding+gm")
+    assert done.returncode == 1
+    assert record["replica_drift"] > 1e-3
+    assert record["equivalence"]["first_divergence"]["step"] == 4
+    (dropped,) = record["strategies"]["dropped"]
+    assert dropped["name"] == "sharding" and "gradient_merge" in dropped["reason"]
+
+
+def test_what_only_gpus_can_run_is_built_and_has_no_figures(trained):
+    record = record_of(trained[0] / "amp")
+    if record["status"] == "trained":
+        pytest.skip("on a CPU wheel AMP inserts no casts, so it runs")
+    assert (record["status"], record["verdict"], losses(record), record["replica_drift"]) == ("built, not run", "ok", [], None)
+    assert "no CPU kernel" in record["reason"]
+
+
+def test_both_localsgds(tmp_path):
+    assert command("run", "localsgd", "adaptive_localsgd", "--device", "cpu", "--out", tmp_path).returncode == 0
+    fixed, adaptive = record_of(tmp_path / "localsgd"), record_of(tmp_path / "adaptive_localsgd")
+    assert (fixed["optimizer"], fixed["replica_drift"], adaptive["replica_drift"]) == ("momentum", 0, 0)
+    assert [step for step, done in enumerate(fixed["ranks"][0]["averaged"], 1) if done] == [1, 5, 9]
+    assert adaptive["ranks"][0]["k_steps"][0] == 4 and len(adaptive["ranks"][0]["k_steps"]) == 12
+    assert adaptive["ranks"][0]["bytes_communicated"] < fixed["ranks"][0]["bytes_communicated"] / 3
+
+
+def test_bert_learns_and_reports_its_metrics(tmp_path):
+    assert command("run", "recompute", "--model", "bert-tiny", "--steps", 20, "--no-profile", "--device", "cpu", "--out", tmp_path).returncode == 0
+    record = record_of(tmp_path / "recompute")
+    rank = record["ranks"][0]
+    assert rank["loss"][-1] < 0.7 * rank["loss"][0]
+    assert rank["metrics"].keys() == {"learning_rate", "perplexity", "next_sentence_accuracy"}
+    rates = rank["metrics"]["learning_rate"]
+    assert rates[0] < max(rates) > rates[-1]
+    assert (record["replica_drift"], record["equivalence"]["equal"]) == (0, None)
+
+
+def test_recompute_saves_memory(tmp_path):
+    flags = ("--batch-size", 4096, "--steps", 2, "--no-profile", "--no-equivalence", "--device", "cpu")
+    assert command("run", "baseline", "recompute", *flags, "--out", tmp_path).returncode == 0
+    plain, recomputed = (record_of(tmp_path / name)["ranks"][0]["peak_memory_bytes"] for name in ("baseline", "recompute"))
+    assert recomputed < 0.7 * plain
+
+
+def test_four_ranks_in_two_pipelines(tmp_path):
+    assert command("run", "pipeline:stages=2", "--ranks", 4, "--steps", 3, "--no-profile", "--device", "cpu", "--out", tmp_path).returncode == 0
+    record = record_of(tmp_path / "pipeline:stages=2")
+    assert (record["equivalence"]["equal"], record["replica_drift"]) == (True, 0)
+    assert [bool(rank["loss"]) for rank in record["ranks"]] == [False, True, False, True]
+
+
+def test_two_nodes_on_loopback_train_the_users_model(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        master = f"127.0.0.1:{probe.getsockname()[1]}"
+    arguments = ["run", "gm", "--model", f"{SCRIPTS / 'models.py'}:plain", "--nnodes", "2", "--master", master, "--device", "cpu"]
+    nodes = [subprocess.Popen([*PROGDIFF, *arguments, "--node-rank", str(node), "--out", tmp_path / str(node)]) for node in (0, 1)]
+    try:
+        assert [node.wait(200) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    record = record_of(tmp_path / "0" / "gm")
+    assert ([len(rank["loss"]) for rank in record["ranks"]], record["replica_drift"], record["equivalence"]["equal"]) == ([12, 12], 0, True)
+    assert progdiff.load(tmp_path / "0" / "gm").ranks == [0, 1]

@@ -1,0 +1,12 @@
+"""Where the tests and benchmarks find dumps."""
+
+import os
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+FIXTURES = ROOT / "fixtures"
+SAMPLES = ROOT / "tests" / "samples"
+SCRIPTS = ROOT / "tests" / "scripts"
+#: Dumps from many Paddle releases and from public repositories. They are not part of the project.
+CORPUS = Path(os.environ.get("PROGDIFF_CORPUS", ROOT.parent / "shared" / "corpus"))
+PADDLE_3 = Path(os.environ.get("PROGDIFF_PADDLE3", ROOT / ".venv-paddle3"))
