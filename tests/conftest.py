@@ -56,5 +56,15 @@ def jobs(built):
 def trained(tmp_path_factory):
     """The folder of variants that two CPU ranks trained, and the command's result."""
     out = tmp_path_factory.mktemp("trained")
-    variants = ["gm", "gm+recompute", "baseline", "recompute", "sharding", "pipeline", "tensor_parallel", "sharding+gm", "amp"]
+    variants = [
+        "gm",
+        "gm+recompute",
+        "baseline",
+        "recompute",
+        "sharding",
+        "pipeline",
+        "tensor_parallel",
+        "sharding+gm",
+        "amp",
+    ]
     return out, command("run", *variants, "--device", "cpu", "--out", out)

@@ -23,7 +23,9 @@ def measure(folders, seed):
         for name, job in jobs.items():
             for attempt in range(PLANTINGS_PER_JOB):
                 try:
-                    is_caught, findings = plant_and_check(job, fault, random.Random(f"{seed} {fault} {name} {attempt}"), sound[name])
+                    is_caught, findings = plant_and_check(
+                        job, fault, random.Random(f"{seed} {fault} {name} {attempt}"), sound[name]
+                    )
                 except NotApplicable:
                     continue
                 outcomes.append(is_caught)
@@ -32,14 +34,21 @@ def measure(folders, seed):
         print(f"{sum(outcomes):4}/{len(outcomes):<4} {fault}")
         planted, caught = planted + len(outcomes), caught + sum(outcomes)
     print(*alarms, sep="\n")
-    print(f"{len(FAULTS)} kinds, {caught} of {planted} caught at the right op; {len(alarms)} false errors on {len(jobs)} sound jobs")
+    print(
+        f"{len(FAULTS)} kinds, {caught} of {planted} caught at the right op; {len(alarms)} false errors "
+        f"on {len(jobs)} sound jobs"
+    )
     return caught == planted and not alarms
 
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
         folders = build_sound_jobs(Path(scratch)) | sound_in_corpus()
-        ernie = build(Path(scratch) / "ernie", "ernie-tiny", ["gm+amp+recompute", "sharding+recompute", "pipeline+recompute", "tp+recompute"])
+        ernie = build(
+            Path(scratch) / "ernie",
+            "ernie-tiny",
+            ["gm+amp+recompute", "sharding+recompute", "pipeline+recompute", "tp+recompute"],
+        )
         return measure(folders | {f"ernie-tiny/{name}": folder for name, folder in ernie.items()}, seed=sys.argv[1:])
 
 

@@ -18,8 +18,14 @@ def widen(source, target):
     endpoints = [f"127.0.0.1:{6170 + rank}" for rank in range(RANKS)]
     main, startup = ((source / f"{name}_program.txt.0").read_text() for name in ("main", "startup"))
     for rank, endpoint in enumerate(endpoints):
-        own = re.sub(r"other_endpoints = \[.*?\]", f"other_endpoints = {[other for other in endpoints if other != endpoint]}", startup)
-        own = own.replace("endpoint = 127.0.0.1:6170", f"endpoint = {endpoint}").replace(", rank = 0", f", rank = {rank}")
+        own = re.sub(
+            r"other_endpoints = \[.*?\]",
+            f"other_endpoints = {[other for other in endpoints if other != endpoint]}",
+            startup,
+        )
+        own = own.replace("endpoint = 127.0.0.1:6170", f"endpoint = {endpoint}").replace(
+            ", rank = 0", f", rank = {rank}"
+        )
         own = own.replace("nranks = 2", f"nranks = {RANKS}").replace(",".join(endpoints[:2]), ",".join(endpoints))
         (target / f"startup_program.txt.{rank}").write_text(own)
         (target / f"main_program.txt.{rank}").write_text(main.replace("scale = 0.5,", f"scale = {1 / RANKS},"))
@@ -36,7 +42,11 @@ def main():
         findings = progdiff.check(whole).findings
     report(
         [
-            (f"64 ranks: {many:.1f} s and {peak:.0f} MB, {many / single:.1f} times one rank's {single:.2f} s (at most 15)", many <= 15 * single),
+            (
+                f"64 ranks: {many:.1f} s and {peak:.0f} MB, {many / single:.1f} times one rank's "
+                f"{single:.2f} s (at most 15)",
+                many <= 15 * single,
+            ),
             (f"{len(findings)} findings on the 64 sound ranks", not findings),
         ]
     )

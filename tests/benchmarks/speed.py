@@ -9,13 +9,19 @@ from pathlib import Path
 from tests.benchmarks.common import report, text_pair, time_in_turns, unpack
 from tests.support.commands import PROGDIFF
 
-DIFFLIB = "import difflib, sys; sys.stdout.writelines(difflib.unified_diff(*(open(path).readlines() for path in sys.argv[1:])))"
-LOAD = "import sys; from progdiff.cli.main import tune_memory; import progdiff; tune_memory(); progdiff.load(sys.argv[1])"
+DIFFLIB = (
+    "import difflib, sys; sys.stdout.writelines(difflib.unified_diff(*(open(path).readlines() "
+    "for path in sys.argv[1:])))"
+)
+LOAD = (
+    "import sys; from progdiff.cli.main import tune_memory; import progdiff; tune_memory(); progdiff.load(sys.argv[1])"
+)
 # Paddle's generated module is loaded by itself, so that importing Paddle is not counted against protobuf.
 TEXT_FORMAT = """
 import importlib.util, runpy, sys
 from google.protobuf import text_format
-schema = runpy.run_path(importlib.util.find_spec("paddle").submodule_search_locations[0] + "/base/proto/framework_pb2.py")
+paddle = importlib.util.find_spec("paddle").submodule_search_locations[0]
+schema = runpy.run_path(paddle + "/base/proto/framework_pb2.py")
 text_format.Parse(open(sys.argv[1]).read(), schema["ProgramDesc"]())
 """
 DEEPDIFF = """
@@ -39,15 +45,28 @@ def main():
         large, x10 = (text_pair(model, Path(folder)) for model in ("bert_large", "bert_large_x10"))
         prototext = unpack("bert_large", "gm", "main_program.pbtxt.0", Path(folder))
         python = [sys.executable, "-c"]
-        (lines, _), (ours, peak), (ours_x10, peak_x10) = time_in_turns([[*python, DIFFLIB, *large], [*PROGDIFF, *large], [*PROGDIFF, *x10]], 5)
+        (lines, _), (ours, peak), (ours_x10, peak_x10) = time_in_turns(
+            [[*python, DIFFLIB, *large], [*PROGDIFF, *large], [*PROGDIFF, *x10]], 5
+        )
         (loading, _), (parsing, _) = time_in_turns([[*python, LOAD, prototext], [*python, TEXT_FORMAT, prototext]], 3)
         print(f"deepdiff on the whole bert_large programs, in order: {time_deepdiff(large)}")
     report(
         [
-            (f"bert_large: {ours:.2f} s, {ours / lines:.1f} times difflib's {lines:.2f} s (at most 8)", ours <= 8 * lines),
+            (
+                f"bert_large: {ours:.2f} s, {ours / lines:.1f} times difflib's {lines:.2f} s (at most 8)",
+                ours <= 8 * lines,
+            ),
             (f"bert_large: {peak:.0f} MB (under 200)", peak < 200),
-            (f"bert_large_x10: {ours_x10:.1f} s and {peak_x10:.0f} MB, {ours_x10 / ours:.1f} times bert_large (at most 12)", ours_x10 <= 12 * ours),
-            (f"protobuf text: {loading:.2f} s, {parsing / loading:.1f} times faster than text_format.Parse (at least 5)", parsing >= 5 * loading),
+            (
+                f"bert_large_x10: {ours_x10:.1f} s and {peak_x10:.0f} MB, {ours_x10 / ours:.1f} times "
+                "bert_large (at most 12)",
+                ours_x10 <= 12 * ours,
+            ),
+            (
+                f"protobuf text: {loading:.2f} s, {parsing / loading:.1f} times faster than "
+                "text_format.Parse (at least 5)",
+                parsing >= 5 * loading,
+            ),
         ]
     )
 

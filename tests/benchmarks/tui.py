@@ -17,7 +17,13 @@ from tests.benchmarks.common import report, text_pair
 from tests.support.commands import PROGDIFF
 
 #: Keys in the order pressed. Each one changes the screen.
-KEYS = ["n"] * 12 + ["j"] * 10 + ["k", "N", "G", "g", "\x1b[6~", "\x1b[6~", "n", "d", "p", "z", "n", "z", "x", "x", "u", "u"] + ["]"] * 7 + ["["] * 7
+KEYS = (
+    ["n"] * 12
+    + ["j"] * 10
+    + ["k", "N", "G", "g", "\x1b[6~", "\x1b[6~", "n", "d", "p", "z", "n", "z", "x", "x", "u", "u"]
+    + ["]"] * 7
+    + ["["] * 7
+)
 #: The screen counts as answered at its last output before this much silence.
 QUIET_SECONDS = 0.25
 
@@ -26,7 +32,9 @@ QUIET_SECONDS = 0.25
 def terminal(paths):
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 48, 160, 0, 0))
-    process = subprocess.Popen([*PROGDIFF, *paths], stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm-256color"})
+    process = subprocess.Popen(
+        [*PROGDIFF, *paths], stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm-256color"}
+    )
     try:
         yield ours
     finally:
@@ -78,7 +86,11 @@ def main():
         [
             (f"bert_large: overview after {overview:.2f} s (at most 3)", overview <= 3),
             (f"bert_large_x10: progress after {progress:.2f} s, overview after {loaded:.1f} s", progress <= 3),
-            (f"bert_large_x10: {len(delays)} keys, median {median(delay for delay, _ in delays):.0f} ms, slowest {slowest:.0f} ms (at most 50)", slowest <= 50),
+            (
+                f"bert_large_x10: {len(delays)} keys, median {median(delay for delay, _ in delays):.0f} ms, "
+                f"slowest {slowest:.0f} ms (at most 50)",
+                slowest <= 50,
+            ),
         ]
     )
 

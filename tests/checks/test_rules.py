@@ -27,7 +27,11 @@ def test_a_planted_fault_is_found_at_the_right_op(jobs, fault):
 
 
 def test_sound_jobs_have_no_findings(jobs):
-    assert {name: found for name, job in jobs.items() if (found := [finding.message for finding in progdiff.check(job).findings])} == {}
+    assert {
+        name: found
+        for name, job in jobs.items()
+        if (found := [finding.message for finding in progdiff.check(job).findings])
+    } == {}
 
 
 def test_part_of_a_sound_job_has_no_findings_and_says_what_it_lacks(jobs):
@@ -50,7 +54,13 @@ def test_paddles_silent_failures_are_errors(corpus, variant):
 
 
 def test_localsgd_keeps_its_all_reduce_only_on_2_6(corpus):
-    found = [[(finding.rule, finding.severity) for finding in progdiff.check(corpus / "built" / release / "mlp/localsgd").findings] for release in ("2.6.2", "2.4.2")]
+    found = [
+        [
+            (finding.rule, finding.severity)
+            for finding in progdiff.check(corpus / "built" / release / "mlp/localsgd").findings
+        ]
+        for release in ("2.6.2", "2.4.2")
+    ]
     assert found == [[("localsgd", "warning")], []]
 
 

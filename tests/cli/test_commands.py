@@ -21,7 +21,9 @@ def document(cli, *arguments):
 
 
 def test_exit_statuses(cli):
-    assert [cli(*arguments)[0] for arguments in (PAIR, ("diff", PAIR[0], PAIR[0]), ("show", PAIR[0]), ("check", PAIR[0]))] == [1, 0, 0, 0]
+    assert [
+        cli(*arguments)[0] for arguments in (PAIR, ("diff", PAIR[0], PAIR[0]), ("show", PAIR[0]), ("check", PAIR[0]))
+    ] == [1, 0, 0, 0]
 
 
 def test_the_fixtures_are_what_run_writes(built):
@@ -31,14 +33,28 @@ def test_the_fixtures_are_what_run_writes(built):
 
 def test_the_json_contract(cli):
     (program,) = document(cli, "show", PAIR[1])["programs"]
-    assert (program["rank"], program["name"], [block["live"] for block in program["blocks"]]) == (0, "main", [True, False, False, True])
+    assert (program["rank"], program["name"], [block["live"] for block in program["blocks"]]) == (
+        0,
+        "main",
+        [True, False, False, True],
+    )
     assert program["blocks"][0]["vars"][0].keys() == {"name", "dtype", "shape", "persistable"}
     assert program["blocks"][0]["ops"][0].keys() == {"type", "role", "inputs", "outputs", "attrs"}
 
     programs = document(cli, RUNS / "gm", RUNS / "gm+recompute")["programs"]
-    assert [(found["rank"], found["name"]) for found in programs] == [(0, "main"), (0, "startup"), (1, "main"), (1, "startup")]
+    assert [(found["rank"], found["name"]) for found in programs] == [
+        (0, "main"),
+        (0, "startup"),
+        (1, "main"),
+        (1, "startup"),
+    ]
     added = next(entry for entry in programs[0]["ops"] if entry["status"] == "added")
-    assert (added["cause"], added["a"], added["b"][0].keys(), added["original"]["type"]) == ("recompute", [], {"block", "index", "type"}, added["b"][0]["type"])
+    assert (added["cause"], added["a"], added["b"][0].keys(), added["original"]["type"]) == (
+        "recompute",
+        [],
+        {"block", "index", "type"},
+        added["b"][0]["type"],
+    )
 
     finding = document(cli, "check", RUNS / "sharding+gm")["findings"][0]
     assert finding.keys() >= {"rule", "severity", "message", "fix", "ops"}
@@ -61,7 +77,10 @@ def test_ranks_are_grouped_and_can_be_compared(cli, built):
     assert "main program, ranks 0-1" in cli(built["mlp/gm"], built["mlp/gm+recompute"])[1]
     out = cli(built["mlp/baseline"], built["mlp/pipeline"])[1]
     assert "main program, rank 0" in out and "main program, rank 1" in out
-    assert [document(cli, built[f"mlp/{name}"], "--ranks", 0, 1)["programs"][0]["summary"]["added"] > 0 for name in ("gm", "sharding")] == [False, True]
+    assert [
+        document(cli, built[f"mlp/{name}"], "--ranks", 0, 1)["programs"][0]["summary"]["added"] > 0
+        for name in ("gm", "sharding")
+    ] == [False, True]
 
 
 def test_three_variants_make_one_table(cli):
@@ -75,7 +94,15 @@ def test_the_listing_shows_the_line_that_added_an_op(cli, built):
     assert "raw_program_optimizer.py" in out
 
 
-@pytest.mark.parametrize(("content", "said"), [(None, "no such file"), (b"", "empty"), (b"import paddle\n", "no Paddle program"), (bytes(range(256)), "no Paddle program")])
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (None, "no such file"),
+        (b"", "empty"),
+        (b"import paddle\n", "no Paddle program"),
+        (bytes(range(256)), "no Paddle program"),
+    ],
+)
 def test_bad_files(cli, tmp_path, content, said):
     if content is not None:
         (tmp_path / "x.txt").write_bytes(content)
@@ -85,34 +112,62 @@ def test_bad_files(cli, tmp_path, content, said):
         assert said in error and "x.txt" in error
 
 
-@pytest.mark.parametrize(("arguments", "said"), [(("chek", "x"), "'check'"), (("check", PAIR[0], "--ignore", "op-roles"), "'op-role'"), (("show", PAIR[0], "--bogus"), "--bogus")])
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (("chek", "x"), "'check'"),
+        (("check", PAIR[0], "--ignore", "op-roles"), "'op-role'"),
+        (("show", PAIR[0], "--bogus"), "--bogus"),
+    ],
+)
 def test_bad_usage(cli, arguments, said):
     status, _, error = cli(*arguments)
     assert (status, error.count("\n"), said in error) == (2, 1, True)
 
 
 def test_reading_imports_nothing_heavy():
-    script = "import sys; from progdiff.cli.main import run; run(sys.argv[1:]); print(sorted({'paddle', 'textual', 'deepdiff', 'google', 'rich'} & sys.modules.keys()))"
-    assert subprocess.run([sys.executable, "-c", script, *PAIR], capture_output=True, text=True).stdout.splitlines()[-1] == "[]"
+    script = (
+        "import sys; from progdiff.cli.main import run; run(sys.argv[1:]); print(sorted({'paddle', 'textual', "
+        "'deepdiff', 'google', 'rich'} & sys.modules.keys()))"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", script, *PAIR], capture_output=True, text=True).stdout.splitlines()[-1]
+        == "[]"
+    )
 
 
 def test_a_live_program():
-    script = "import numpy.random, paddle, progdiff; paddle.enable_static(); paddle.tanh(paddle.static.data('x', [2])); main = paddle.static.default_main_program()\n"
-    script += "print(progdiff.diff(paddle.static.Program(), main).programs[0].counts['added'], progdiff.check(main).findings)"
+    script = (
+        "import numpy.random, paddle, progdiff; paddle.enable_static(); paddle.tanh(paddle.static.data('x', "
+        "[2])); main = paddle.static.default_main_program()\n"
+    )
+    script += (
+        "print(progdiff.diff(paddle.static.Program(), main).programs[0].counts['added'], progdiff.check(main).findings)"
+    )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "1 []\n"
 
 
 def test_version_and_completion(cli):
     assert cli("--version")[1] == f"progdiff {progdiff.__version__}\n"
     assert "_PROGDIFF_COMPLETE" in cli("completion", "bash")[1]
-    variables = os.environ | {"_PROGDIFF_COMPLETE": "bash_complete", "COMP_WORDS": "progdiff run gm+rec", "COMP_CWORD": "2"}
+    variables = os.environ | {
+        "_PROGDIFF_COMPLETE": "bash_complete",
+        "COMP_WORDS": "progdiff run gm+rec",
+        "COMP_CWORD": "2",
+    }
     assert subprocess.run(PROGDIFF, env=variables, capture_output=True, text=True).stdout == "plain,gm+recompute\n"
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_as_git_difftool(tmp_path):
     def git(*arguments):
-        return subprocess.run(["git", "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments], cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", *arguments],
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            check=True,
+        ).stdout
 
     git("init")
     shutil.copy(PAIR[0], tmp_path / "main.txt")
@@ -125,12 +180,22 @@ def test_as_git_difftool(tmp_path):
 
 def test_as_a_ci_gate(cli, corpus):
     job = corpus / "built/2.6.2/mlp/localsgd"
-    assert [cli("check", job, *flags)[0] for flags in ((), ("--fail-on", "warning"), ("--expect", "localsgd+amp"))] == [0, 1, 1]
+    assert [cli("check", job, *flags)[0] for flags in ((), ("--fail-on", "warning"), ("--expect", "localsgd+amp"))] == [
+        0,
+        1,
+        1,
+    ]
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):
-    subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, ROOT], check=True)
-    assert {path.name for path in tmp_path.iterdir() if "dist-info" not in path.name} == {"bin", "progdiff", "progdiff_tui"}
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, ROOT], check=True
+    )
+    assert {path.name for path in tmp_path.iterdir() if "dist-info" not in path.name} == {
+        "bin",
+        "progdiff",
+        "progdiff_tui",
+    }
     script = "import progdiff, sys; from progdiff.cli.main import run; print(progdiff.__file__); run(sys.argv[1:])"
     out = subprocess.run([sys.executable, "-c", script, *PAIR], cwd=tmp_path, capture_output=True, text=True).stdout
     assert out.startswith(str(tmp_path)) and "16 ops, all by recompute" in out

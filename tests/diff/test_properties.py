@@ -1,20 +1,19 @@
 from collections import Counter
 from random import Random
 
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import progdiff
 from tests.support.editing import anonymised, renumbered, reordered
 from tests.support.truth import pairs_by_name, wrongly_paired
 
-seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
+seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None, phases=[Phase.generate])
 seeds = st.integers(0, 2**32)
 
 
 def pick(jobs, rng, name=None):
     return rng.choice([program for job in jobs.values() for program in job.programs if name in (None, program.name)])
-
 
 
 def test_a_self_diff_is_empty(built, jobs):
@@ -49,7 +48,10 @@ def test_swapping_sides_mirrors_the_diff(jobs, seed):
     a, b = pick(jobs, rng, "main"), pick(jobs, rng, "main")
     opposite = {"added": "removed", "removed": "added", "fused": "split", "split": "fused"}
     forth = {(opposite.get(entry.status), entry.b, entry.a) for entry in progdiff.diff(a, b).programs[0].entries}
-    assert forth == {(entry.status if entry.status in opposite else None, entry.a, entry.b) for entry in progdiff.diff(b, a).programs[0].entries}
+    assert forth == {
+        (entry.status if entry.status in opposite else None, entry.a, entry.b)
+        for entry in progdiff.diff(b, a).programs[0].entries
+    }
 
 
 @settings(seeded, max_examples=10)

@@ -93,11 +93,15 @@ def test_swapped_collectives_are_a_change(jobs):
 @pytest.mark.parametrize(("name", "value"), [("dtype", "float64"), ("shape", (3, 3)), ("persistable", False)])
 def test_a_variable_change(jobs, name, value):
     found, _ = edited(jobs, lambda program, ops: setattr(variables(program)["learning_rate_0"], name, value))
-    assert [(change.name, change.property, change.after) for change in found.var_changes] == [("learning_rate_0", name, value)]
+    assert [(change.name, change.property, change.after) for change in found.var_changes] == [
+        ("learning_rate_0", name, value)
+    ]
     assert not found.same
 
 
-@pytest.mark.parametrize("names", [{"classifier.w": "head.w"}, {"block0.up.w": "block1.up.w", "block1.up.w": "block0.up.w"}])
+@pytest.mark.parametrize(
+    "names", [{"classifier.w": "head.w"}, {"block0.up.w": "block1.up.w", "block1.up.w": "block0.up.w"}]
+)
 def test_renamed_parameters_are_renames(jobs, names):
     found, changes = edited(jobs, lambda program, ops: rename(program, names))
     assert (found.renamed_parameters, changes, found.same) == (names, [], False)
@@ -114,7 +118,9 @@ def test_shifted_names_are_only_renames(corpus, model):
 def test_bert_large(corpus, tmp_path, cli):
     paths = [tmp_path / "gm.txt", tmp_path / "gm_recompute.txt"]
     for path in paths:
-        path.write_bytes(lzma.decompress((corpus / "built/2.6.2/bert_large" / path.stem / "main_program.txt.0.xz").read_bytes()))
+        path.write_bytes(
+            lzma.decompress((corpus / "built/2.6.2/bert_large" / path.stem / "main_program.txt.0.xz").read_bytes())
+        )
     (found,) = progdiff.diff(*paths).programs
     assert Counter(entry.cause for entry in found.entries if entry.status == "added") == {"recompute": 894}
     assert found.counts["removed"] == 0
@@ -124,7 +130,9 @@ def test_bert_large(corpus, tmp_path, cli):
 
 
 def test_public_gpt_gains_17_ops(corpus):
-    (found,) = progdiff.diff(corpus / "public/gpt/serial_main_program.txt.0", corpus / "public/gpt/dp_main_program.txt.1").programs
+    (found,) = progdiff.diff(
+        corpus / "public/gpt/serial_main_program.txt.0", corpus / "public/gpt/dp_main_program.txt.1"
+    ).programs
     assert {status: count for status, count in found.counts.items() if count} == {"same": 188, "added": 17}
 
 

@@ -21,7 +21,14 @@ def test_one_name_can_mean_two_things():
 
 
 def test_roles_are_bit_sets():
-    assert [role_name(role) for role in (0, 256, 257, 2, 18, None)] == ["forward", "forward", "backward", "optimize", "lr", "none"]
+    assert [role_name(role) for role in (0, 256, 257, 2, 18, None)] == [
+        "forward",
+        "forward",
+        "backward",
+        "optimize",
+        "lr",
+        "none",
+    ]
 
 
 def test_base_names():
@@ -39,7 +46,13 @@ def test_traffic_says_how_much_and_how_often(jobs):
     main, startup = jobs["mlp/gm"].programs[:2]
     for given in (startup, None):
         row = traffic_table(main, given)[0]
-        assert (row.kind, row.ring, row.count, row.bytes, row.when) == ("all-reduce", 0, 18, PARAMETER_BYTES, "every 4 steps")
+        assert (row.kind, row.ring, row.count, row.bytes, row.when) == (
+            "all-reduce",
+            0,
+            18,
+            PARAMETER_BYTES,
+            "every 4 steps",
+        )
 
 
 def test_localsgd_schedules(jobs):

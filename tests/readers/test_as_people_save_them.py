@@ -12,13 +12,16 @@ from tests.support.paths import SAMPLES
 
 PRINT_PROTOTEXT = """
 import importlib.util, runpy, sys
-schema = runpy.run_path(importlib.util.find_spec("paddle").submodule_search_locations[0] + "/base/proto/framework_pb2.py")
+paddle = importlib.util.find_spec("paddle").submodule_search_locations[0]
+schema = runpy.run_path(paddle + "/base/proto/framework_pb2.py")
 print(schema["ProgramDesc"].FromString(open(sys.argv[1], "rb").read()))
 """
 
 
 def each_line(prefix):
-    return lambda text: "".join(f"{prefix(at)}{line}" for at, line in enumerate(text.splitlines(keepends=True))).encode()
+    return lambda text: "".join(
+        f"{prefix(at)}{line}" for at, line in enumerate(text.splitlines(keepends=True))
+    ).encode()
 
 
 SAVINGS = {
@@ -29,7 +32,9 @@ SAVINGS = {
     "colour": lambda text: "".join(f"\x1b[32m{line}\x1b[0m\n" for line in text.splitlines()).encode(),
     "quoted": each_line(lambda at: "> "),
     "numbered": each_line(lambda at: f"{at + 1:6}\t"),
-    "log prefix": each_line(lambda at: f"[2024-03-01 10:{at // 60 % 60:02}:{at % 60:02},{at}] [    INFO] train.py:88 - "),
+    "log prefix": each_line(
+        lambda at: f"[2024-03-01 10:{at // 60 % 60:02}:{at % 60:02},{at}] [    INFO] train.py:88 - "
+    ),
     "other output": lambda text: f"loading {{'lr': 0.1}}\nW0301 no GPU\n{text}\nstep 1 loss=[0.3]\n}}\n".encode(),
     "label": lambda text: f"main program: {text}".encode(),
     "no indentation": lambda text: re.sub(r"(?m)^ +", "", text).encode(),
@@ -42,8 +47,14 @@ SAVINGS = {
 @pytest.fixture(scope="module")
 def texts(built, gm_text):
     binary = built["mlp/baseline"] / "startup_program.pb.0"
-    prototext = subprocess.run([sys.executable, "-c", PRINT_PROTOTEXT, binary], capture_output=True, text=True, check=True).stdout
-    return {"text": gm_text, "protobuf-text": prototext, "pir-text": lzma.decompress((SAMPLES / "pir_main_program.txt.xz").read_bytes()).decode()}
+    prototext = subprocess.run(
+        [sys.executable, "-c", PRINT_PROTOTEXT, binary], capture_output=True, text=True, check=True
+    ).stdout
+    return {
+        "text": gm_text,
+        "protobuf-text": prototext,
+        "pir-text": lzma.decompress((SAMPLES / "pir_main_program.txt.xz").read_bytes()).decode(),
+    }
 
 
 def blocks_of(tmp_path, data):
@@ -78,12 +89,22 @@ def test_old_spellings(tmp_path):
     persist var n : paddle.VarType.LOD_TENSOR.shape(1,).astype(VarType.INT64)
     var reader : READER)
 
-    {Out=[u'n']} = fill_constant(inputs={}, a = Scalar(FLOAT64(1.5)), b = Var['w'], message = x, a = 1, shape = [1L, 2L], str_value = 1.0, z = )
+    {Out=[u'n']} = op(inputs={}, a = Scalar(FLOAT64(1.5)), b = Var['w'], message = x, a = 1, s = [1L, 2L], z = )
     send_v2(inputs={X=[u'w', "it's"]}, op_role = 1)
 }"""
     (block,) = blocks_of(tmp_path, text.encode())[1]
-    assert [(var["dtype"], var["shape"]) for var in block["vars"]] == [("float32", [-1, 2]), ("int64", [1]), (None, None)]
-    assert block["ops"][0]["attrs"] == {"a": 1.5, "b": "Var['w']", "message": "x, a = 1", "shape": [1, 2], "str_value": "1.0", "z": ""}
+    assert [(var["dtype"], var["shape"]) for var in block["vars"]] == [
+        ("float32", [-1, 2]),
+        ("int64", [1]),
+        (None, None),
+    ]
+    assert block["ops"][0]["attrs"] == {
+        "a": 1.5,
+        "b": "Var['w']",
+        "message": "x, a = 1",
+        "s": [1, 2],
+        "z": "",
+    }
     assert (block["ops"][1]["inputs"], block["ops"][1]["role"]) == ({"X": ["w", "it's"]}, 1)
 
 

@@ -15,7 +15,9 @@ def read_json(path):
     return json.loads(lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes())
 
 
-@pytest.mark.parametrize("folder", [path for path in FOLDERS if "pir" not in path.parts], ids=lambda path: "/".join(path.parts[-3:]))
+@pytest.mark.parametrize(
+    "folder", [path for path in FOLDERS if "pir" not in path.parts], ids=lambda path: "/".join(path.parts[-3:])
+)
 def test_every_dump_agrees_with_its_truth(folder):
     dumps = sorted(folder.glob("*_program.*"))
     assert dumps
@@ -26,7 +28,9 @@ def test_every_dump_agrees_with_its_truth(folder):
         assert [[op.type for op in block.ops] for block in program.blocks] == [block["ops"] for block in truth]
         assert [[op.role for op in block.ops] for block in program.blocks] == [block["roles"] for block in truth]
         assert [len(block.vars) for block in program.blocks] == [block["vars"] for block in truth]
-        assert [block.parent for block in program.blocks if block.live] == [found["parent"] for found, block in zip(truth, program.blocks) if block.live]
+        assert [block.parent for block in program.blocks if block.live] == [
+            found["parent"] for found, block in zip(truth, program.blocks) if block.live
+        ]
 
 
 @pytest.mark.parametrize("folder", [path for path in FOLDERS if "pir" in path.parts], ids=lambda path: path.name)
@@ -46,8 +50,18 @@ def test_pir_dumps_have_their_true_op_counts(folder):
     ("a", "b"),
     [
         ("public/rec_join/main_program", "public/rec_join/main_program.pbtxt"),
-        *((f"built/2.6.2/bert_tiny/gm_recompute/{name}_program.txt.0", f"built/2.6.2/bert_tiny/gm_recompute/{name}_program.{other}.0") for name in ("main", "startup") for other in ("pb", "pbtxt")),
-        *((f"built/3.3.1/pir/{name}/main_program.txt.0", f"built/3.3.1/pir/{name}/main_program.json.0") for name in ("single", "auto_dp", "auto_dp_gm", "auto_dp_recompute", "auto_pp")),
+        *(
+            (
+                f"built/2.6.2/bert_tiny/gm_recompute/{name}_program.txt.0",
+                f"built/2.6.2/bert_tiny/gm_recompute/{name}_program.{other}.0",
+            )
+            for name in ("main", "startup")
+            for other in ("pb", "pbtxt")
+        ),
+        *(
+            (f"built/3.3.1/pir/{name}/main_program.txt.0", f"built/3.3.1/pir/{name}/main_program.json.0")
+            for name in ("single", "auto_dp", "auto_dp_gm", "auto_dp_recompute", "auto_pp")
+        ),
     ],
 )
 def test_one_program_in_two_formats_is_the_same(corpus, a, b):
@@ -56,7 +70,10 @@ def test_one_program_in_two_formats_is_the_same(corpus, a, b):
 
 def test_a_log_of_passes_is_diffed_pass_by_pass(corpus, cli):
     log = corpus / "public/pir/irprinting_5_passes_feff.txt"
-    assert [program.label for program in progdiff.load(log).programs][:2] == ["original program", "after PdOp2CinnOpConverter pass"]
+    assert [program.label for program in progdiff.load(log).programs][:2] == [
+        "original program",
+        "after PdOp2CinnOpConverter pass",
+    ]
     status, out, _ = cli("diff", log, "--format", "json")
     assert status == 1
     assert [found["programs"][0]["summary"]["added"] for found in json.loads(out)["diffs"]][:2] == [2, 2]
@@ -67,7 +84,11 @@ def test_nested_regions_and_inferred_roles(corpus):
     assert [len(op.sub_blocks) for op in program.blocks[0].ops if op.sub_blocks] == [2, 1, 1, 2]
     assert all(op.role_inferred for op in program.live_ops())
     phases = {op.type: op.phase for op in program.live_ops()}
-    assert (phases["pd_op.relu"], phases["pd_op.tanh_grad"], phases["pd_op.adamw_"]) == ("forward", "backward", "optimize")
+    assert (phases["pd_op.relu"], phases["pd_op.tanh_grad"], phases["pd_op.adamw_"]) == (
+        "forward",
+        "backward",
+        "optimize",
+    )
 
 
 def test_keyword_arguments_get_their_names_and_types(corpus):

@@ -37,7 +37,10 @@ def test_a_cut_between_blocks_is_noticed(tmp_path, gm_text):
         load(tmp_path, gm_text[: gm_text.index("{ // block_idx:1")].encode())
 
 
-@pytest.mark.parametrize("damage", [lambda line: line[:40] + "\n", lambda line: line[25:], lambda line: line.rstrip("\n"), lambda line: "@#$%\n"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda line: line[:40] + "\n", lambda line: line[25:], lambda line: line.rstrip("\n"), lambda line: "@#$%\n"],
+)
 def test_a_corrupt_op_is_never_skipped(tmp_path, gm_text, damage):
     lines = gm_text.splitlines(keepends=True)
     at = next(at for at, line in enumerate(lines) if "matmul_v2_grad(" in line)

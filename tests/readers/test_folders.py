@@ -23,7 +23,12 @@ def test_usual_names(tmp_path, built, names):
         for name, pattern in zip(("main", "startup"), names):
             shutil.copy(source / f"{name}_program.txt.{rank}", tmp_path / pattern.format(rank))
     job = progdiff.load(tmp_path)
-    assert [(program.rank, program.name) for program in job.programs] == [(0, "main"), (0, "startup"), (1, "main"), (1, "startup")]
+    assert [(program.rank, program.name) for program in job.programs] == [
+        (0, "main"),
+        (0, "startup"),
+        (1, "main"),
+        (1, "startup"),
+    ]
     assert progdiff.diff(job, source).same
 
 

@@ -33,7 +33,9 @@ def test_settings_version_1(name):
     assert (old.strategies, old.given[-1][1:3]) == (["amp"], ("amp.init_loss_scaling", 128.0))
 
 
-@pytest.mark.parametrize(("change", "message"), [({"schema": 2}, "upgrade"), ({"ranks": [{"loss": "low"}]}, r"ranks\[0\].loss")])
+@pytest.mark.parametrize(
+    ("change", "message"), [({"schema": 2}, "upgrade"), ({"ranks": [{"loss": "low"}]}, r"ranks\[0\].loss")]
+)
 def test_a_run_record_that_cannot_be_read_is_named(tmp_path, change, message):
     folder = shutil.copytree(V1 / "runs" / "gm", tmp_path / "gm")
     (folder / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()) | change))

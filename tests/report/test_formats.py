@@ -12,7 +12,9 @@ HOSTILE = "<script>x</script>[red]```|\\x1b]0;title\\x07"
 @pytest.fixture
 def hostile(tmp_path, gm_text):
     """The fixture with a parameter named in markup and escape codes."""
-    text = gm_text.replace("'classifier.w'", f"'{HOSTILE}'").replace("param classifier.w :", f"param {HOSTILE.encode().decode('unicode_escape')} :")
+    text = gm_text.replace("'classifier.w'", f"'{HOSTILE}'").replace(
+        "param classifier.w :", f"param {HOSTILE.encode().decode('unicode_escape')} :"
+    )
     (tmp_path / "hostile.txt").write_text(text)
     return FIXTURES / "gm.txt", tmp_path / "hostile.txt"
 

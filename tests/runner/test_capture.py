@@ -28,7 +28,12 @@ def test_a_script_that_fails_shows_its_error(tmp_path):
 
 def test_an_eager_script_with_data_parallel(tmp_path, paddle3):
     done, record = capture(tmp_path, SCRIPTS / "eager_data_parallel.py", "--python", paddle3)
-    assert (done.returncode, record["mode"], list(record["strategies"]["detected"]), record["problems"]) == (0, "eager", ["data_parallel"], [])
+    assert (done.returncode, record["mode"], list(record["strategies"]["detected"]), record["problems"]) == (
+        0,
+        "eager",
+        ["data_parallel"],
+        [],
+    )
 
 
 def test_a_to_static_script(tmp_path, paddle3):

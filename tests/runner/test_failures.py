@@ -25,17 +25,41 @@ executor._default_executor.run(program.desc, paddle.static.global_scope(), 0, Tr
 
 
 def survivors(folder):
-    return [process for process in psutil.process_iter(["cmdline"]) if str(folder) in " ".join(process.info["cmdline"] or ())]
+    return [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if str(folder) in " ".join(process.info["cmdline"] or ())
+    ]
 
 
 def train(tmp_path, function, *flags):
-    done = command("run", UNFUSED, "--model", f"{SCRIPTS / 'models.py'}:{function}", "--steps", 4, "--device", "cpu", "--no-profile", "--out", tmp_path, *flags)
+    done = command(
+        "run",
+        UNFUSED,
+        "--model",
+        f"{SCRIPTS / 'models.py'}:{function}",
+        "--steps",
+        4,
+        "--device",
+        "cpu",
+        "--no-profile",
+        "--out",
+        tmp_path,
+        *flags,
+    )
     assert (done.returncode, survivors(tmp_path)) == (1, [])
     assert [path.name for path in tmp_path.iterdir()] == [UNFUSED]
-    return record_of(tmp_path / UNFUSED), {finding.rule for finding in progdiff.check(tmp_path / UNFUSED).errors}, done.stdout
+    return (
+        record_of(tmp_path / UNFUSED),
+        {finding.rule for finding in progdiff.check(tmp_path / UNFUSED).errors},
+        done.stdout,
+    )
 
 
-@pytest.mark.parametrize(("function", "rule"), [("all_reduce_missing", "gradient-not-synchronised"), ("all_reduce_too_early", "gradient-synchronised-early")])
+@pytest.mark.parametrize(
+    ("function", "rule"),
+    [("all_reduce_missing", "gradient-not-synchronised"), ("all_reduce_too_early", "gradient-synchronised-early")],
+)
 def test_predicted_drift_happens(tmp_path, function, rule):
     record, rules, _ = train(tmp_path, function, "--no-equivalence")
     assert rule in rules
@@ -57,7 +81,20 @@ def test_a_predicted_wrong_gradient_diverges(tmp_path):
 
 
 def test_a_norm_that_tensor_parallelism_does_not_reduce_drifts(tmp_path):
-    command("run", "tp", "--model", "gpt-tiny", "--steps", 6, "--device", "cpu", "--no-profile", "--no-equivalence", "--out", tmp_path)
+    command(
+        "run",
+        "tp",
+        "--model",
+        "gpt-tiny",
+        "--steps",
+        6,
+        "--device",
+        "cpu",
+        "--no-profile",
+        "--no-equivalence",
+        "--out",
+        tmp_path,
+    )
     assert [finding.rule for finding in progdiff.check(tmp_path / "tp").errors] == ["global-norm"]
     assert record_of(tmp_path / "tp")["replica_drift"] > 1e-6
 
@@ -67,8 +104,12 @@ def test_the_cast_that_sharding_leaves_behind_crashes(tmp_path):
     findings = progdiff.check(folder).errors
     if "cast_fp16" not in (folder / "main_program.txt.1").read_text():
         pytest.skip("on a CPU wheel AMP inserts no casts")
-    assert [(finding.rule, finding.places[0].rank, finding.places[0].op.index) for finding in findings] == [("read-before-write", 1, 0)]
-    done = subprocess.run([sys.executable, "-c", RUN_FIRST_OP, folder / "main_program.pb.1"], capture_output=True, text=True, timeout=120)
+    assert [(finding.rule, finding.places[0].rank, finding.places[0].op.index) for finding in findings] == [
+        ("read-before-write", 1, 0)
+    ]
+    done = subprocess.run(
+        [sys.executable, "-c", RUN_FIRST_OP, folder / "main_program.pb.1"], capture_output=True, text=True, timeout=120
+    )
     assert done.returncode != 0 and "[operator < cast > error]" in done.stderr
 
 
@@ -90,7 +131,11 @@ def test_a_build_that_raises_names_the_meta_optimizer(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_no_process_and_no_half_file(tmp_path, number):
-    process = subprocess.Popen([*PROGDIFF, "run", "gm", "--steps", "2000", "--device", "cpu", "--out", tmp_path], stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(
+        [*PROGDIFF, "run", "gm", "--steps", "2000", "--device", "cpu", "--out", tmp_path],
+        stderr=subprocess.PIPE,
+        text=True,
+    )
     try:
         assert "step" in process.stderr.readline()
         children = psutil.Process(process.pid).children(recursive=True)
@@ -100,5 +145,5 @@ def test_an_interrupt_leaves_no_process_and_no_half_file(tmp_path, number):
         process.kill()
     assert len(children) >= 4
     assert [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE] == []
-    assert [path for path in tmp_path.rglob(".*")] == []
+    assert list(tmp_path.rglob(".*")) == []
     assert progdiff.load(tmp_path / "gm").run["status"] == "interrupted"

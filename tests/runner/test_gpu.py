@@ -16,6 +16,11 @@ def two_gpus():
 def test_a_variant_trains_untouched(tmp_path, variant):
     assert progdiff("run", variant, "--device", "gpu", "--out", tmp_path).returncode == 0
     record = record_of(tmp_path / variant)
-    assert (record["device"], record["backend"], record["status"], record["workarounds"]) == ("gpu", "nccl", "trained", [])
+    assert (record["device"], record["backend"], record["status"], record["workarounds"]) == (
+        "gpu",
+        "nccl",
+        "trained",
+        [],
+    )
     assert record["equivalence"]["equal"] is True
     assert all(rank["peak_memory_bytes"] > 0 for rank in record["ranks"])

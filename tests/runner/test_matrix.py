@@ -10,7 +10,13 @@ def test_the_matrix_finds_shrinks_and_resumes(tmp_path):
     done = progdiff(*arguments, "--format", "json")
     rows = {row["variant"]: row for row in json.loads(done.stdout)["combinations"]}
     assert done.returncode == 1
-    assert [rows[name]["verdict"] for name in ("baseline", "gm", "sharding", "gm+localsgd", "gm+sharding")] == ["ok", "ok", "ok", "dropped", "faulty"]
+    assert [rows[name]["verdict"] for name in ("baseline", "gm", "sharding", "gm+localsgd", "gm+sharding")] == [
+        "ok",
+        "ok",
+        "ok",
+        "dropped",
+        "faulty",
+    ]
     assert "all-reduced on every step" in rows["localsgd"]["warnings"][0]
     problem = rows["gm+localsgd+sharding"]["problems"][0]
     assert (problem["key"], problem["smallest"]) == ("gradient-not-synchronised", "gm+sharding")

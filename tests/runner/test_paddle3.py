@@ -18,18 +18,42 @@ def run(out, paddle3, *arguments):
 
 @pytest.fixture(scope="module")
 def pir(tmp_path_factory, paddle3):
-    return run(tmp_path_factory.mktemp("pir"), paddle3, "baseline", "gm", "recompute", "tensor_parallel", "sharding", "pipeline", "amp")[0]
+    return run(
+        tmp_path_factory.mktemp("pir"),
+        paddle3,
+        "baseline",
+        "gm",
+        "recompute",
+        "tensor_parallel",
+        "sharding",
+        "pipeline",
+        "amp",
+    )[0]
 
 
 @pytest.fixture(scope="module")
 def fusion(tmp_path_factory, paddle3):
-    return run(tmp_path_factory.mktemp("fusion"), paddle3, "baseline", "tensor_fusion", "tensor_fusion+amp", FUSED_FIRST, "--model", "gpt-tiny")
+    return run(
+        tmp_path_factory.mktemp("fusion"),
+        paddle3,
+        "baseline",
+        "tensor_fusion",
+        "tensor_fusion+amp",
+        FUSED_FIRST,
+        "--model",
+        "gpt-tiny",
+    )
 
 
 @pytest.mark.parametrize("variant", ["baseline", "gm", "recompute", "tensor_parallel"])
 def test_pir_is_the_default_and_trains(pir, variant):
     record = record_of(pir / variant)
-    assert (record["mode"], record["verdict"], record["equivalence"]["equal"], record["replica_drift"]) == ("pir", "ok", True, 0)
+    assert (record["mode"], record["verdict"], record["equivalence"]["equal"], record["replica_drift"]) == (
+        "pir",
+        "ok",
+        True,
+        0,
+    )
 
 
 @pytest.mark.parametrize("variant", ["sharding", "pipeline", "amp"])
@@ -39,7 +63,11 @@ def test_the_rest_of_pir_is_built(pir, variant):
 
 
 def test_pir_causes_and_jobs(pir):
-    added = [entry.cause for entry in progdiff.diff(pir / "baseline", pir / "gm").programs[0].entries if entry.status == "added"]
+    added = [
+        entry.cause
+        for entry in progdiff.diff(pir / "baseline", pir / "gm").programs[0].entries
+        if entry.status == "added"
+    ]
     assert set(added) == {"gradient_merge"}
     assert "pd_op.send_v2" in [op.type for op in progdiff.load(f"{pir}/pipeline#job_forward").programs[0].live_ops()]
 
@@ -65,7 +93,9 @@ def test_the_tied_embedding_pipeline(tmp_path, paddle3):
         assert record["equivalence"]["largest_loss_difference"] < 1e-6
         assert (record["verdict"], record["replica_drift"], len(record["ranks"][0]["loss"])) == ("ok", 0, 5)
     found = progdiff.diff(tmp_path / "pipeline", tmp_path / SYNCED).programs[0]
-    assert [(entry.status, entry.op.type) for entry in found.entries if entry.status != "same"] == [("added", "pd_op.broadcast")] * 3
+    assert [(entry.status, entry.op.type) for entry in found.entries if entry.status != "same"] == [
+        ("added", "pd_op.broadcast")
+    ] * 3
     exchanges = [(op.type, op.attrs.get("shared_weight")) for op in found.a.live_ops() if "ring_id" in op.attrs]
     assert {("pd_op.p_send", None), ("pd_op.p_recv", None), ("pd_op.all_reduce", True)} <= set(exchanges)
 
@@ -76,7 +106,9 @@ def test_fusion_matches_with_fewer_updates(fusion):
     assert fused == pytest.approx(plain, abs=1e-5)
     entries = progdiff.diff(out / "baseline", out / "tensor_fusion").programs[0].entries
     for op_type in ("pd_op.adamw_", "pd_op.all_reduce"):
-        assert sorted((entry.status, entry.cause, len(entry.a), len(entry.b)) for entry in entries if entry.op.type == op_type) == [("fused", "tensor_fusion", 15, 1), ("fused", "tensor_fusion", 23, 1)]
+        assert sorted(
+            (entry.status, entry.cause, len(entry.a), len(entry.b)) for entry in entries if entry.op.type == op_type
+        ) == [("fused", "tensor_fusion", 15, 1), ("fused", "tensor_fusion", 23, 1)]
     assert "15 members" in report and "padding" in report
 
 

@@ -12,7 +12,12 @@ from tests.support.paths import SCRIPTS
 def test_a_variant_with_settings():
     variant = parse_variant("gm:k_steps=8,avg=false+use_amp:amp_loss_scaling=1e+3,custom_white_list=['gelu','softmax']")
     assert variant.strategies == ["gradient_merge", "amp"]
-    assert [given[1:3] for given in variant.given] == [("k_steps", 8), ("avg", False), ("amp.init_loss_scaling", 1000.0), ("custom_white_list", ["gelu", "softmax"])]
+    assert [given[1:3] for given in variant.given] == [
+        ("k_steps", 8),
+        ("avg", False),
+        ("amp.init_loss_scaling", 1000.0),
+        ("custom_white_list", ["gelu", "softmax"]),
+    ]
 
 
 def test_degrees_use_all_ranks():
@@ -22,7 +27,14 @@ def test_degrees_use_all_ranks():
 
 
 def test_settings_reach_fleet_and_idle_ones_are_named(tmp_path):
-    variants = ["gm:k_steps=8,avg=false,nccl_comm_num=2", "forward_recompute:recompute_checkpoints=[]", "lamb", "fp16_allreduce", "localsgd", "gm:k_steps=1"]
+    variants = [
+        "gm:k_steps=8,avg=false,nccl_comm_num=2",
+        "forward_recompute:recompute_checkpoints=[]",
+        "lamb",
+        "fp16_allreduce",
+        "localsgd",
+        "gm:k_steps=1",
+    ]
     folders = build(tmp_path, "mlp", variants, "--optimizer", "adam")
     merged, empty, lamb, fp16, local, default = (record_of(folder)["strategies"] for folder in folders.values())
     assert merged["detected"]["gradient_merge"] == {"k_steps": 8, "avg": False}

@@ -15,7 +15,9 @@ def losses(record):
     return [loss for rank in record["ranks"] for loss in rank["loss"]]
 
 
-@pytest.mark.parametrize("variant", ["baseline", "recompute", "gm", "gm+recompute", "sharding", "pipeline", "tensor_parallel"])
+@pytest.mark.parametrize(
+    "variant", ["baseline", "recompute", "gm", "gm+recompute", "sharding", "pipeline", "tensor_parallel"]
+)
 def test_a_variant_equals_one_process(trained, variant):
     record = record_of(trained[0] / variant)
     assert (record["device"], record["backend"], record["verdict"]) == ("cpu", "gloo", "ok")
@@ -61,7 +63,12 @@ def test_what_only_gpus_can_run_is_built_and_has_no_figures(trained):
     record = record_of(trained[0] / "amp")
     if record["status"] == "trained":
         pytest.skip("on a CPU wheel AMP inserts no casts, so it runs")
-    assert (record["status"], record["verdict"], losses(record), record["replica_drift"]) == ("built, not run", "ok", [], None)
+    assert (record["status"], record["verdict"], losses(record), record["replica_drift"]) == (
+        "built, not run",
+        "ok",
+        [],
+        None,
+    )
     assert "no CPU kernel" in record["reason"]
 
 
@@ -75,7 +82,22 @@ def test_both_localsgds(tmp_path):
 
 
 def test_bert_learns_and_reports_its_metrics(tmp_path):
-    assert command("run", "recompute", "--model", "bert-tiny", "--steps", 20, "--no-profile", "--device", "cpu", "--out", tmp_path).returncode == 0
+    assert (
+        command(
+            "run",
+            "recompute",
+            "--model",
+            "bert-tiny",
+            "--steps",
+            20,
+            "--no-profile",
+            "--device",
+            "cpu",
+            "--out",
+            tmp_path,
+        ).returncode
+        == 0
+    )
     record = record_of(tmp_path / "recompute")
     rank = record["ranks"][0]
     assert rank["loss"][-1] < 0.7 * rank["loss"][0]
@@ -88,12 +110,19 @@ def test_bert_learns_and_reports_its_metrics(tmp_path):
 def test_recompute_saves_memory(tmp_path):
     flags = ("--batch-size", 4096, "--steps", 2, "--no-profile", "--no-equivalence", "--device", "cpu")
     assert command("run", "baseline", "recompute", *flags, "--out", tmp_path).returncode == 0
-    plain, recomputed = (record_of(tmp_path / name)["ranks"][0]["peak_memory_bytes"] for name in ("baseline", "recompute"))
+    plain, recomputed = (
+        record_of(tmp_path / name)["ranks"][0]["peak_memory_bytes"] for name in ("baseline", "recompute")
+    )
     assert recomputed < 0.7 * plain
 
 
 def test_four_ranks_in_two_pipelines(tmp_path):
-    assert command("run", "pipeline:stages=2", "--ranks", 4, "--steps", 3, "--no-profile", "--device", "cpu", "--out", tmp_path).returncode == 0
+    assert (
+        command(
+            "run", "pipeline:stages=2", "--ranks", 4, "--steps", 3, "--no-profile", "--device", "cpu", "--out", tmp_path
+        ).returncode
+        == 0
+    )
     record = record_of(tmp_path / "pipeline:stages=2")
     assert (record["equivalence"]["equal"], record["replica_drift"]) == (True, 0)
     assert [bool(rank["loss"]) for rank in record["ranks"]] == [False, True, False, True]
@@ -103,13 +132,31 @@ def test_two_nodes_on_loopback_train_the_users_model(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         master = f"127.0.0.1:{probe.getsockname()[1]}"
-    arguments = ["run", "gm", "--model", f"{SCRIPTS / 'models.py'}:plain", "--nnodes", "2", "--master", master, "--device", "cpu"]
-    nodes = [subprocess.Popen([*PROGDIFF, *arguments, "--node-rank", str(node), "--out", tmp_path / str(node)]) for node in (0, 1)]
+    arguments = [
+        "run",
+        "gm",
+        "--model",
+        f"{SCRIPTS / 'models.py'}:plain",
+        "--nnodes",
+        "2",
+        "--master",
+        master,
+        "--device",
+        "cpu",
+    ]
+    nodes = [
+        subprocess.Popen([*PROGDIFF, *arguments, "--node-rank", str(node), "--out", tmp_path / str(node)])
+        for node in (0, 1)
+    ]
     try:
         assert [node.wait(200) for node in nodes] == [0, 0]
     finally:
         for node in nodes:
             node.terminate()
     record = record_of(tmp_path / "0" / "gm")
-    assert ([len(rank["loss"]) for rank in record["ranks"]], record["replica_drift"], record["equivalence"]["equal"]) == ([12, 12], 0, True)
+    assert (
+        [len(rank["loss"]) for rank in record["ranks"]],
+        record["replica_drift"],
+        record["equivalence"]["equal"],
+    ) == ([12, 12], 0, True)
     assert progdiff.load(tmp_path / "0" / "gm").ranks == [0, 1]

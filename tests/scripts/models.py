@@ -22,7 +22,10 @@ def _edited(edit):
 
 
 def _copy_op(block, op, at):
-    inputs, outputs = {slot: op.input(slot) for slot in op.input_names}, {slot: [block.var(name) for name in op.output(slot)] for slot in op.output_names}
+    inputs, outputs = (
+        {slot: op.input(slot) for slot in op.input_names},
+        {slot: [block.var(name) for name in op.output(slot)] for slot in op.output_names},
+    )
     block._insert_op(at, type=op.type, inputs=inputs, outputs=outputs, attrs=op.all_attrs())
 
 

@@ -31,7 +31,9 @@ def test_strategies_and_settings_come_from_the_programs(jobs, variant, expected)
     assert detect(jobs[f"mlp/{variant}"]) == expected
 
 
-@pytest.mark.parametrize("truth", sorted(CORPUS.glob("built/2.*/*/*/truth.0.json")), ids=lambda path: "/".join(path.parts[-4:-1]))
+@pytest.mark.parametrize(
+    "truth", sorted(CORPUS.glob("built/2.*/*/*/truth.0.json")), ids=lambda path: "/".join(path.parts[-4:-1])
+)
 def test_marks_agree_with_what_fleet_applied(truth):
     applied = set(json.loads(truth.read_text())["applied"]) - {"RawProgramOptimizer"}
     found = {all_strategies()[name].meta_optimizer for name in detect(progdiff.load(truth.parent))}

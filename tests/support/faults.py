@@ -74,7 +74,9 @@ class Planter:
         self.job, self.rng = job, rng
 
     def _candidates(self, find, name):
-        return {program: [flow_of(program).ops[at] for at in find(program)] for program in self.job.named(name).values()}
+        return {
+            program: [flow_of(program).ops[at] for at in find(program)] for program in self.job.named(name).values()
+        }
 
     def one(self, find, name="main"):
         program, ops = self.rng.choice(require([item for item in self._candidates(find, name).items() if item[1]]))
@@ -113,12 +115,20 @@ def kind(*kinds, where=lambda op: True):
 
 
 def gradient_all_reduces(program):
-    return [at for at in flow_of(program).of_kind(Kind.ALL_REDUCE) if at in gradients_of(program).carried and not averaging_blocks(program)]
+    return [
+        at
+        for at in flow_of(program).of_kind(Kind.ALL_REDUCE)
+        if at in gradients_of(program).carried and not averaging_blocks(program)
+    ]
 
 
 def unfused_all_reduces(program):
     flow = flow_of(program)
-    return [at for at in gradient_all_reduces(program) if program.dialect == "desc" and flow.ops[at].input_names[0] not in flow.members]
+    return [
+        at
+        for at in gradient_all_reduces(program)
+        if program.dialect == "desc" and flow.ops[at].input_names[0] not in flow.members
+    ]
 
 
 def merged_updates(program):
@@ -127,15 +137,24 @@ def merged_updates(program):
 
 def resets(program):
     flow = flow_of(program)
-    return [at for name in gradients_of(program).accumulators for at in flow.writers[name] if flow.ops[at].kind in (Kind.CONSTANT, Kind.FILL) and program.dialect != "eager"]
+    return [
+        at
+        for name in gradients_of(program).accumulators
+        for at in flow.writers[name]
+        if flow.ops[at].kind in (Kind.CONSTANT, Kind.FILL) and program.dialect != "eager"
+    ]
 
 
 def in_averaging(*kinds):
-    return lambda program: [at for at in flow_of(program).of_kind(*kinds) if flow_of(program).ops[at].block in averaging_blocks(program)]
+    return lambda program: [
+        at for at in flow_of(program).of_kind(*kinds) if flow_of(program).ops[at].block in averaging_blocks(program)
+    ]
 
 
 def in_merge_block(*kinds):
-    return lambda program: [at for at in flow_of(program).of_kind(*kinds) if flow_of(program).ops[at].block and merge_accumulators(program)]
+    return lambda program: [
+        at for at in flow_of(program).of_kind(*kinds) if flow_of(program).ops[at].block and merge_accumulators(program)
+    ]
 
 
 def with_reduction(op, name):
@@ -143,7 +162,6 @@ def with_reduction(op, name):
         op.attrs["reduce_type"] = {"max": 1, "min": 2}[name]
     else:
         op.type = f"c_allreduce_{name}"
-
 
 
 def _is_distinct(site):
@@ -261,7 +279,12 @@ def ring_of_the_wrong_size(planter):
 
 def _counterparts(planter, site, wanted):
     others = [program for program in planter.job.named("main").values() if program is not site.program]
-    return [op for program in others for op in program.live_ops() if op.kind is wanted and operands.ring_of(op) == operands.ring_of(site.op)]
+    return [
+        op
+        for program in others
+        for op in program.live_ops()
+        if op.kind is wanted and operands.ring_of(op) == operands.ring_of(site.op)
+    ]
 
 
 @fault("send-recv-mismatch")
@@ -314,7 +337,10 @@ def branch_on_the_ranks_own_loss(planter):
     for site in sites:
         require(gradient_all_reduces(site.program))
         loss = next(op for op in site.siblings if op.role == 256).output_names[0]
-        site.insert(new_op("less_than", {"X": (loss,), "Y": ("gradient_merge_k",)}, {"Out": ("gradient_merge_cond",)}, FORWARD), after=False)
+        site.insert(
+            new_op("less_than", {"X": (loss,), "Y": ("gradient_merge_k",)}, {"Out": ("gradient_merge_cond",)}, FORWARD),
+            after=False,
+        )
     return [site.op for site in sites]
 
 
@@ -325,7 +351,9 @@ def _unwire(site):
     """Remove an op that passes a tensor on, so that its readers get its input."""
     source, result = operands.data_inputs(site.op)[0], operands.data_outputs(site.op)[0]
     for user in site.users:
-        user.inputs = {slot: tuple(source if name == result else name for name in names) for slot, names in user.inputs.items()}
+        user.inputs = {
+            slot: tuple(source if name == result else name for name in names) for slot, names in user.inputs.items()
+        }
     site.remove()
 
 
@@ -339,12 +367,20 @@ def all_reduce_dropped_everywhere(planter):
 
 @fault("gradient-not-synchronised")
 def member_left_out_of_its_buffer(planter):
-    sites = planter.every(lambda program: kind(Kind.COALESCE)(program) if gradient_all_reduces(program) and program.dialect == "desc" else [])
+    sites = planter.every(
+        lambda program: (
+            kind(Kind.COALESCE)(program) if gradient_all_reduces(program) and program.dialect == "desc" else []
+        )
+    )
     right = []
     for site in sites:
         *kept, dropped = site.op.outputs["Output"]
         site.op.outputs["Output"], site.op.inputs["Input"] = tuple(require(kept)), site.op.inputs["Input"][:-1]
-        right += [site.flow.ops[route.update] for route in site.gradients.routes if route.parameter == site.gradients.owner.get(dropped)]
+        right += [
+            site.flow.ops[route.update]
+            for route in site.gradients.routes
+            if route.parameter == site.gradients.owner.get(dropped)
+        ]
     return require(right)
 
 
@@ -358,9 +394,21 @@ def all_reduce_after_the_update(planter):
 
 @fault("gradient-synchronised-early")
 def all_reduce_before_the_last_write(planter):
-    sites = planter.every(lambda program: [at for at in gradient_all_reduces(program) if program.dialect == "desc" and not gradients_of(program).accumulators])
+    sites = planter.every(
+        lambda program: [
+            at
+            for at in gradient_all_reduces(program)
+            if program.dialect == "desc" and not gradients_of(program).accumulators
+        ]
+    )
     for site in sites:
-        last = max(step for route in site.routes for branch in route.branches for step in (branch.source, *branch.steps) if step < site.position)
+        last = max(
+            step
+            for route in site.routes
+            for branch in route.branches
+            for step in (branch.source, *branch.steps)
+            if step < site.position
+        )
         site.move_to(site.flow.ops[last], after=False)
     return [site.op for site in sites]
 
@@ -368,7 +416,15 @@ def all_reduce_before_the_last_write(planter):
 @fault("gradient-reduction")
 def all_reduce_twice(planter):
     sites = planter.every(gradient_all_reduces)
-    return [site.insert(copy_op(site.op, inputs={slot: names and operands.data_outputs(site.op) for slot, names in site.op.inputs.items()})) for site in sites]
+    return [
+        site.insert(
+            copy_op(
+                site.op,
+                inputs={slot: names and operands.data_outputs(site.op) for slot, names in site.op.inputs.items()},
+            )
+        )
+        for site in sites
+    ]
 
 
 @fault("gradient-reduction")
@@ -406,7 +462,13 @@ def loss_gradient_not_divided_by_the_ranks(planter):
 
 @fault("gradient-scale")
 def one_gradient_averaged_wrongly(planter):
-    sites = planter.every(lambda program: [at for at in in_merge_block(Kind.SCALE)(program) if any(at in route.steps for route in gradients_of(program).routes)])
+    sites = planter.every(
+        lambda program: [
+            at
+            for at in in_merge_block(Kind.SCALE)(program)
+            if any(at in route.steps for route in gradients_of(program).routes)
+        ]
+    )
     for site in sites:
         site.op.attrs["scale"] *= 2
     return [site.op for site in sites]
@@ -497,7 +559,9 @@ def accumulator_in_half_precision(planter):
 
 @fault("gradient-merge")
 def all_reduce_on_every_micro_step(planter):
-    sites = planter.every(lambda program: sorted(set(in_merge_block(Kind.ALL_REDUCE)(program)) & set(unfused_all_reduces(program))))
+    sites = planter.every(
+        lambda program: sorted(set(in_merge_block(Kind.ALL_REDUCE)(program)) & set(unfused_all_reduces(program)))
+    )
     for site in sites:
         branch = site.routes[0].branches[0]
         accumulation = site.flow.ops[branch.accumulation]
@@ -511,7 +575,11 @@ def all_reduce_on_every_micro_step(planter):
 
 
 def copies(*kinds):
-    return lambda program: [at for at in flow_of(program).of_kind(*kinds) if at in lineage_of(program).original and program.dialect == "desc"]
+    return lambda program: [
+        at
+        for at in flow_of(program).of_kind(*kinds)
+        if at in lineage_of(program).original and program.dialect == "desc"
+    ]
 
 
 @fault("recompute-random")
@@ -532,7 +600,11 @@ def stateful_op_recomputed(planter):
 
 
 def _scalar_reductions(reduction):
-    return lambda program: [at for at in scalar_reductions(program) if operands.reduction_of(flow_of(program).ops[at]) == reduction and not averaging_blocks(program)]
+    return lambda program: [
+        at
+        for at in scalar_reductions(program)
+        if operands.reduction_of(flow_of(program).ops[at]) == reduction and not averaging_blocks(program)
+    ]
 
 
 @fault("overflow-flag")
@@ -553,11 +625,22 @@ def global_norm_not_reduced(planter):
 
 @fault("global-norm")
 def global_norm_summed_over_replicas(planter):
-    sites = planter.every(lambda program: kind(Kind.SQRT, where=lambda op: op.role == OPTIMIZE)(program) if gradient_all_reduces(program) and program.dialect == "desc" and not scalar_reductions(program) else [])
+    sites = planter.every(
+        lambda program: (
+            kind(Kind.SQRT, where=lambda op: op.role == OPTIMIZE)(program)
+            if gradient_all_reduces(program) and program.dialect == "desc" and not scalar_reductions(program)
+            else []
+        )
+    )
     added = []
     for site in sites:
         total, ring = site.op.inputs["X"], operands.ring_of(site.flow.ops[gradient_all_reduces(site.program)[0]])
-        added.append(site.insert(new_op("c_allreduce_sum", {"X": total}, {"Out": total}, OPTIMIZE, ring_id=ring, use_calc_stream=True), after=False))
+        added.append(
+            site.insert(
+                new_op("c_allreduce_sum", {"X": total}, {"Out": total}, OPTIMIZE, ring_id=ring, use_calc_stream=True),
+                after=False,
+            )
+        )
     return added
 
 
@@ -574,7 +657,9 @@ def parameter_never_averaged(planter):
 
 @fault("localsgd")
 def parameter_averaged_with_the_wrong_factor(planter):
-    sites = planter.every(lambda program: [at for at in in_averaging(Kind.SCALE)(program) if flow_of(program).works_in_place(at)])
+    sites = planter.every(
+        lambda program: [at for at in in_averaging(Kind.SCALE)(program) if flow_of(program).works_in_place(at)]
+    )
     for site in sites:
         site.op.attrs["scale"] = 1.0
     return [site.op for site in sites]
@@ -584,13 +669,34 @@ def parameter_averaged_with_the_wrong_factor(planter):
 def parameter_without_a_snapshot(planter):
     site = planter.one(kind(Kind.COPY, where=lambda op: op.output_names[0].endswith("@SNAPSHOT")), "startup")
     site.remove()
-    return [op for op in planter.job.program("main", site.program.rank).live_ops() if site.op.output_names[0] in op.input_names]
+    return [
+        op
+        for op in planter.job.program("main", site.program.rank).live_ops()
+        if site.op.output_names[0] in op.input_names
+    ]
 
 
 @fault("localsgd")
 def per_step_all_reduce_left_in(planter):
-    sites = planter.every(lambda program: kind(Kind.UPDATE)(program) if averaging_blocks(program) and not gradients_of(program).carried else [])
-    return [site.insert(new_op("c_allreduce_sum", {"X": site.op.inputs["Grad"]}, {"Out": site.op.inputs["Grad"]}, BACKWARD, ring_id=0, use_calc_stream=True), after=False) for site in sites]
+    sites = planter.every(
+        lambda program: (
+            kind(Kind.UPDATE)(program) if averaging_blocks(program) and not gradients_of(program).carried else []
+        )
+    )
+    return [
+        site.insert(
+            new_op(
+                "c_allreduce_sum",
+                {"X": site.op.inputs["Grad"]},
+                {"Out": site.op.inputs["Grad"]},
+                BACKWARD,
+                ring_id=0,
+                use_calc_stream=True,
+            ),
+            after=False,
+        )
+        for site in sites
+    ]
 
 
 # Replicas, structure and intent
@@ -598,14 +704,20 @@ def per_step_all_reduce_left_in(planter):
 
 def _random_broadcasts(program):
     flow = flow_of(program)
-    return [at for at in flow.of_kind(Kind.BROADCAST) if flow.ops[flow.writers[flow.ops[at].input_names[0]][0]].kind is Kind.RANDOM]
+    return [
+        at
+        for at in flow.of_kind(Kind.BROADCAST)
+        if flow.ops[flow.writers[flow.ops[at].input_names[0]][0]].kind is Kind.RANDOM
+    ]
 
 
 @fault("replica-initialisation")
 def parameter_not_broadcast(planter):
     sites = planter.every(_random_broadcasts, "startup")
     for site in sites:
-        site.siblings[:] = [op for op in site.siblings if op.kind is not Kind.BROADCAST or op.input_names != site.op.input_names]
+        site.siblings[:] = [
+            op for op in site.siblings if op.kind is not Kind.BROADCAST or op.input_names != site.op.input_names
+        ]
     return [op for site in sites for op in site.siblings if op.output_names == site.op.output_names]
 
 
@@ -623,7 +735,11 @@ def weight_shared_by_stages_without_sync(planter):
     require(len(planter.job.ranks) == 2 and "pipeline" in detect(planter.job))
     site = planter.one(kind(Kind.UPDATE))
     own, other = site.routes[0].parameter, planter.job.program("main", 1 - site.program.rank)
-    twins = [name for name in sorted(gradients_of(other).updated - site.gradients.updated) if variables(other)[name].shape == site.var(own).shape]
+    twins = [
+        name
+        for name in sorted(gradients_of(other).updated - site.gradients.updated)
+        if variables(other)[name].shape == site.var(own).shape
+    ]
     twin = planter.rng.choice(require(twins))
     for program in planter.job.programs:
         if program.rank == site.program.rank:
@@ -648,7 +764,11 @@ def gradient_op_with_the_forward_role(planter):
 
 def _producers(program):
     flow = flow_of(program)
-    return [at for at in flow.of_kind(Kind.MATMUL) if flow.users(at) and program.dialect != "eager" and len(flow.writers[flow.ops[at].output_names[0]]) == 1]
+    return [
+        at
+        for at in flow.of_kind(Kind.MATMUL)
+        if flow.users(at) and program.dialect != "eager" and len(flow.writers[flow.ops[at].output_names[0]]) == 1
+    ]
 
 
 @fault("read-before-write")
@@ -667,14 +787,29 @@ def producer_after_its_reader(planter):
 
 @fault("uninitialised-state")
 def optimizer_state_never_initialised(planter):
-    site = planter.one(kind(Kind.CONSTANT, Kind.PUBLISH, where=lambda op: any(word in op.output_names[0] for word in ("moment", "velocity"))), "startup")
+    site = planter.one(
+        kind(
+            Kind.CONSTANT,
+            Kind.PUBLISH,
+            where=lambda op: any(word in op.output_names[0] for word in ("moment", "velocity")),
+        ),
+        "startup",
+    )
     site.remove()
-    return require([op for op in planter.job.program("main", site.program.rank).live_ops() if site.op.output_names[0] in op.input_names and op.kind is Kind.UPDATE])
+    return require(
+        [
+            op
+            for op in planter.job.program("main", site.program.rank).live_ops()
+            if site.op.output_names[0] in op.input_names and op.kind is Kind.UPDATE
+        ]
+    )
 
 
 @fault("strategy-not-applied")
 def strategy_that_left_no_mark(planter):
-    absent = sorted({"gradient_merge", "recompute", "amp", "localsgd", "sharding", "lamb", "dgc"} - detect(planter.job).keys())
+    absent = sorted(
+        {"gradient_merge", "recompute", "amp", "localsgd", "sharding", "lamb", "dgc"} - detect(planter.job).keys()
+    )
     planter.job.request = Request({planter.rng.choice(absent): {}}, "the benchmark")
     return require([op for program in planter.job.programs for op in program.live_ops() if op.kind is Kind.UPDATE])
 
@@ -687,4 +822,7 @@ def plant_and_check(job, name, rng, sound=None):
     for program in faulty.programs:
         settle(program)
     findings = introduced(sound or check(job), check(faulty))
-    return any(finding.rule in rules and finding.severity != "note" and right & {place.op for place in finding.places} for finding in findings), findings
+    return any(
+        finding.rule in rules and finding.severity != "note" and right & {place.op for place in finding.places}
+        for finding in findings
+    ), findings

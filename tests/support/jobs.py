@@ -3,7 +3,16 @@
 from tests.support.commands import build
 from tests.support.paths import CORPUS
 
-MLP = ["baseline", "baseline:fuse_all_reduce_ops=false", "gm", "gm+recompute", "gm+amp", "sharding", "pipeline", "tensor_parallel"]
+MLP = [
+    "baseline",
+    "baseline:fuse_all_reduce_ops=false",
+    "gm",
+    "gm+recompute",
+    "gm+amp",
+    "sharding",
+    "pipeline",
+    "tensor_parallel",
+]
 MLP_WITH_MOMENTUM = ["localsgd:without_graph_optimization=false", "adaptive_localsgd", "lars", "dgc"]
 GPT = ["baseline", "gm+recompute", "sharding+amp", "sharding+pipeline"]
 #: What the corpus says is broken as Paddle built it, and one more: see docs/rules.md, "Faults in Paddle itself".
@@ -13,9 +22,15 @@ FAULTY_IN_CORPUS = ("sharding_gm", "fp16allreduce", "sharding_amp_recompute")
 def build_sound_jobs(out):
     """Folders by "model/variant"."""
     groups = [("mlp", MLP, ()), ("mlp", MLP_WITH_MOMENTUM, ()), ("gpt-tiny", GPT, ("--dropout", "0.1"))]
-    return {f"{model}/{name}": folder for model, variants, flags in groups for name, folder in build(out / model, model, variants, *flags).items()}
+    return {
+        f"{model}/{name}": folder
+        for model, variants, flags in groups
+        for name, folder in build(out / model, model, variants, *flags).items()
+    }
 
 
 def sound_in_corpus():
     folders = [*sorted(CORPUS.glob("built/*/*/*")), CORPUS / "public" / "ernie_pp2_gpu"]
-    return {str(path.relative_to(CORPUS)): path for path in folders if path.exists() and path.name not in FAULTY_IN_CORPUS}
+    return {
+        str(path.relative_to(CORPUS)): path for path in folders if path.exists() and path.name not in FAULTY_IN_CORPUS
+    }

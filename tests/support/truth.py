@@ -16,17 +16,28 @@ def _identities(program):
 def pairs_by_name(a, b):
     """The model's ops and the updates, which no strategy numbers differently."""
     in_a, in_b = _identities(a), _identities(b)
-    plain = (key for key in in_a if key in in_b and not base_name(key[2]).startswith(("tmp_", "_generated", "Fused", "concat", "memcpy", "seed")))
+    plain = (
+        key
+        for key in in_a
+        if key in in_b and not base_name(key[2]).startswith(("tmp_", "_generated", "Fused", "concat", "memcpy", "seed"))
+    )
     return {in_a[key]: in_b[key] for key in plain}
 
 
 def wrongly_paired(program_diff, truth):
-    found = {(op.block, op.index): {(other.block, other.index) for other in entry.b} for entry in program_diff.entries for op in entry.a}
+    found = {
+        (op.block, op.index): {(other.block, other.index) for other in entry.b}
+        for entry in program_diff.entries
+        for op in entry.a
+    }
     return [place for place, partner in truth.items() if partner not in found[place]]
 
 
 def least_added_and_removed(program_diff):
     """What the counts of each op type allow, among the ops that are not fused or split."""
     single = [entry for entry in program_diff.entries if entry.status not in ("fused", "split")]
-    in_a, in_b = Counter(op.type for entry in single for op in entry.a), Counter(op.type for entry in single for op in entry.b)
+    in_a, in_b = (
+        Counter(op.type for entry in single for op in entry.a),
+        Counter(op.type for entry in single for op in entry.b),
+    )
     return (in_b - in_a).total(), (in_a - in_b).total()

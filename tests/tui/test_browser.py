@@ -55,7 +55,17 @@ def current(browser):
 @pytest.mark.parametrize("size", [(80, 24), (160, 48)], ids=["80x24", "160x48"])
 @pytest.mark.parametrize(
     ("paths", "keys"),
-    [(FAULTY, ""), (RECOMPUTE, "n"), (RECOMPUTE, "n enter"), (RECOMPUTE, "3"), (RECOMPUTE, "4"), (FAULTY, "5"), (FAULTY, "6"), (["runs"], ""), (RECOMPUTE, "t n")],
+    [
+        (FAULTY, ""),
+        (RECOMPUTE, "n"),
+        (RECOMPUTE, "n enter"),
+        (RECOMPUTE, "3"),
+        (RECOMPUTE, "4"),
+        (FAULTY, "5"),
+        (FAULTY, "6"),
+        (["runs"], ""),
+        (RECOMPUTE, "t n"),
+    ],
     ids=["overview", "diff", "op", "roles", "communication", "findings", "runtime", "matrix", "light"],
 )
 def test_snapshots(snap_compare, monkeypatch, paths, keys, size):
@@ -129,7 +139,11 @@ def test_views_ranks_programs_variants_and_help():
             seen.append(browser.view)
         assert seen == list(VIEWS)
         await press(pilot, "[", ">", "s")
-        assert (browser.view, browser.workspace.program.program.rank, browser.workspace.program.program.name) == ("runtime", 1, "startup")
+        assert (browser.view, browser.workspace.program.program.rank, browser.workspace.program.program.name) == (
+            "runtime",
+            1,
+            "startup",
+        )
         await press(pilot, "v", "j", "enter", "G", "enter")
         assert "gm+recompute → sharding+gm" in text_of(pilot.app)
         await press(pilot, "?")
@@ -171,7 +185,9 @@ def test_the_mouse_and_the_palette():
 def test_a_mismatch_is_drawn_where_it_happens(tmp_path, built):
     for path in built["mlp/pipeline"].glob("[ms][at]*_program.txt.?"):
         text = path.read_text()
-        (tmp_path / path.name).write_text(text.replace("out_shape = [4, 32]", "out_shape = [4, 64]") if path.name.endswith("1") else text)
+        (tmp_path / path.name).write_text(
+            text.replace("out_shape = [4, 32]", "out_shape = [4, 64]") if path.name.endswith("1") else text
+        )
 
     async def script(pilot, browser):
         await press(pilot, "4")
@@ -200,12 +216,17 @@ def test_no_color_keeps_the_symbols(monkeypatch):
 
 
 def test_a_run_is_watched_live(tmp_path):
-    plan = make_plan(Options(out=str(tmp_path), steps=400, device="cpu", profile=False, equivalence=False), read_variants(["gm"], None, []))
+    plan = make_plan(
+        Options(out=str(tmp_path), steps=400, device="cpu", profile=False, equivalence=False),
+        read_variants(["gm"], None, []),
+    )
 
     async def main():
         app = WatchingApp(lambda progress: session.run(plan, progress))
         async with app.run_test(size=(120, 40)) as pilot:
-            await until(pilot, lambda: app.screen is app.live and "gm: step" in text_of(app) and "steps/s" in text_of(app))
+            await until(
+                pilot, lambda: app.screen is app.live and "gm: step" in text_of(app) and "steps/s" in text_of(app)
+            )
             await until(pilot, lambda: isinstance(app.screen, Browser))
             assert (app.screen.view, app.records[0]["verdict"]) == ("runtime", "ok")
         app.thread.join()

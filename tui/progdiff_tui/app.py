@@ -26,7 +26,10 @@ Run = Callable[[Callable[[str, dict[str, Any] | None], None]], Records]
 
 class ProgdiffApp(App[None]):
     TITLE = "progdiff"
-    CSS = "#message { height: 100%; content-align: center middle; text-align: center; padding: 0 4; } ContentSwitcher { height: 1fr; }"
+    CSS = (
+        "#message { height: 100%; content-align: center middle; text-align: center; padding: 0 4; } "
+        "ContentSwitcher { height: 1fr; }"
+    )
     BINDINGS = [Binding("q,ctrl+c", "quit", show=False)]
 
     def __init__(self, inputs: Inputs | None, keep: Filter | None = None) -> None:

@@ -40,7 +40,10 @@ class LineList(Widget, can_focus=True):
     def edge(self, y: int) -> Strip:
         """The rightmost cell of a line: a scroll bar."""
         height = self.size.height
-        is_thumb = self.count > height and self.top * height // self.count <= y <= (self.top + height - 1) * height // self.count
+        is_thumb = (
+            self.count > height
+            and self.top * height // self.count <= y <= (self.top + height - 1) * height // self.count
+        )
         return self.strip([("▐" if is_thumb else " ", "dim")], 1, self.rich_style)
 
     def draw(self, index: int, width: int, base: Style) -> Strip:
@@ -63,7 +66,9 @@ class LineList(Widget, can_focus=True):
         # The cursor has a symbol as well as a colour, for NO_COLOR.
         is_current = index == self.cursor
         base = self.rich_style + palette.tint("cursor", self.app.current_theme.dark) if is_current else self.rich_style
-        return Strip.join([Strip([Segment("▸" if is_current else " ", base)]), self.draw(index, width - 2, base), self.edge(y)])
+        return Strip.join(
+            [Strip([Segment("▸" if is_current else " ", base)]), self.draw(index, width - 2, base), self.edge(y)]
+        )
 
     def move_to(self, index: int, centre: bool = False) -> None:
         previous, self.cursor = self.cursor, max(0, min(index, self.count - 1))

@@ -57,7 +57,7 @@ def broadcasts(startup: Program) -> dict[str, list[int]]:
 
 
 def are_joined(context: Context, rings: dict[RankGroup, Collection[int]]) -> bool:
-    """Whether these rings connect all the groups' ranks. A ring whose members are unknown gets the benefit of the doubt."""
+    """Whether these rings connect all the groups' ranks. Unknown rings get the benefit of the doubt."""
     links: dict[object, set[int]] = {}
     for group, ids in rings.items():
         for rank in group.ranks:

@@ -65,8 +65,14 @@ def _merge(rule: Rule, fault: Fault, occurrences: list[Occurrence], job: Job) ->
 
 def introduced(before: CheckResult, after: CheckResult) -> list[Finding]:
     """The findings of `after` that `before` does not have."""
-    known: dict[tuple[str, str], int] = {(found.rule, found.what): len(found.variables) for found in before.findings}
-    return [found for found in after.findings if known.get((found.rule, found.what), -1) < len(found.variables)]
+    known: dict[tuple[str, ...], int] = {
+        (found.rule, found.severity, found.what): len(found.variables) for found in before.findings
+    }
+    return [
+        found
+        for found in after.findings
+        if known.get((found.rule, found.severity, found.what), -1) < len(found.variables)
+    ]
 
 
 def expected(variant: str | None) -> Request | None:

@@ -38,6 +38,7 @@ class Side:
         self.anchor_slots = list(flow.read_slots)
         for position in {position for name in flow.persistent for position in flow.writers.get(name, ())}:
             self._anchor_to_state(position)
+        self._anchor_gradient_users()
         #: Set for a startup program whose main program has already shown which variable is which.
         self.names_are_settled = False
         self._outlooks: dict[tuple[int, int], int] = {}
@@ -50,6 +51,18 @@ class Side:
                 anchors.append(self.root[value])
                 slots.append(f"->{slot}")
         self.anchors[position], self.anchor_slots[position] = anchors, tuple(slots)
+
+    def _anchor_gradient_users(self) -> None:
+        """Clipping and weight decay read a parameter's gradient, in whatever form a strategy has left it."""
+        flow = self.flow
+        kinds = (Kind.SQUARE, Kind.MULTIPLY, Kind.ADD, Kind.CLIP)
+        users = [at for at in flow.of_kind(*kinds) if flow.ops[at].phase == "optimize"]
+        routes = gradients_of(self.program).routes if users else []
+        owners = {form: flow.entry.get(route.parameter) for route in routes for form in route.forms}
+        for position in users:
+            for at, value in enumerate(flow.reads[position]):
+                if (parameter := owners.get((flow.producer[value], flow.name[value]))) is not None:
+                    self.anchors[position][at] = parameter
 
     @cached_property
     def anchored_at(self) -> dict[tuple[int, str], list[int]]:

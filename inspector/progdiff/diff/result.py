@@ -58,7 +58,7 @@ class ProgramDiff:
 
     a: Program | None
     b: Program | None
-    entries: list[Entry]
+    entries: list[Entry] = field(repr=False)
     #: A's name -> B's name, for parameters and for optimizer state.
     renamed_parameters: dict[str, str] = field(default_factory=dict)
     renamed_state: dict[str, str] = field(default_factory=dict)

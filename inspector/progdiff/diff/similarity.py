@@ -21,7 +21,12 @@ class Similarity(NamedTuple):
 def _is_foreign(side: Side, position: int, other: Side) -> bool:
     """Whether the op belongs to a strategy that the other program does not have."""
     claims = side.marks.claims.get(position)
-    return claims is not None and next(iter(claims)) not in other.marks.strategies
+    # Any program may read its data the way that a pipeline must.
+    return (
+        claims is not None
+        and side.flow.ops[position].kind is not Kind.FEED
+        and next(iter(claims)) not in other.marks.strategies
+    )
 
 
 def may_pair(pairing: Pairing, in_a: int, in_b: int) -> bool:

@@ -174,7 +174,9 @@ class Gradients:
         flow = self.flow
         borrowed = {operands.base_name(name) for name in flow.writers if "@BroadCast" in name}
         # Old dumps and pipeline stages do not say which persistent variables are parameters.
-        known = self.parameters | borrowed | flow.persistent
+        known = (
+            self.parameters | borrowed | {name for name in flow.persistent if flow.entry.get(name) in flow.consumers}
+        )
         return [
             (position, parameter, name)
             for position in flow.of_kind(Kind.GRADIENT, Kind.SPLIT_LAYER)
@@ -210,8 +212,8 @@ class Gradients:
             names = flow.with_members(operands.data_inputs(op))
             roots = [flow.name[self._root[value]] for value in flow.reads[position]]
             owners = [self.owner.get(name) or self._accumulated_for(name) for name in (*names, *roots)]
-            if any(owners):
-                found[position] = list(dict.fromkeys([*filter(None, owners), *found.get(position, ())]))
+            if any(owners) and set(found.get(position, ())).issubset(owners):
+                found[position] = list(dict.fromkeys(filter(None, owners)))
         return found
 
     def _accumulated_for(self, name: str) -> str | None:

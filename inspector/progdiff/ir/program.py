@@ -121,7 +121,7 @@ class Block:
 class Program:
     """One rank's main or startup program."""
 
-    blocks: list[Block]
+    blocks: list[Block] = field(repr=False)
     format: str
     name: str = "main"
     rank: int = 0

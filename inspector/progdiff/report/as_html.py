@@ -57,7 +57,10 @@ def _section(section: Section) -> str:
             parts.append(f"<table>{''.join(rows)}</table>")
         else:
             parts.append(f"<div>{_spans(item.spans)}</div>")
-    return f'<section class="{"" if section.label else "wide"}"><b>{_text(section.label)}</b><div>{"".join(parts)}</div></section>'
+    return (
+        f'<section class="{"" if section.label else "wide"}"><b>{_text(section.label)}</b><div>'
+        f"{''.join(parts)}</div></section>"
+    )
 
 
 def _row(row: Row) -> str:
@@ -68,7 +71,10 @@ def _row(row: Row) -> str:
     ]
     told = "; ".join(filter(None, (entry.cause, entry.purpose, *(change.summary for change in entry.changes))))
     symbol = words.STATUS_SYMBOLS[entry.status]
-    return f'<div class="row {entry.status}" title="{_text(told)}"><div>{sides[0]}</div><div>{symbol}</div><div>{sides[1]}</div></div>'
+    return (
+        f'<div class="row {entry.status}" title="{_text(told)}"><div>{sides[0]}</div><div>{symbol}</div>'
+        f"<div>{sides[1]}</div></div>"
+    )
 
 
 def _side_by_side(diff: Diff) -> str:
@@ -84,7 +90,8 @@ def _side_by_side(diff: Diff) -> str:
         body += map(_row, rows[done:])
         title = _text(group_title(program, ranks))
         parts.append(
-            f'<details{" open" * (at == 0)}><summary><b>{title}</b></summary><div class="diff">{"".join(body)}</div></details>'
+            f'<details{" open" * (at == 0)}><summary><b>{title}</b></summary><div class="diff">'
+            f"{''.join(body)}</div></details>"
         )
     return "\n".join(parts)
 
@@ -100,7 +107,10 @@ def _plot(title: str, series: dict[str, list[tuple[int, float]]]) -> str:
     parts += [f'<text x="50" y="{y}" text-anchor="end">{number:.4g}</text>' for y, number in ((28, high), (200, low))]
     parts.append(f'<text x="55" y="214">1</text><text x="445" y="214" text-anchor="end">step {last}</text>')
     for at, (name, found) in enumerate(series.items()):
-        stroke = f'fill="none" stroke="{_SERIES_COLOURS[at % 6]}" stroke-width="2" stroke-dasharray="{_SERIES_DASHES[at % 3]}"'
+        stroke = (
+            f'fill="none" stroke="{_SERIES_COLOURS[at % 6]}" stroke-width="2" '
+            f'stroke-dasharray="{_SERIES_DASHES[at % 3]}"'
+        )
         path = " ".join(
             f"{55 + 390 * (x - 1) / max(last - 1, 1):.1f},{198 - 174 * (y - low) / (high - low or 1):.1f}"
             for x, y in found

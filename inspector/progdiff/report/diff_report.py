@@ -127,7 +127,8 @@ def _status_lines(diff: ProgramDiff, status: str, folds: list[Fold], shown: int)
         lines.append(
             line(
                 (
-                    f"{sum(len(found.entries) for found in rest):>6,}  more, of {words.count(len(rest), 'kind')} (--ops lists them)",
+                    f"{sum(len(found.entries) for found in rest):>6,}  more, of "
+                    f"{words.count(len(rest), 'kind')} (--ops lists them)",
                     "dim",
                 ),
                 target=rest[0],

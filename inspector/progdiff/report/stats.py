@@ -39,7 +39,7 @@ def loss_curve(run: Run) -> list[tuple[int, float]]:
 
 
 def timed_steps(run: Run) -> list[tuple[int, float, bool]]:
-    """Each step's number, its slowest rank's seconds, and whether it updated. Warm-up and recorded steps are left out."""
+    """Each step's number, its slowest rank's seconds, and whether it updated. Warm-up is left out."""
     ranks = [rank for rank in run.get("ranks", ()) if rank.get("step_seconds")]
     seconds = [max(values) for values in zip(*(rank["step_seconds"] for rank in ranks))]
     updates = (ranks[0].get("is_update") if ranks else None) or [True] * len(seconds)
@@ -102,7 +102,8 @@ def device_line(runs: Sequence[Run]) -> Line:
     )
     described = [
         (
-            f"ran on {ranks} {str(device).upper()} rank{'s' * (ranks != 1)} over {'NCCL' if backend == 'nccl' else 'Gloo'}"
+            f"ran on {ranks} {str(device).upper()} rank{'s' * (ranks != 1)} over "
+            f"{'NCCL' if backend == 'nccl' else 'Gloo'}"
             if device
             else f"built for {ranks} ranks, not run"
         )

@@ -115,7 +115,10 @@ def compare(record: Record, variant: EventReader, reference: EventReader) -> Rec
     )
     summary = f"equals {result['reference']} (loss within {largest:.1e})"
     if divergence:
-        summary = f"departs from {result['reference']} at step {divergence['step']}: {divergence['tensor']} differs by {divergence['difference']:.2g}"
+        summary = (
+            f"departs from {result['reference']} at step {divergence['step']}: {divergence['tensor']} differs by "
+            f"{divergence['difference']:.2g}"
+        )
         summary += "" if is_clear else f"; the loss stays within {largest:.1e}, so rounding may be the cause"
     return result | {
         "equal": divergence is None or (False if is_clear else None),

@@ -6,7 +6,7 @@ from typing import Any
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import MARKERS, Kind
-from progdiff.ir.program import BACKWARD, HALF_DTYPES, LOSS, Op, Program
+from progdiff.ir.program import HALF_DTYPES, Op, Program
 from progdiff.ir.schedule import initial_values
 from progdiff.strategies.base import Claim, Strategy
 from progdiff.strategies.fp16_allreduce import round_trips
@@ -77,7 +77,10 @@ class Amp(Strategy):
                 subject == "shape" and op.kind is Kind.CONSTANT
             )
         # The scaled loss takes over the Loss role, and is a vector where the loss was a scalar.
-        return (aspect == "variable" and (subject == "dtype" or op.role == BACKWARD | LOSS)) or (aspect, subject) == (
+        return (aspect == "variable" and (subject == "dtype" or op.kind in (Kind.CONSTANT, Kind.SCALE))) or (
+            aspect,
+            subject,
+        ) == (
             "role",
             "loss",
         )

@@ -28,6 +28,8 @@ class Pipeline(Strategy):
         for branch in gradients.accumulators.values():
             for position in steps_of_kind(flow, branch.steps, Kind.CAST):
                 yield position, "gradients added to accumulators"
+        for position in flow.of_kind(Kind.FEED):
+            yield position, "micro-batches read"
         for position in flow.of_kind(Kind.KEEP_ALIVE):
             yield position, "sent tensors kept alive"
         for position in scalar_reductions(program):

@@ -11,7 +11,10 @@ from progdiff.ir.kinds import COLLECTIVES, Kind
 from progdiff.ir.program import Program, variables
 from progdiff.ir.traffic import Message, parameters_in
 
-_FIX = "Build the same model with the same strategy on every rank; `progdiff diff JOB --ranks {first} {second}` shows where they part."
+_FIX = (
+    "Build the same model with the same strategy on every rank; `progdiff diff JOB --ranks {first} "
+    "{second}` shows where they part."
+)
 _HANGS = "The job hangs, or NCCL combines unrelated memory."
 MISSING = Fault(ERROR, "On ring {ring}, {one} runs {a} that {other} never joins", "The job hangs.", _FIX)
 DIFFERENT = Fault(

@@ -12,7 +12,8 @@ NOT_REDUCED = Fault(
     ERROR,
     "The global norm is not reduced over the ranks that hold different gradients",
     "Each rank clips by the norm of its own part, which is too small and differs between ranks.",
-    "All-reduce the sum of squares before the square root. Fleet's sharding strategy does so for shards, stages and split layers.",
+    "All-reduce the sum of squares before the square root. Fleet's sharding strategy does so for "
+    "shards, stages and split layers.",
 )
 COUNTED_REPEATEDLY = Fault(
     ERROR,

@@ -13,7 +13,8 @@ NOT_REDUCED = Fault(
     ERROR,
     "The overflow flag is not reduced over the ranks that hold different gradients",
     _EFFECT,
-    "All-reduce the flag with max over those ranks. Fleet's sharding strategy does so for shards, stages and split layers.",
+    "All-reduce the flag with max over those ranks. Fleet's sharding strategy does so for shards, "
+    "stages and split layers.",
 )
 WRONG_REDUCTION = Fault(
     ERROR,

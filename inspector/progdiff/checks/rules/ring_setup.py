@@ -8,7 +8,10 @@ from progdiff.ir.kinds import COMMUNICATION, Kind
 from progdiff.ir.program import Op, Program, derived
 from progdiff.ir.traffic import Ring, rings_of
 
-_FIX = "Run the startup program that Fleet rewrote together with this main program, and give every rank the same endpoints."
+_FIX = (
+    "Run the startup program that Fleet rewrote together with this main program, and give every "
+    "rank the same endpoints."
+)
 NEVER_CREATED = Fault(
     ERROR, "Ring {ring} is used but {when} created", "The op finds no communicator, and the job crashes.", _FIX
 )

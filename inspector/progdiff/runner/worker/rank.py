@@ -18,7 +18,8 @@ _IMPORT_SECONDS = 300
 _MISSING_KERNEL = re.compile(
     r"kernel[^\n]*(?:is not registered|fail to fallback|not found)|no kernels? (?:which are )?registered|"
     r"does not have (?:a )?kernel|(?:not|Do not|don't) support[^\n]* (?:cpu|gloo)|Unimplemented cpu kernel|"
-    r"ProcessGroup\w* does not support|only supports? (?:on )?(?:GPU|CUDA)|should compile with GPU|Unsupported reduce type",
+    r"ProcessGroup\w* does not support|only supports? (?:on )?(?:GPU|CUDA)|"
+    r"should compile with GPU|Unsupported reduce type",
     re.IGNORECASE,
 )
 

@@ -93,7 +93,7 @@ def write_nccl_setup_on_cpu_wheel() -> None:
 
 @workaround
 def run_ops_in_program_order() -> None:
-    """Gloo collectives block, so all ranks must reach them in one order. It also makes profiles and memory meaningful."""
+    """Gloo collectives block, so ranks must reach them in one order. Profiles and peak memory need it too."""
     paddle.set_flags({"FLAGS_new_executor_sequential_run": True})
 
 
@@ -104,7 +104,7 @@ def lower_to_gloo() -> None:
 
 @workaround
 def time_ops_with_a_clock() -> None:
-    """The GPU wheel's profiler cannot start without a CUDA driver, so a clock is read between the lowered copy's ops."""
+    """The GPU wheel's profiler cannot start without a CUDA driver, so a clock is read between ops."""
 
 
 @workaround

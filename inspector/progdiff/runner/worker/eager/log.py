@@ -21,7 +21,8 @@ _API = re.compile(r"(Running|Finish)[_ ]AD[_ ]API(?:[_ ]GRAD)?: (\w+)", re.IGNOR
 _BUCKET = re.compile(r"group \[(\d+)\] start fused_allreduce")
 #: A slot opens; a tensor is described; or its autograd details, which describe other tensors, open or close.
 _PIECE = re.compile(
-    r"\(\s*(?P<slot>[\w\[\]]+) ?,|(?<!_)Name: (?P<name>[^,]*),(?P<body>(?:(?!Name: |ADInfo|\(\s*[\w\[\]]+ ?,).)*)|(?P<open>ADInfo:\s*[\[{](?!\s*None))|(?P<close>StopGradient: \[ \d \])",
+    r"\(\s*(?P<slot>[\w\[\]]+) ?,|(?<!_)Name: (?P<name>[^,]*),(?P<body>(?:(?!Name: |ADInfo|"
+    r"\(\s*[\w\[\]]+ ?,).)*)|(?P<open>ADInfo:\s*[\[{](?!\s*None))|(?P<close>StopGradient: \[ \d \])",
     re.DOTALL,
 )
 _ADDRESS = re.compile(r"(?:Impl_Ptr|[ ,]Ptr): ?(0x[0-9a-f]+)")

@@ -149,7 +149,7 @@ class StaticTrainer(Trainer):
             name for op in self.own_startup.global_block().ops for name in op.output_arg_names
         } & self.split_parameters.keys()
         for name in self.kept & weights.keys():
-            for copy in filter(None, (self._tensor(name), self._tensor(f"{name}@SNAPSHOT"))):
+            for copy in filter(None, map(self._tensor, (name, f"{name}@SNAPSHOT", f"{name}_fp32_master_0"))):
                 part = part_of(weights[name], copy.shape(), self.rank.number % self.layout.split)
                 if list(part.shape) == copy.shape():
                     copy.set(np.ascontiguousarray(part), self.place)
