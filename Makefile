@@ -10,7 +10,7 @@ demo: .venv/.ready
 	$(BIN)/progdiff run gm gm+recompute --model mlp --ranks 2 --steps 12 --out runs/demo --overwrite
 
 test: .venv/.ready .venv-paddle3/.ready
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

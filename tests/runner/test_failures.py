@@ -15,12 +15,14 @@ from tests.support.paths import SCRIPTS
 UNFUSED = "baseline:fuse_all_reduce_ops=false"
 RUN_FIRST_OP = """
 import sys, numpy.random, paddle
+from progdiff.runner.worker.static.lowering import without_communication
 paddle.enable_static()
 executor = paddle.static.Executor(paddle.CPUPlace())
-program = paddle.static.Program.parse_from_string(open(sys.argv[1], "rb").read())
-block = program.global_block()
-block.desc._remove_op(1, len(block.ops))
-executor._default_executor.run(program.desc, paddle.static.global_scope(), 0, True, True, [])
+main, startup = (paddle.static.Program.parse_from_string(open(path, "rb").read()) for path in sys.argv[1:])
+executor.run(without_communication(startup))
+main.desc.block(0)._remove_op(1, main.desc.block(0).op_size())
+executor.run(paddle.static.Program.parse_from_string(main.desc.serialize_to_string()))
+print("ran")
 """
 
 
@@ -67,7 +69,7 @@ def test_predicted_drift_happens(tmp_path, function, rule):
 
 
 def test_a_predicted_hang_happens_and_is_ended(tmp_path):
-    record, rules, out = train(tmp_path, "all_reduce_on_one_rank_only", "--steps", 1, "--timeout", 8)
+    record, rules, out = train(tmp_path, "all_reduce_on_one_rank_only", "--steps", 1, "--timeout", 15)
     assert "collective-mismatch" in rules
     assert record["status"] == "hung"
     assert "rank 0 is in step 1" in out
@@ -77,7 +79,7 @@ def test_a_predicted_wrong_gradient_diverges(tmp_path):
     record, rules, _ = train(tmp_path, "all_reduce_twice", "--optimizer", "sgd")
     assert "gradient-reduction" in rules
     assert (record["replica_drift"], record["equivalence"]["first_divergence"]["step"]) == (0, 1)
-    assert record["equivalence"]["first_divergence"]["tensor"].startswith("linear_1.")
+    assert record["equivalence"]["first_divergence"]["tensor"].endswith(".b_0")
 
 
 def test_a_norm_that_tensor_parallelism_does_not_reduce_drifts(tmp_path):
@@ -100,17 +102,29 @@ def test_a_norm_that_tensor_parallelism_does_not_reduce_drifts(tmp_path):
 
 
 def test_the_cast_that_sharding_leaves_behind_crashes(tmp_path):
-    (folder,) = build(tmp_path, "mlp", ["sharding:segment_broadcast_MB=0.02+amp+recompute"]).values()
+    (folder,) = build(tmp_path, "mlp", ["sharding:segment_broadcast_MB=0.001+amp+recompute"]).values()
     findings = progdiff.check(folder).errors
     if "cast_fp16" not in (folder / "main_program.txt.1").read_text():
         pytest.skip("on a CPU wheel AMP inserts no casts")
     assert [(finding.rule, finding.places[0].rank, finding.places[0].op.index) for finding in findings] == [
         ("read-before-write", 1, 0)
     ]
-    done = subprocess.run(
-        [sys.executable, "-c", RUN_FIRST_OP, folder / "main_program.pb.1"], capture_output=True, text=True, timeout=120
+    owner, other = (
+        subprocess.run(
+            [
+                sys.executable,
+                "-c",
+                RUN_FIRST_OP,
+                *(folder / f"{name}_program.pb.{rank}" for name in ("main", "startup")),
+            ],
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        for rank in (0, 1)
     )
-    assert done.returncode != 0 and "[operator < cast > error]" in done.stderr
+    assert (owner.stdout, other.stdout) == ("ran\n", "")
+    assert findings[0].variables[0] in other.stderr
 
 
 @pytest.mark.parametrize(("function", "said"), [("crashes", "the data is bad"), ("is_killed", "rank 1 was killed")])

@@ -43,9 +43,12 @@ def all_reduce_on_one_rank_only():
 
 def all_reduce_too_early():
     def edit(block, all_reduces):
-        name = block.ops[all_reduces[0]].input("X")[0]
-        written = next(op.idx for op in block.ops if name in op.output_arg_names)
-        _copy_op(block, block.ops[written], all_reduces[0] + 1)
+        gradient = block.var(block.ops[all_reduces[0]].input("X")[0])
+        part, role = block.create_var(shape=gradient.shape, dtype=gradient.dtype), {"op_role": 1}
+        block._insert_op(
+            all_reduces[0] + 1, type="sum", inputs={"X": [gradient, part]}, outputs={"Out": gradient}, attrs=role
+        )
+        block._insert_op(all_reduces[0], type="assign", inputs={"X": gradient}, outputs={"Out": part}, attrs=role)
 
     return _edited(edit)
 

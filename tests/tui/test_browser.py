@@ -89,7 +89,7 @@ def test_from_a_change_to_its_original_and_back():
         assert current(browser).op.output_names[0] in copy.op.input_names
         await press(pilot, "escape", "escape")
         assert current(browser) is copy
-        await press(pilot, "d")
+        await press(pilot, "d", "enter")
         assert current(browser).op.type == "elementwise_add"
         await press(pilot, "n")
         assert current(browser).entry.status == "changed"
@@ -125,7 +125,7 @@ def test_search_filters_and_folds():
         assert (browser.workspace.filter.roles, browser.diff_view.count) == (("optimize",), 36)
         await press(pilot, "r", "enter", "c", "j", "enter")
         assert browser.diff_view.count == 32
-        await press(pilot, "c", "enter", "g", "z", "z")
+        await press(pilot, "c", "enter", "g", "z")
         assert browser.diff_view.count == 162
 
     drive(RECOMPUTE, script)

@@ -50,7 +50,9 @@ def _join(events: list[Any], expected: list[Expected], totals: Counter[tuple[int
         if ahead is not None:
             op, cursor = expected[cursor + ahead], cursor + ahead + 1
             if op.inner:
-                _join(events[at + 1 : end], op.inner, totals, on_gpu)
+                # A control op is reported twice, one event inside the other.
+                is_doubled = end > at + 1 and events[at + 1].name == event.name
+                _join(events[at + 1 + is_doubled : end], op.inner, totals, on_gpu)
             else:
                 totals[op.place] += _device_nanoseconds(event) if on_gpu else event.end_ns - event.start_ns
         at = end
