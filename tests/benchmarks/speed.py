@@ -28,7 +28,7 @@ DEEPDIFF = """
 import sys, deepdiff, progdiff
 deepdiff.DeepDiff(*(progdiff.to_json(progdiff.load(path))["programs"][0]["blocks"] for path in sys.argv[1:]))
 """
-DEEPDIFF_LIMIT = 300
+DEEPDIFF_LIMIT = 120
 
 
 def time_deepdiff(pair):
