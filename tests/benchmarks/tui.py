@@ -20,9 +20,10 @@ from tests.support.commands import PROGDIFF
 KEYS = (
     ["n"] * 12
     + ["j"] * 10
-    + ["k", "N", "G", "g", "\x1b[6~", "\x1b[6~", "n", "d", "p", "z", "n", "z", "x", "x", "u", "u"]
+    + ["k", "N", "G", "g", "\x1b[6~", "\x1b[6~", "n", "z", "n", "z", "x", "x", "u", "u"]
     + ["]"] * 7
     + ["["] * 7
+    + ["d"]
 )
 #: The screen counts as answered at its last output before this much silence.
 QUIET_SECONDS = 0.25
