@@ -47,6 +47,17 @@ class Visit(NamedTuple):
     row: int
 
 
+class SteadyFooter(Footer):
+    """Every view has the same keys, and rebuilding the footer at each change of focus costs more than the view."""
+
+    _is_built = False
+
+    def bindings_changed(self, screen: Screen[Any]) -> None:
+        if not self._is_built:
+            self._is_built = self.app.app_focus and screen is self.screen
+            super().bindings_changed(screen)
+
+
 class Browser(Screen[None]):
     BINDINGS = [
         *keys.bindings(keys.GLOBAL),
@@ -71,15 +82,13 @@ class Browser(Screen[None]):
     def compose(self) -> ComposeResult:
         yield Header()
         yield ContentSwitcher(*self.views.values(), initial=self.view)
-        yield Footer(compact=True)
+        yield SteadyFooter(compact=True)
 
     def on_mount(self) -> None:
         self.action_view(self.view)
-        self.call_after_refresh(self._prepare_listing)
-
-    @work(thread=True)
-    def _prepare_listing(self) -> None:
-        self.diff_view.prepare(self.workspace.program, self.workspace.comparison.layout)
+        if self.workspace.comparison.is_large:
+            for name in VIEWS:
+                self._present(name)
 
     def say(self, message: str) -> None:
         self.notify(printable(message), markup=False, timeout=4)
@@ -100,13 +109,17 @@ class Browser(Screen[None]):
         parts += [f"only {', '.join(only)}"] * bool(only) + [f"/{self.search}"] * bool(self.search)
         return " · ".join(parts if workspace.comparison.is_single else [*parts, status_counts(workspace.program)])
 
+    def _present(self, name: str) -> None:
+        workspace, width = self.workspace, self.app.size.width
+        state = (workspace.pair, id(workspace.program), workspace.filter if name == "diff" else None, width)
+        if self._presented.get(name) != state:
+            self._presented[name] = state
+            self.views[name].present(workspace)
+
     def action_view(self, name: str) -> None:
         workspace, view = self.workspace, self.views[name]
         self.view = self.query_one(ContentSwitcher).current = name
-        state = (workspace.pair, id(workspace.program), workspace.filter if name == "diff" else None, self.size.width)
-        if self._presented.get(name) != state:
-            self._presented[name] = state
-            view.present(workspace)
+        self._present(name)
         (view if isinstance(view, LineList) else view.query_one(LineList)).focus()
         self.query_one(Header).show(name, self._selection(), len(workspace.comparison.checks[-1].findings))
 
@@ -280,7 +293,7 @@ class Browser(Screen[None]):
     def action_filter_cause(self) -> None:
         keep, causes = (
             self.workspace.filter,
-            self.diff_view.prepare(self.workspace.program, self.workspace.comparison.layout).causes,
+            self.workspace.comparison.listing(self.workspace.program).causes,
         )
         self._ask(
             dialogs.choices(

@@ -29,6 +29,12 @@ class LineList(Widget, can_focus=True):
     def __init__(self, id: str | None = None) -> None:
         super().__init__(id=id)
         self.cursor = self.count = self.top = self.offset_x = 0
+        self.is_dark, self.plain, self.area = True, Style(), Size()
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        # Looked up once a frame, since each lookup walks the widget tree.
+        self.is_dark, self.plain, self.area = self.app.current_theme.dark, self.rich_style, self.size
+        return super().render_lines(crop)
 
     def set_count(self, count: int) -> None:
         self.count = count
@@ -39,12 +45,12 @@ class LineList(Widget, can_focus=True):
 
     def edge(self, y: int) -> Strip:
         """The rightmost cell of a line: a scroll bar."""
-        height = self.size.height
+        height = self.area.height
         is_thumb = (
             self.count > height
             and self.top * height // self.count <= y <= (self.top + height - 1) * height // self.count
         )
-        return self.strip([("▐" if is_thumb else " ", "dim")], 1, self.rich_style)
+        return self.strip([("▐" if is_thumb else " ", "dim")], 1, self.plain)
 
     def draw(self, index: int, width: int, base: Style) -> Strip:
         raise NotImplementedError
@@ -53,19 +59,20 @@ class LineList(Widget, can_focus=True):
         raise NotImplementedError
 
     def strip(self, spans: list[Span], width: int, base: Style, shift: int = 0) -> Strip:
-        is_dark = self.app.current_theme.dark
-        whole = Strip([Segment(printable(text), base + palette.text_style(style, is_dark)) for text, style in spans])
+        whole = Strip(
+            [Segment(printable(text), base + palette.text_style(style, self.is_dark)) for text, style in spans]
+        )
         if whole.cell_length > shift + width > 0:
             return Strip.join([whole.crop(shift, shift + width - 1), Strip([Segment("…", base)])])
         return whole.crop_extend(shift, shift + width, base)
 
     def render_line(self, y: int) -> Strip:
-        index, width = y + self.top, self.size.width
+        index, width = y + self.top, self.area.width
         if index >= self.count:
-            return Strip.blank(width, self.rich_style)
+            return Strip.blank(width, self.plain)
         # The cursor has a symbol as well as a colour, for NO_COLOR.
         is_current = index == self.cursor
-        base = self.rich_style + palette.tint("cursor", self.app.current_theme.dark) if is_current else self.rich_style
+        base = self.plain + palette.tint("cursor", self.is_dark) if is_current else self.plain
         return Strip.join(
             [Strip([Segment("▸" if is_current else " ", base)]), self.draw(index, width - 2, base), self.edge(y)]
         )
@@ -85,6 +92,15 @@ class LineList(Widget, can_focus=True):
 
     def on_resize(self) -> None:
         self.move_to(self.cursor)
+
+    def _on_focus(self, event: events.Focus) -> None:
+        """A list looks the same with focus and without, so Textual need not style and draw it again."""
+        event.prevent_default()
+        self.set_reactive(Widget.has_focus, True)
+
+    def _on_blur(self, event: events.Blur) -> None:
+        event.prevent_default()
+        self.set_reactive(Widget.has_focus, False)
 
     def _scroll_by(self, lines: int) -> None:
         self.top = max(min(self.top + lines, self.count - self.size.height), 0)

@@ -6,7 +6,7 @@ from typing import Any
 
 from progdiff.checks.findings import CheckResult, Finding
 from progdiff.checks.run import check, introduced
-from progdiff.diff.align import Row, Span, align, foldable_spans
+from progdiff.diff.align import align, foldable_spans
 from progdiff.diff.compare import compare
 from progdiff.diff.fold import Filter
 from progdiff.diff.result import Diff, Entry, ProgramDiff
@@ -18,6 +18,7 @@ from progdiff.readers.variants import load_all, only_rank, steps_of, variant_rec
 from progdiff.report.diff_report import diff_document
 from progdiff.report.document import Document
 from progdiff.report.program_report import show_document
+from progdiff_tui.listing import Listing
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Comparison:
     diff: Diff
     checks: list[CheckResult]
     overview: Document
-    _layouts: dict[int, tuple[list[Row], list[Span]]] = field(default_factory=dict)
+    _listings: dict[int, Listing] = field(default_factory=dict)
 
     @property
     def is_single(self) -> bool:
@@ -46,11 +47,16 @@ class Comparison:
     def jobs(self) -> list[Job]:
         return [result.job for result in self.checks]
 
-    def layout(self, program: ProgramDiff) -> tuple[list[Row], list[Span]]:
-        if id(program.entries) not in self._layouts:
+    @property
+    def is_large(self) -> bool:
+        """Whether a view made on demand would keep a key waiting."""
+        return len(self.diff.programs[0].entries) > 10_000
+
+    def listing(self, program: ProgramDiff) -> Listing:
+        if id(program.entries) not in self._listings:
             rows = align(program)
-            self._layouts[id(program.entries)] = rows, [] if self.is_single else foldable_spans(rows)
-        return self._layouts[id(program.entries)]
+            self._listings[id(program.entries)] = Listing(program, rows, [] if self.is_single else foldable_spans(rows))
+        return self._listings[id(program.entries)]
 
 
 def _against_itself(job: Job) -> Diff:
@@ -89,7 +95,10 @@ class Workspace:
             checks = [self._checks[index] for index in dict.fromkeys(pair)]
             findings: list[Finding] = checks[0].findings if a is b else introduced(*checks)
             overview = show_document(a, findings=findings) if a is b else diff_document(diff, findings)
-            self._comparisons[pair] = Comparison(diff, checks, overview)
+            comparison = self._comparisons[pair] = Comparison(diff, checks, overview)
+            if comparison.is_large:
+                on_progress("Aligning the programs")
+                comparison.listing(diff.programs[0])
         return self._comparisons[pair]
 
     def choose(self, pair: tuple[int, int], comparison: Comparison) -> None:

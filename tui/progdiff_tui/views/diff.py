@@ -1,100 +1,22 @@
 """The two programs aligned, with folds, and a map of the changes along the edge."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
-from functools import cached_property
 
 from rich.style import Style
 from textual.strip import Strip
 
 from progdiff.diff.align import Row, Span
 from progdiff.diff.fold import Filter
-from progdiff.diff.result import ProgramDiff
-from progdiff.ir.flow import flow_of
 from progdiff.ir.program import Op
 from progdiff.report import document, words
 from progdiff.report.diff_report import marked_parts
 from progdiff_tui import palette
 from progdiff_tui.line_list import LineList
+from progdiff_tui.listing import Listing
 from progdiff_tui.workspace import Workspace
 
 #: Narrower than this, the sides are shown in one column.
 SIDE_BY_SIDE_WIDTH = 120
-
-
-class Listing:
-    """One program diff's rows, with the indexes that make every key quick."""
-
-    def __init__(self, program: ProgramDiff, rows: list[Row], spans: list[Span]) -> None:
-        self.program, self.rows, self.spans = program, rows, spans
-        self.closed = set(spans)
-        self.row_of = {op: at for at, row in enumerate(rows) for op in (row.a, row.b) if op}
-        self.statuses = "".join(words.STATUS_SYMBOLS[row.entry.status] for row in rows)
-        self.changes = [
-            at
-            for at, status in enumerate(self.statuses)
-            if status != " " and (not at or self.statuses[at - 1] != status)
-        ]
-        self._groups: dict[object, list[int]] = {}
-        for at, row in enumerate(rows):
-            # Rows of one group pass or fail any filter together.
-            entry = row.entry
-            key = (
-                entry.status,
-                entry.cause,
-                *[change.cause for change in entry.changes],
-                *[(op.type, op.role, op.block) for op in (row.a, row.b) if op],
-            )
-            self._groups.setdefault(key, []).append(at)
-        self._starts = [0]
-        texts = [
-            " ".join(
-                text
-                for op in dict.fromkeys((row.a, row.b))
-                if op
-                for text in (op.type, *op.input_names[:64], *op.output_names[:64])
-            ).lower()
-            for row in rows
-        ]
-        for text in texts:
-            self._starts.append(self._starts[-1] + len(text) + 1)
-        self._text = "\n".join(texts)
-
-    @cached_property
-    def causes(self) -> list[str | None]:
-        entries = (self.rows[found[0]].entry for found in self._groups.values())
-        return list(dict.fromkeys(entry.cause for entry in entries if entry.status != "same"))
-
-    def admitted(self, keep: Filter) -> list[int]:
-        return sorted(at for found in self._groups.values() if keep.admits(self.rows[found[0]].entry) for at in found)
-
-    def find(self, text: str, row: int, direction: int) -> int | None:
-        """The nearest row after or before this one that holds the text, going round at the ends."""
-        text = text.lower()
-        if direction > 0:
-            at = self._text.find(text, self._starts[row + 1])
-            at = at if at >= 0 else self._text.find(text)
-        else:
-            at = self._text.rfind(text, 0, self._starts[row])
-            at = at if at >= 0 else self._text.rfind(text)
-        return bisect_right(self._starts, at) - 1 if at >= 0 else None
-
-    def block_span(self, at: int) -> Span | None:
-        """The rows inside the control op on this row."""
-        depth, end = self.depth(self.rows[at]), at + 1
-        while end < len(self.rows) and (
-            self.depth(self.rows[end]) > depth or (self.rows[end].b is None and self.rows[at].b)
-        ):
-            end += 1
-        return (
-            Span(at + 1, end, f"{end - at - 1:,} ops in this block")
-            if self.rows[at].op.sub_blocks and end > at + 1
-            else None
-        )
-
-    def depth(self, row: Row, side_a: bool = False) -> int:
-        op, program = (row.a, self.program.a) if side_a or row.b is None else (row.b, self.program.b)
-        return len(flow_of(program).guards[op.block]) if op and op.block and program else 0
 
 
 class DiffView(LineList):
@@ -103,19 +25,13 @@ class DiffView(LineList):
         self.listing: Listing | None = None
         self.filter, self.is_single = Filter(), False
         self.unified: bool | None = None
-        self._listings: dict[int, Listing] = {}
         #: The row that each line starts at, and the fold that a line stands for.
         self._lines: list[int] = []
         self._folds: dict[int, Span] = {}
         self._map: dict[tuple[int, int], str] = {}
 
-    def prepare(self, program: ProgramDiff, layout: Callable[[ProgramDiff], tuple[list[Row], list[Span]]]) -> Listing:
-        if id(program.entries) not in self._listings:
-            self._listings[id(program.entries)] = Listing(program, *layout(program))
-        return self._listings[id(program.entries)]
-
     def present(self, workspace: Workspace) -> None:
-        listing = self.prepare(workspace.program, workspace.comparison.layout)
+        listing = workspace.comparison.listing(workspace.program)
         if listing is not self.listing or workspace.filter != self.filter:
             row = self.row if listing is self.listing else 0
             self.listing, self.filter, self.is_single = listing, workspace.filter, workspace.comparison.is_single
@@ -208,7 +124,10 @@ class DiffView(LineList):
 
     @property
     def is_unified(self) -> bool:
-        return self.is_single or (self.size.width < SIDE_BY_SIDE_WIDTH if self.unified is None else self.unified)
+        return self._is_unified_at(self.size.width)
+
+    def _is_unified_at(self, width: int) -> bool:
+        return self.is_single or (width < SIDE_BY_SIDE_WIDTH if self.unified is None else self.unified)
 
     def _op_strip(self, row: Row, side_a: bool, width: int, base: Style) -> Strip:
         assert self.listing is not None
@@ -237,9 +156,9 @@ class DiffView(LineList):
             return self.strip([(f"        ⋯ {self._folds[at].label}", "dim")], width, base)
         status = row.entry.status
         if index != self.cursor:
-            base += palette.tint(status, self.app.current_theme.dark)
+            base += palette.tint(status, self.is_dark)
         sign = self.strip([(f"{words.STATUS_SYMBOLS[status]} ", status)], 2, base)
-        if self.is_unified:
+        if self._is_unified_at(self.area.width):
             return Strip.join([sign, self._op_strip(row, row.b is None, width - 2, base)])
         half = (width - 4) // 2
         middle = self.strip([(" │", "dim"), (f"{words.STATUS_SYMBOLS[status]} ", status)], 4, base)
@@ -250,7 +169,7 @@ class DiffView(LineList):
     def edge(self, y: int) -> Strip:
         """The whole program squeezed into the view's height; the part on screen is lit."""
         assert self.listing is not None
-        height, total = max(min(self.size.height, self.count), 1), len(self.listing.rows)
+        height, total = max(min(self.area.height, self.count), 1), len(self.listing.rows)
         low, high = y * total // height, max((y + 1) * total // height, y * total // height + 1)
         if (y, height) not in self._map:
             part = self.listing.statuses[low:high]
@@ -260,7 +179,7 @@ class DiffView(LineList):
             )
         status, top = self._map[y, height], self.top
         on_screen = low <= self._lines[min(top + height, self.count) - 1] and high > self._lines[top]
-        base = self.rich_style + palette.tint("cursor", self.app.current_theme.dark) if on_screen else self.rich_style
+        base = self.plain + palette.tint("cursor", self.is_dark) if on_screen else self.plain
         spans: list[document.Span] = [("┆", "dim") if status == "same" else (words.STATUS_SYMBOLS[status], status)]
         return self.strip(spans, 1, base)
 

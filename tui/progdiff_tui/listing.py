@@ -1,0 +1,85 @@
+"""The rows of one program diff, indexed."""
+
+from bisect import bisect_right
+from functools import cached_property
+
+from progdiff.diff.align import Row, Span
+from progdiff.diff.fold import Filter
+from progdiff.diff.result import ProgramDiff
+from progdiff.ir.flow import flow_of
+from progdiff.report import words
+
+
+class Listing:
+    """One program diff's rows, with the indexes that make every key quick."""
+
+    def __init__(self, program: ProgramDiff, rows: list[Row], spans: list[Span]) -> None:
+        self.program, self.rows, self.spans = program, rows, spans
+        self.closed = set(spans)
+        self.row_of = {op: at for at, row in enumerate(rows) for op in (row.a, row.b) if op}
+        self.statuses = "".join(words.STATUS_SYMBOLS[row.entry.status] for row in rows)
+        self.changes = [
+            at
+            for at, status in enumerate(self.statuses)
+            if status != " " and (not at or self.statuses[at - 1] != status)
+        ]
+        self._groups: dict[object, list[int]] = {}
+        for at, row in enumerate(rows):
+            # Rows of one group pass or fail any filter together.
+            entry = row.entry
+            key = (
+                entry.status,
+                entry.cause,
+                *[change.cause for change in entry.changes],
+                *[(op.type, op.role, op.block) for op in (row.a, row.b) if op],
+            )
+            self._groups.setdefault(key, []).append(at)
+        self._starts = [0]
+        texts = [
+            " ".join(
+                text
+                for op in dict.fromkeys((row.a, row.b))
+                if op
+                for text in (op.type, *op.input_names[:64], *op.output_names[:64])
+            ).lower()
+            for row in rows
+        ]
+        for text in texts:
+            self._starts.append(self._starts[-1] + len(text) + 1)
+        self._text = "\n".join(texts)
+
+    @cached_property
+    def causes(self) -> list[str | None]:
+        entries = (self.rows[found[0]].entry for found in self._groups.values())
+        return list(dict.fromkeys(entry.cause for entry in entries if entry.status != "same"))
+
+    def admitted(self, keep: Filter) -> list[int]:
+        return sorted(at for found in self._groups.values() if keep.admits(self.rows[found[0]].entry) for at in found)
+
+    def find(self, text: str, row: int, direction: int) -> int | None:
+        """The nearest row after or before this one that holds the text, going round at the ends."""
+        text = text.lower()
+        if direction > 0:
+            at = self._text.find(text, self._starts[row + 1])
+            at = at if at >= 0 else self._text.find(text)
+        else:
+            at = self._text.rfind(text, 0, self._starts[row])
+            at = at if at >= 0 else self._text.rfind(text)
+        return bisect_right(self._starts, at) - 1 if at >= 0 else None
+
+    def block_span(self, at: int) -> Span | None:
+        """The rows inside the control op on this row."""
+        depth, end = self.depth(self.rows[at]), at + 1
+        while end < len(self.rows) and (
+            self.depth(self.rows[end]) > depth or (self.rows[end].b is None and self.rows[at].b)
+        ):
+            end += 1
+        return (
+            Span(at + 1, end, f"{end - at - 1:,} ops in this block")
+            if self.rows[at].op.sub_blocks and end > at + 1
+            else None
+        )
+
+    def depth(self, row: Row, side_a: bool = False) -> int:
+        op, program = (row.a, self.program.a) if side_a or row.b is None else (row.b, self.program.b)
+        return len(flow_of(program).guards[op.block]) if op and op.block and program else 0
