@@ -10,7 +10,8 @@ from tests.support.commands import build
 from tests.support.faults import FAULTS, NotApplicable, plant_and_check
 from tests.support.jobs import build_sound_jobs, sound_in_corpus
 
-PLANTINGS_PER_JOB = 3
+#: Arguments to the benchmark seed other places.
+PLANTINGS_PER_JOB = 1
 
 
 def measure(folders, seed):

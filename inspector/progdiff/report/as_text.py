@@ -33,6 +33,7 @@ def wrap(given: Line, width: int) -> list[list[Span]]:
     for text, style in given.spans:
         for word in re.findall(r"\S+\s*|\s+", text):
             if used > hang and used + len(word.rstrip()) > width:
+                rows[-1][-1] = (rows[-1][-1][0].rstrip(), rows[-1][-1][1])
                 rows.append([(" " * hang, "")])
                 used = hang
             rows[-1].append((word, style))
