@@ -175,7 +175,7 @@ def matrix_document(records: Sequence[Record], folder: str) -> Document:
     failed = [record for record in records if record["problems"]]
     document = Document(
         f"{records[0]['model']}, {records[0]['optimizer']}",
-        f"{len(records) - 1} combinations and the baseline, {len(failed)} failing",
+        f"{words.count(len(records) - 1, 'combination')} and the baseline, {len(failed)} failing",
     )
     trained = [record for record in records if record["device"]]
     document.add("", matrix_table(records), line(), stats.device_line(trained or records))
