@@ -501,20 +501,21 @@ def update_from_another_gradient(planter):
 # Streams
 
 
-@fault("stream-sync")
-def result_read_before_its_sync(planter):
-    sites = planter.every(in_merge_block(Kind.SYNC_COMM))
+def drop_syncs(planter, sync_kind):
+    sites = planter.every(in_merge_block(sync_kind))
     for site in sites:
         site.remove()
     return [op for site in sites for op in site.siblings if op.kind is Kind.ALL_REDUCE]
+
+
+@fault("stream-sync")
+def result_read_before_its_sync(planter):
+    return drop_syncs(planter, Kind.SYNC_COMM)
 
 
 @fault("stream-sync")
 def tensor_sent_before_it_is_computed(planter):
-    sites = planter.every(in_merge_block(Kind.SYNC_COMPUTE))
-    for site in sites:
-        site.remove()
-    return [op for site in sites for op in site.siblings if op.kind is Kind.ALL_REDUCE]
+    return drop_syncs(planter, Kind.SYNC_COMPUTE)
 
 
 @fault("fused-buffer-dependency")

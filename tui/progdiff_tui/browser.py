@@ -72,9 +72,11 @@ class Browser(Screen[None]):
             "overview": Overview(id="overview"),
             "diff": self.diff_view,
             "roles": Roles(id="roles"),
+            "communication": Communication(id="communication"),
+            "findings": Findings(id="findings"),
+            "runtime": Runtime(id="runtime"),
+            "matrix": Matrix(id="matrix"),
         }
-        self.views |= {"communication": Communication(id="communication"), "findings": Findings(id="findings")}
-        self.views |= {"runtime": Runtime(id="runtime"), "matrix": Matrix(id="matrix")}
         self.history: list[Visit] = []
         #: What each view was last drawn for, so that coming back to it costs nothing.
         self._presented: dict[str, object] = {}

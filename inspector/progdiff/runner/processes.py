@@ -186,7 +186,7 @@ def _launch_command(environment: Environment, task: Task, cluster: Cluster, task
 
 def launch(environment: Environment, task: Task, cluster: Cluster, watcher: Watcher) -> Outcome:
     """Run a task on every rank of this node through paddle.distributed.launch."""
-    work = work_folder(task.folder)
+    work, local_ranks = work_folder(task.folder), task.ranks // cluster.nodes
     (work / "task.json").write_text(task.to_json())
     outcome, ranks = Outcome(EventReader(task.folder)), dict[int, psutil.Process]()
     variables = environment.variables(task.mode, task.device, cluster.is_local)
@@ -205,12 +205,13 @@ def launch(environment: Environment, task: Task, cluster: Cluster, watcher: Watc
             preexec_fn=end_with_parent,
         )
     try:
-        outcome.status, outcome.reason = _watch(
-            process, task, task.ranks // cluster.nodes, outcome.reader, ranks, watcher
-        ) or (None, None)
+        outcome.status, outcome.reason = _watch(process, task, local_ranks, outcome.reader, ranks, watcher) or (
+            None,
+            None,
+        )
     finally:
         _end(process, set(ranks.values()))
-        first = min(ranks, default=0) // (task.ranks // cluster.nodes) * (task.ranks // cluster.nodes)
+        first = min(ranks, default=0) // local_ranks * local_ranks
         for path in (work / "logs").glob("workerlog.*"):
             path.replace(Path(task.folder) / f"workerlog.{first + int(path.suffix[1:])}")
     return outcome
