@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from progdiff.diff.attributes import AttributeView
-from progdiff.ir.flow import ENTRY, flow_of
+from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import Kind, family_of
 from progdiff.ir.lineage import lineage_of
@@ -98,9 +98,6 @@ class Side:
                 for step in (*steps, *norms):
                     found.setdefault(step, []).append(route.parameter)
         return found
-
-    def is_entry(self, value: int) -> bool:
-        return self.flow.producer[value] == ENTRY
 
     def outlook(self, position: int, depth: int = OUTLOOK_DEPTH) -> int:
         """A hash of what becomes of an op's results. It tells twins apart."""
