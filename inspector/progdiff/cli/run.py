@@ -11,7 +11,7 @@ from progdiff.report import as_json
 from progdiff.report.diff_report import diff_document
 from progdiff.report.variants_report import run_document
 from progdiff.runner import job_folder, session
-from progdiff.runner.processes import Cluster
+from progdiff.runner.launcher import Cluster
 
 
 @click.command("run")

@@ -13,8 +13,8 @@ from progdiff.cli import output
 from progdiff.ir.job import Job
 from progdiff.report.document import printable
 from progdiff.runner.catalogue import MODELS, MODES, OPTIMIZERS
+from progdiff.runner.launcher import Cluster
 from progdiff.runner.plan import Options, Plan, make_plan
-from progdiff.runner.processes import Cluster
 from progdiff.runner.protocol import Event
 from progdiff.runner.record import Record, load_dumps
 from progdiff.runner.session import Progress

@@ -8,7 +8,8 @@ from pathlib import Path
 from progdiff.errors import ProgdiffError
 from progdiff.runner import job_folder
 from progdiff.runner.environment import find_environment
-from progdiff.runner.processes import Cluster, fork_server, launch
+from progdiff.runner.fork_server import fork_server
+from progdiff.runner.launcher import Cluster, launch
 from progdiff.runner.protocol import Event, Task
 from progdiff.runner.record import Record, build_record, judge, load_dumps
 from progdiff.runner.session import Progress

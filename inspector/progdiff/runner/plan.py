@@ -9,7 +9,7 @@ from typing import Any
 from progdiff.errors import ProgdiffError, unknown_name
 from progdiff.runner.catalogue import MODELS, STRATEGIES_OF_MODE
 from progdiff.runner.environment import Environment, find_environment
-from progdiff.runner.processes import Cluster
+from progdiff.runner.launcher import Cluster
 from progdiff.runner.protocol import Settings, Task
 from progdiff.runner.variant import Variant
 from progdiff.strategies.registry import all_strategies

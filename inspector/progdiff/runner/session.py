@@ -12,8 +12,10 @@ from progdiff.diff.compare import compare
 from progdiff.errors import ProgdiffError
 from progdiff.ir.job import Job
 from progdiff.runner import equivalence, job_folder, layout
+from progdiff.runner.fork_server import ForkServer, fork_server
+from progdiff.runner.launcher import Cluster, launch
 from progdiff.runner.plan import Plan
-from progdiff.runner.processes import Cluster, ForkServer, Outcome, fork_server, launch
+from progdiff.runner.processes import Outcome
 from progdiff.runner.protocol import Event, EventReader, Settings, Task
 from progdiff.runner.record import Record, build_record, judge, load_dumps
 from progdiff.runner.variant import Variant
