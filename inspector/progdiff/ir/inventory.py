@@ -36,18 +36,26 @@ def role_counts(program: Program) -> dict[str, Counter[str]]:
     return {name: types for name, types in counts.items() if types}
 
 
-def traffic_table(program: Program, startup: Program | None) -> list[TrafficRow]:
+@derived
+def _sizes_by_block(program: Program) -> dict[tuple[int | None, str, int], list[int | None]]:
     flow = flow_of(program)
+    sizes: dict[tuple[int | None, str, int], list[int | None]] = {}
+    for message in messages_of(program):
+        sizes.setdefault((message.ring, message.op.kind.value, message.op.block), []).append(message.bytes)
+    for position in flow.of_kind(*SYNCS):
+        op = flow.ops[position]
+        ring = operands.ring_of(op) if op.kind is Kind.SYNC_COMM else None
+        sizes.setdefault((ring, op.kind.value, op.block), []).append(None)
+    return sizes
+
+
+def traffic_table(program: Program, startup: Program | None) -> list[TrafficRow]:
     when = {block: found.description for block, found in schedules(program, startup).items()}
     if program.name == "startup":
         when[0] = "once"
     sizes: dict[tuple[int | None, str, str], list[int | None]] = {}
-    for message in messages_of(program):
-        sizes.setdefault((message.ring, message.op.kind.value, when[message.op.block]), []).append(message.bytes)
-    for position in flow.of_kind(*SYNCS):
-        op = flow.ops[position]
-        ring = operands.ring_of(op) if op.kind is Kind.SYNC_COMM else None
-        sizes.setdefault((ring, op.kind.value, when[op.block]), []).append(None)
+    for (ring, kind, block), found in _sizes_by_block(program).items():
+        sizes.setdefault((ring, kind, when[block]), []).extend(found)
     return [
         TrafficRow(*key, len(found), None if None in found else sum(filter(None, found)))
         for key, found in sizes.items()

@@ -71,7 +71,7 @@ def schedules(main: Program, startup: Program | None) -> dict[int, Schedule]:
     flow = flow_of(main)
     counters = _counter_ops(main)
     given = initial_values(startup) if startup and counters else {}
-    start = {name: given[name] for at in counters for name in flow.ops[at].input_names if name in given}
+    start = {name: given[name] for name in _counter_inputs(main) if name in given}
     key = (schedules, *sorted(start.items()))
     if key not in main.cache:
         main.cache[key] = _simulate(flow, counters, start) | {0: EVERY_STEP}
@@ -86,6 +86,12 @@ def _counter_ops(main: Program) -> list[int]:
     flow = flow_of(main)
     guards = {guard for at in flow.of_kind(Kind.UPDATE, *COMMUNICATION) for guard in flow.guards_of(at)}
     return condition_ops(flow, guards)
+
+
+@derived
+def _counter_inputs(main: Program) -> set[str]:
+    flow = flow_of(main)
+    return {name for at in _counter_ops(main) for name in flow.ops[at].input_names}
 
 
 def _from_averaging(main: Program) -> dict[int, Schedule]:

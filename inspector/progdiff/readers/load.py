@@ -22,7 +22,7 @@ _INITIALISERS = SETUP | {Kind.CONSTANT, Kind.RANDOM}
 class Loader:
     """Reads identical files once, and shares what is derived from them."""
 
-    def __init__(self, partial: bool = False, on_file: Callable[[str], None] | None = None) -> None:
+    def __init__(self, partial: bool = False, on_file: Callable[[str], object] | None = None) -> None:
         self.partial, self.on_file = partial, on_file
         self._parser = ReadableParser()
         self._seen: dict[tuple[int, int, int], list[Program]] = {}

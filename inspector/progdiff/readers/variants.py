@@ -34,7 +34,7 @@ def variant_records(path: str) -> list[dict[str, Any]]:
     ]
 
 
-def load_all(paths: Sequence[str], partial: bool = False, on_file: Callable[[str], None] | None = None) -> list[Job]:
+def load_all(paths: Sequence[str], partial: bool = False, on_file: Callable[[str], object] | None = None) -> list[Job]:
     """One job for each path; a single folder of variants gives those of them that have programs."""
     if list(paths).count("-") > 1:
         raise ProgdiffError("standard input can be only one of the inputs")

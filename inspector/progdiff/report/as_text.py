@@ -56,6 +56,9 @@ def layout(document: Document, width: int) -> list[Line]:
         margin = MARGIN if section.label else 0
         label = section.label
         for found in section.lines():
+            if found.hang is None and not margin:
+                lines.append(found)
+                continue
             for spans in wrap(found, width - margin):
                 lines.append(Line([(label.ljust(margin), "label"), *spans], found.target))
                 label = ""

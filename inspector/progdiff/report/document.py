@@ -1,6 +1,7 @@
 """A report before it has a format."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,23 @@ class Line:
     @property
     def text(self) -> str:
         return "".join(text for text, _ in self.spans)
+
+
+class DeferredLine(Line):
+    """One of thousands, written only if it is looked at. It is never wrapped."""
+
+    hang = None
+
+    def __init__(self, write: Callable[[Any], Line], subject: Any) -> None:
+        self._write, self._subject = write, subject
+
+    @property
+    def spans(self) -> list[Span]:  # type: ignore[override]
+        return self._write(self._subject).spans
+
+    @property
+    def target(self) -> Any:
+        return self._write(self._subject).target
 
 
 def line(*parts: str | Span, target: Any = None, hang: int | None = 0) -> Line:

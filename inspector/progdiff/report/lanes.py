@@ -1,52 +1,57 @@
 """Each rank's collectives and syncs in order, side by side, with faults where they happen."""
 
-from dataclasses import dataclass
-from itertools import zip_longest
+from dataclasses import dataclass, replace
 
 from progdiff.checks.findings import Finding, Place, rank_list
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.job import Job
 from progdiff.ir.kinds import COMMUNICATION, SYNCS, Kind
-from progdiff.ir.program import Op, Program
+from progdiff.ir.program import Op, Program, derived
 from progdiff.ir.traffic import Message, messages_of
 from progdiff.report import words
-from progdiff.report.document import Line, Span, line
+from progdiff.report.document import DeferredLine, Line, Span, line
 
 MIN_LANE_WIDTH = 36
 
 
 @dataclass
 class Lane:
-    program: Program
-    ranks: list[int]
     ops: list[Op]
-    messages: dict[Op, Message]
+    cells: list[Span]
+    #: The row of the op at each block and index.
+    row_of: dict[tuple[int, int], int]
+    #: Equal for lanes that communicate alike.
+    pattern: str
+    ranks: list[int]
 
-    def cell(self, op: Op) -> Span:
-        if op.kind is Kind.SYNC_COMPUTE:
-            return f"      {op.kind.value}", "dim"
-        ring = f"r{operands.ring_of(op):<4} "
-        if op not in self.messages:
-            return f"{ring}{op.kind.value}", "dim"
-        message = self.messages[op]
-        towards = {Kind.SEND: f" →{operands.peer_of(op)}", Kind.RECV: f" ←{operands.peer_of(op)}"}.get(op.kind, "")
-        return f"{ring}{op.kind.value}{towards} {words.size(message.bytes)} {message.tensor}", op.phase
+
+def _cell(op: Op, message: Message | None) -> Span:
+    if op.kind is Kind.SYNC_COMPUTE:
+        return f"      {op.kind.value}", "dim"
+    ring = f"r{operands.ring_of(op):<4} "
+    if message is None:
+        return f"{ring}{op.kind.value}", "dim"
+    arrow = {Kind.SEND: "→", Kind.RECV: "←"}.get(op.kind)
+    towards = f" {arrow}{operands.peer_of(op)}" if arrow else ""
+    return f"{ring}{op.kind.value}{towards} {words.size(message.bytes)} {message.tensor}", op.phase
+
+
+@derived
+def _lane_of(program: Program) -> Lane:
+    flow, messages = flow_of(program), {found.op: found for found in messages_of(program)}
+    ops = [flow.ops[at] for at in flow.of_kind(*COMMUNICATION, *SYNCS)]
+    cells = [_cell(op, messages.get(op)) for op in ops]
+    pattern = repr([(cell, op.type, op.block, operands.root_of(op)) for op, cell in zip(ops, cells)])
+    return Lane(ops, cells, {(op.block, op.index): row for row, op in enumerate(ops)}, pattern, [])
 
 
 def lanes_of(job: Job, name: str) -> list[Lane]:
     """Ranks that communicate alike share a lane."""
-    lanes: dict[object, Lane] = {}
+    lanes: dict[str, Lane] = {}
     for rank, program in job.named(name).items():
-        flow = flow_of(program)
-        lane = Lane(
-            program,
-            [],
-            [flow.ops[at] for at in flow.of_kind(*COMMUNICATION, *SYNCS)],
-            {found.op: found for found in messages_of(program)},
-        )
-        key = (*((*lane.cell(op), op.type, op.block, operands.root_of(op)) for op in lane.ops),)
-        lanes.setdefault(key, lane).ranks.append(rank)
+        lane = _lane_of(program)
+        lanes.setdefault(lane.pattern, replace(lane, ranks=[])).ranks.append(rank)
     return list(lanes.values())
 
 
@@ -55,32 +60,42 @@ def _fit(span: Span, width: int) -> Span:
     return text.ljust(width), span[1]
 
 
-def lane_lines(lanes: list[Lane], findings: list[Finding], width: int) -> list[Line]:
-    lane_width = max(width // max(len(lanes), 1) - 2, 8)
-    faults: dict[tuple[int, int, int], list[Finding]] = {}
+def _faults_by_row(lanes: list[Lane], name: str, findings: list[Finding]) -> dict[int, list[list[Finding]]]:
+    """For each row that has a fault, the findings in each lane."""
+    column_of = {lane.ranks[0]: column for column, lane in enumerate(lanes)}
+    faults: dict[int, list[list[Finding]]] = {}
     for finding in findings:
         for place in finding.places:
-            if lanes and place.program == lanes[0].program.name:
-                faults.setdefault((place.rank, place.op.block, place.op.index), []).append(finding)
-    lines = [
-        line(
-            *(span for lane in lanes for span in (("│ ", "dim"), _fit((rank_list(lane.ranks), "title"), lane_width))),
-            hang=None,
-        )
-    ]
-    told: set[int] = set()
-    for ops in zip_longest(*(lane.ops for lane in lanes)):
-        found = [faults.get((lane.ranks[0], op.block, op.index), []) if op else [] for lane, op in zip(lanes, ops)]
+            if place.program == name and (column := column_of.get(place.rank)) is not None:
+                row = lanes[column].row_of.get((place.op.block, place.op.index))
+                if row is not None:
+                    faults.setdefault(row, [[] for _ in lanes])[column].append(finding)
+    return faults
+
+
+def lane_lines(lanes: list[Lane], name: str, findings: list[Finding], width: int) -> list[Line]:
+    lane_width = max(width // max(len(lanes), 1) - 2, 8)
+    faults = _faults_by_row(lanes, name, findings)
+
+    def write(row: int) -> Line:
+        found = faults.get(row) or [[] for _ in lanes]
         spans: list[Span] = []
-        for lane, op, own in zip(lanes, ops, found):
-            text, style = lane.cell(op) if op else ("", "")
+        for lane, own in zip(lanes, found):
+            text, style = lane.cells[row] if row < len(lane.ops) else ("", "")
             spans += [
                 ("✗ ", own[0].severity) if own else ("│ ", "dim"),
                 _fit((text, own[0].severity if own else style), lane_width),
             ]
-        lane, op, _ = max((item for item in zip(lanes, ops, found) if item[1]), key=lambda item: bool(item[2]))
-        lines.append(line(*spans, target=Place(lane.ranks[0], lane.program.name, op), hang=None))
-        for finding in (finding for own in found for finding in own if id(finding) not in told):
-            told.add(id(finding))
-            lines.append(line((f"╰─ {finding.what}. {finding.effect}", finding.severity), target=finding, hang=3))
+        lane, _ = max(zip(lanes, found), key=lambda item: (bool(item[1]), row < len(item[0].ops)))
+        return line(*spans, target=Place(lane.ranks[0], name, lane.ops[row]), hang=None)
+
+    titles = (span for lane in lanes for span in (("│ ", "dim"), _fit((rank_list(lane.ranks), "title"), lane_width)))
+    lines = [line(*titles, hang=None)]
+    told: set[int] = set()
+    for row in range(max((len(lane.ops) for lane in lanes), default=0)):
+        lines.append(DeferredLine(write, row))
+        if row in faults:
+            for finding in (finding for own in faults[row] for finding in own if id(finding) not in told):
+                told.add(id(finding))
+                lines.append(line((f"╰─ {finding.what}. {finding.effect}", finding.severity), target=finding, hang=3))
     return lines

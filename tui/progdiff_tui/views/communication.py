@@ -1,12 +1,24 @@
 """A lane for each rank, with its collectives and syncs in order."""
 
+from progdiff.checks.findings import CheckResult
 from progdiff.report import lanes, program_report, stats
-from progdiff.report.document import Document, line
+from progdiff.report.document import Document, Line, line
 from progdiff_tui.views.report_view import ReportView
 from progdiff_tui.workspace import Workspace
 
 
 class Communication(ReportView):
+    def __init__(self, id: str) -> None:
+        super().__init__(id)
+        #: The lanes last drawn for each job, and what for. Most steps to another rank leave them as they are.
+        self._lanes: dict[int, tuple[object, list[Line]]] = {}
+
+    def _lane_lines(self, result: CheckResult, name: str, shown: list[lanes.Lane]) -> list[Line]:
+        state = (name, shown[0].ranks, self.text_width)
+        if self._lanes.get(id(result), (None,))[0] != state:
+            self._lanes[id(result)] = state, lanes.lane_lines(shown, name, result.findings, self.text_width)
+        return self._lanes[id(result)][1]
+
     def report(self, workspace: Workspace) -> Document:
         shown, sides = workspace.program.program, workspace.sides()
         document = Document(f"Communication in the {shown.name} program")
@@ -23,7 +35,7 @@ class Communication(ReportView):
                 result.job.name + (f": {room} of {len(every)} lanes, < > for others" if len(every) > room else "")
             )
             if any(lane.ops for lane in every):
-                document.add("", *lanes.lane_lines(every[first : first + room], result.findings, self.text_width))
+                document.add("", *self._lane_lines(result, shown.name, every[first : first + room]))
             else:
                 document.add("", line(("No rank communicates.", "warning" if len(result.job.ranks) > 1 else "dim")))
         return document
