@@ -9,47 +9,7 @@ from progdiff_tui.app import ProgdiffApp, WatchingApp
 from progdiff_tui.browser import Browser
 from progdiff_tui.header import VIEWS
 from progdiff_tui.workspace import Inputs
-from tests.support.paths import SAMPLES
-
-RECOMPUTE, FAULTY = ("runs/gm", "runs/gm+recompute"), ("runs/gm", "runs/sharding+gm")
-
-
-@pytest.fixture(autouse=True)
-def in_samples(monkeypatch):
-    monkeypatch.chdir(SAMPLES / "v1")
-
-
-async def until(pilot, is_done):
-    for _ in range(6000):
-        if is_done():
-            return await pilot.pause()
-        await pilot.pause(0.02)
-    raise AssertionError("the app never got there")
-
-
-async def press(pilot, *keys):
-    for key in keys:
-        await pilot.press(key)
-        await pilot.app.workers.wait_for_complete()
-        await pilot.pause()
-
-
-def text_of(app):
-    return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
-
-
-def drive(paths, script, size=(160, 48)):
-    async def main():
-        app = ProgdiffApp(Inputs([str(path) for path in paths]))
-        async with app.run_test(size=size) as pilot:
-            await until(pilot, lambda: isinstance(app.screen, Browser) or app.error)
-            await script(pilot, app.screen)
-
-    asyncio.run(main())
-
-
-def current(browser):
-    return browser.diff_view.target()
+from tests.support.pilot import FAULTY, RECOMPUTE, current, drive, press, text_of, until
 
 
 @pytest.mark.parametrize("size", [(80, 24), (160, 48)], ids=["80x24", "160x48"])
@@ -65,8 +25,9 @@ def current(browser):
         (FAULTY, "6"),
         (["runs"], ""),
         (RECOMPUTE, "t n"),
+        (RECOMPUTE, "t ctrl+p f i l"),
     ],
-    ids=["overview", "diff", "op", "roles", "communication", "findings", "runtime", "matrix", "light"],
+    ids=["overview", "diff", "op", "roles", "communication", "findings", "runtime", "matrix", "light", "palette"],
 )
 def test_snapshots(snap_compare, monkeypatch, paths, keys, size):
     monkeypatch.delenv("NO_COLOR", raising=False)
@@ -211,6 +172,11 @@ def test_no_color_keeps_the_symbols(monkeypatch):
     async def script(pilot, browser):
         await press(pilot, "n")
         assert next(line for line in text_of(pilot.app).splitlines() if line.startswith("▸")).split()[0] == "▸+"
+        for key in ("enter", "escape", "6"):
+            await press(pilot, key)
+            styles = {segment.style for strip in pilot.app.screen._compositor.render_strips() for segment in strip}
+            colours = {colour.get_truecolor() for style in styles for colour in (style.color, style.bgcolor) if colour}
+            assert colours and all(red == green == blue for red, green, blue in colours)
 
     drive(RECOMPUTE, script, size=(80, 24))
 

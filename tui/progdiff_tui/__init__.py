@@ -3,4 +3,4 @@
 import os
 
 # Textual holds a key's answer until the next frame, which at its default rate is up to 17 ms away.
-os.environ.setdefault("TEXTUAL_FPS", "240")
+os.environ.setdefault("TEXTUAL_FPS", "500")

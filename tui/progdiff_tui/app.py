@@ -1,21 +1,21 @@
 """The application: it loads in the background, or watches a run, and then hands over to the browser."""
 
 import gc
+import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from textual.app import App, ComposeResult, SystemCommand
+from textual import events
+from textual.app import App, ComposeResult
 from textual.binding import Binding
-from textual.screen import Screen
+from textual.driver import Driver
 from textual.widgets import Static
 
 from progdiff.diff.fold import Filter
 from progdiff.errors import ProgdiffError
 from progdiff.report.document import printable
-from progdiff_tui import keys
 from progdiff_tui.browser import Browser
-from progdiff_tui.header import VIEWS
 from progdiff_tui.live import Live
 from progdiff_tui.workspace import Inputs, Workspace
 
@@ -31,6 +31,7 @@ class ProgdiffApp(App[None]):
         "ContentSwitcher { height: 1fr; }"
     )
     BINDINGS = [Binding("q,ctrl+c", "quit", show=False)]
+    ENABLE_COMMAND_PALETTE = False  # the browser has a quicker one
 
     def __init__(self, inputs: Inputs | None, keep: Filter | None = None) -> None:
         super().__init__()
@@ -38,6 +39,20 @@ class ProgdiffApp(App[None]):
         self.workspace: Workspace | None = None
         self.error: ProgdiffError | None = None
         self._message = Static("Loading…", id="message", markup=False)
+
+    def get_driver_class(self) -> type[Driver]:
+        default = super().get_driver_class()
+        if default.__name__ != "LinuxDriver" or "ESCDELAY" in os.environ:
+            return default
+        from progdiff_tui.driver import QuickEscapeDriver  # it needs termios, which Windows lacks
+
+        return QuickEscapeDriver
+
+    async def on_event(self, event: events.Event) -> None:
+        is_new_input = isinstance(event, (events.Key, events.MouseDown)) and not event.is_forwarded
+        if is_new_input and isinstance(self.screen, Browser):
+            self.screen.footer.show("")
+        await super().on_event(event)
 
     def compose(self) -> ComposeResult:
         yield self._message
@@ -65,14 +80,6 @@ class ProgdiffApp(App[None]):
         self.workspace = workspace
         first_view = "matrix" if view == "overview" and len(workspace.records) > 2 else view
         self.from_thread(lambda: self.push_screen(Browser(workspace, first_view)))
-
-    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
-        if isinstance(screen, Browser):
-            commands = [(f"View: {name}", f"key {at}", f"view('{name}')") for at, name in enumerate(VIEWS, 1)]
-            for title, hint, action in commands + [
-                (key.meaning, f"key {key.shown}", key.action) for key in keys.GLOBAL
-            ]:
-                yield SystemCommand(title, hint, lambda action=action: screen.call_next(screen.run_action, action))
 
 
 class WatchingApp(ProgdiffApp):

@@ -1,18 +1,37 @@
 """The two lines above every view: the views' names, and what is selected."""
 
-from rich.text import Text
 from textual import events
 from textual.message import Message
-from textual.widget import Widget
+from textual.strip import Strip
 
-from progdiff.report.document import printable
-from progdiff_tui import palette
+from progdiff.report import stats
+from progdiff.report.diff_report import status_counts
+from progdiff.report.document import Span
+from progdiff_tui.canvas import Canvas
+from progdiff_tui.workspace import Workspace
 
 VIEWS = ("overview", "diff", "roles", "communication", "findings", "runtime", "matrix")
 
 
-class Header(Widget):
-    DEFAULT_CSS = "Header { height: 2; dock: top; background: $panel; text-wrap: nowrap; text-overflow: ellipsis; }"
+def describe_selection(workspace: Workspace, search: str) -> str:
+    keep, shown, ranks = workspace.filter, workspace.program.program, len(workspace.ranks)
+    parts = [
+        " → ".join(stats.short_names(workspace.comparison.jobs)),
+        f"{shown.name}, rank {shown.rank}" + f" of {ranks}" * (ranks > 1),
+    ]
+    only = [
+        *keep.roles,
+        *keep.types,
+        *(cause or "unknown" for cause in keep.causes),
+        *["collectives"] * keep.communication_only,
+    ]
+    parts += [f"only {', '.join(only)}"] * bool(only) + [f"/{search}"] * bool(search)
+    return " · ".join(parts if workspace.comparison.is_single else [*parts, status_counts(workspace.program)])
+
+
+class Header(Canvas):
+    DEFAULT_CSS = "Header { height: 2; dock: top; }"
+    SURFACE = "bar"
 
     class Chosen(Message):
         def __init__(self, view: str) -> None:
@@ -24,8 +43,9 @@ class Header(Widget):
         self.view, self.selection, self.findings = VIEWS[0], "", 0
 
     def show(self, view: str, selection: str, findings: int) -> None:
-        self.view, self.selection, self.findings = view, selection, findings
-        self.refresh()
+        if (view, selection, findings) != (self.view, self.selection, self.findings):
+            self.view, self.selection, self.findings = view, selection, findings
+            self.refresh()
 
     def _tabs(self) -> list[str]:
         labels = [
@@ -33,12 +53,12 @@ class Header(Widget):
         ]
         return [f"[{label}]" if name == self.view else f" {label} " for name, label in zip(VIEWS, labels)]
 
-    def render(self) -> Text:
-        text, is_dark = Text(no_wrap=True), self.app.current_theme.dark
-        for name, tab in zip(VIEWS, self._tabs()):
-            style = "title" if name == self.view else "error" if name == "findings" and self.findings else "dim"
-            text.append(tab + " ", palette.text_style(style, is_dark))
-        return text.append("\n " + printable(self.selection))
+    def render_line(self, y: int) -> Strip:
+        spans: list[Span] = [(f" {self.selection}", "")]
+        if y == 0:
+            styles = {"findings": "error" if self.findings else "dim", self.view: "title"}
+            spans = [(f"{tab} ", styles.get(name, "dim")) for name, tab in zip(VIEWS, self._tabs())]
+        return Strip(self.fit(spans, self.area.width, self.plain))
 
     def on_click(self, event: events.Click) -> None:
         end = 0

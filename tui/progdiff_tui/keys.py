@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from textual.binding import Binding
 
+from progdiff_tui.header import VIEWS
+
 
 class Key(NamedTuple):
     keys: str
@@ -46,14 +48,16 @@ GLOBAL = (
     Key("f", "f", "follow", "Follow the op's parameter from gradient to update"),
     Key("y", "y", "copy", "Copy the op"),
     Key("t", "t", "switch_theme", "Light or dark theme"),
+    Key("ctrl+p", "^p", "palette", "Command palette", "palette"),
     Key("escape", "Esc", "go_back", "Go back; clear a search or filter", "back"),
     Key("question_mark", "?", "help", "Help", "help"),
     Key("q,ctrl+c", "q", "quit", "Quit", "quit"),
 )
+VIEW_KEYS = tuple(Key(str(at), str(at), f"view('{name}')", f"View: {name}") for at, name in enumerate(VIEWS, 1))
+#: They act on the op under the cursor, also while its details are open.
+ON_OP = tuple(key for key in GLOBAL if key.action.startswith(("related", "follow", "copy")))
 
 
 def bindings(keys: tuple[Key, ...]) -> list[Binding]:
-    return [
-        Binding(key.keys, key.action, key.hint or key.meaning, show=bool(key.hint), key_display=key.shown)
-        for key in keys
-    ]
+    # Priority bindings run as keys arrive, so a key typed ahead finds the dialog that the one before it opened.
+    return [Binding(key.keys, key.action, priority=True) for key in keys]

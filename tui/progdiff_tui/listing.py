@@ -1,7 +1,9 @@
 """The rows of one program diff, indexed."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 
 from progdiff.diff.align import Row, Span
 from progdiff.diff.fold import Filter
@@ -54,18 +56,29 @@ class Listing:
         return list(dict.fromkeys(entry.cause for entry in entries if entry.status != "same"))
 
     def admitted(self, keep: Filter) -> list[int]:
-        return sorted(at for found in self._groups.values() if keep.admits(self.rows[found[0]].entry) for at in found)
+        groups = [found for found in self._groups.values() if keep.admits(self.rows[found[0]].entry)]
+        return sorted(chain.from_iterable(groups))
 
-    def find(self, text: str, row: int, direction: int) -> int | None:
-        """The nearest row after or before this one that holds the text, going round at the ends."""
-        text = text.lower()
-        if direction > 0:
-            at = self._text.find(text, self._starts[row + 1])
-            at = at if at >= 0 else self._text.find(text)
-        else:
-            at = self._text.rfind(text, 0, self._starts[row])
-            at = at if at >= 0 else self._text.rfind(text)
-        return bisect_right(self._starts, at) - 1 if at >= 0 else None
+    def find(self, text: str, row: int, direction: int, among: Sequence[int] | None = None) -> int | None:
+        """The nearest row after or before this one that holds the text, going round at the ends.
+
+        `among` lists, in order, the only rows that count.
+        """
+        rows, text = range(len(self.rows)) if among is None else among, text.lower()
+        turn = row + 1 if direction > 0 else row
+        for low, high in ((turn, len(self.rows)), (0, turn))[::direction]:
+            first, end = bisect_left(rows, low), bisect_left(rows, high)
+            while first < end:
+                search = self._text.find if direction > 0 else self._text.rfind
+                at = search(text, self._starts[rows[first]], self._starts[rows[end - 1] + 1])
+                if at < 0:
+                    break
+                found = bisect_right(self._starts, at) - 1
+                nearest = bisect_left(rows, found)
+                if rows[nearest] == found:
+                    return found
+                first, end = (nearest, end) if direction > 0 else (first, nearest)
+        return None
 
     def block_span(self, at: int) -> Span | None:
         """The rows inside the control op on this row."""

@@ -3,18 +3,19 @@
 from typing import Any
 
 from textual.app import ComposeResult
-from textual.binding import Binding
 from textual.screen import Screen
-from textual.widgets import Footer
 
 from progdiff.ir.job import Job
+from progdiff_tui import keys
+from progdiff_tui.footer import Footer
 from progdiff_tui.views.runtime import Runtime
 
 _REDRAW_SECONDS = 0.2
+_KEYS = (keys.Key("q,ctrl+c", "q", "app.quit", "Stop the run", "stop the run"),)
 
 
 class Live(Screen[None]):
-    BINDINGS = [Binding("q,ctrl+c", "app.quit", "stop the run")]
+    BINDINGS = [*keys.bindings(_KEYS)]
 
     def __init__(self) -> None:
         super().__init__()
@@ -23,7 +24,7 @@ class Live(Screen[None]):
 
     def compose(self) -> ComposeResult:
         yield Runtime()
-        yield Footer(compact=True)
+        yield Footer(_KEYS)
 
     def on_mount(self) -> None:
         self.set_interval(_REDRAW_SECONDS, self._redraw)

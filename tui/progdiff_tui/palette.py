@@ -1,5 +1,6 @@
 """The reports' style names as colours, for dark and light themes."""
 
+from collections import defaultdict
 from functools import cache
 
 from rich.style import Style
@@ -9,6 +10,8 @@ _COLOURS = {
     "removed error": ("#ff7b72", "#c21f2b"),
     "changed warning optimize": ("#e3b341", "#8a5d00"),
     "moved fused split note lr": ("#56d4dd", "#0a6e78"),
+    "border": ("#0178d4", "#004578"),
+    "key": ("#ffa62b", "#9a5700"),
     "forward": ("#79c0ff", "#0b5cc4"),
     "backward": ("#d2a8ff", "#7b3fd4"),
     "dim": ("#8b949e", "#62686f"),
@@ -20,6 +23,8 @@ _TINTS = {
     "moved fused split": ("#13282b", "#d2e9ec"),
     "cursor": ("#264f78", "#b3d3f5"),
 }
+_TEXT = ("#e0e0e0", "#1f1f1f")
+_SURFACES = {"page": ("#121212", "#e0e0e0"), "bar": ("#242f38", "#d0d0d0")}
 
 
 def _lookup(table: dict[str, tuple[str, str]], name: str, is_dark: bool) -> str | None:
@@ -28,10 +33,22 @@ def _lookup(table: dict[str, tuple[str, str]], name: str, is_dark: bool) -> str 
 
 @cache
 def text_style(name: str, is_dark: bool) -> Style:
-    is_bold = name in ("title", "label", "error", "mark")
+    is_bold = name in ("title", "label", "error", "mark", "key")
     return Style(color=_lookup(_COLOURS, name, is_dark), bold=is_bold or None, underline=name == "mark" or None)
+
+
+@cache
+def styles_on(base: Style, is_dark: bool) -> dict[str, Style]:
+    """Every text style over one background. Adding styles for each span would take a third of a frame."""
+    names = [name for names in _COLOURS for name in names.split()] + ["title", "label", "mark"]
+    return defaultdict(lambda: base, {name: base + text_style(name, is_dark) for name in names})
 
 
 @cache
 def tint(name: str, is_dark: bool) -> Style:
     return Style(bgcolor=_lookup(_TINTS, name, is_dark))
+
+
+@cache
+def surface(name: str, is_dark: bool) -> Style:
+    return Style(color=_TEXT[not is_dark], bgcolor=_SURFACES[name][not is_dark])

@@ -12,13 +12,21 @@ from progdiff.diff.fold import Filter
 from progdiff.diff.result import Diff, Entry, ProgramDiff
 from progdiff.errors import ProgdiffError
 from progdiff.ir.flow import flow_of
+from progdiff.ir.inventory import role_counts
 from progdiff.ir.job import Job
 from progdiff.ir.program import Op, Program
 from progdiff.readers.variants import load_all, only_rank, steps_of, variant_records
 from progdiff.report.diff_report import diff_document
 from progdiff.report.document import Document
-from progdiff.report.program_report import show_document
+from progdiff.report.lanes import lanes_of
+from progdiff.report.op_report import op_document
+from progdiff.report.program_report import show_document, traffic_of
 from progdiff_tui.listing import Listing
+
+#: Is told what is being done.
+Progress = Callable[[str], object]
+
+_QUICK_ENTRIES = 1_000
 
 
 @dataclass(frozen=True)
@@ -47,16 +55,42 @@ class Comparison:
     def jobs(self) -> list[Job]:
         return [result.job for result in self.checks]
 
-    @property
-    def is_large(self) -> bool:
-        """Whether a view made on demand would keep a key waiting."""
-        return len(self.diff.programs[0].entries) > 10_000
+    def program(self, name: str, rank: int) -> ProgramDiff | None:
+        for found in self.diff.programs:
+            if any(side and (side.name, side.rank) == (name, rank) for side in (found.a, found.b)):
+                return found
+        return None
+
+    def holder(self, op: Op, preferred: ProgramDiff) -> ProgramDiff | None:
+        """A program that has the op. Ranks with equal programs share their ops."""
+        for found in (preferred, *self.diff.programs):
+            if any(side and holds(side, op) for side in (found.a, found.b)):
+                return found
+        return None
+
+    def is_slow_to_show(self, program: ProgramDiff) -> bool:
+        """Whether preparing the program on demand would keep a key waiting."""
+        return len(program.entries) > _QUICK_ENTRIES and id(program.entries) not in self._listings
 
     def listing(self, program: ProgramDiff) -> Listing:
+        """The program's rows. The first call also derives the facts that the other views need."""
         if id(program.entries) not in self._listings:
+            for job in self.jobs:
+                lanes_of(job, program.program.name)
+            for job, side in ((self.diff.a, program.a), (self.diff.b, program.b)):
+                if side is not None:
+                    _derive_facts(job, side)
             rows = align(program)
             self._listings[id(program.entries)] = Listing(program, rows, [] if self.is_single else foldable_spans(rows))
         return self._listings[id(program.entries)]
+
+
+def _derive_facts(job: Job, program: Program) -> None:
+    """Each of these is kept with the program once it has been asked for."""
+    role_counts(program)
+    traffic_of(job, program)
+    for op in flow_of(program).ops[:1]:
+        op_document(job, program, op, None)
 
 
 def _against_itself(job: Job) -> Diff:
@@ -67,7 +101,7 @@ def _against_itself(job: Job) -> Diff:
 
 
 class Workspace:
-    def __init__(self, inputs: Inputs, keep: Filter, on_progress: Callable[[str], None]) -> None:
+    def __init__(self, inputs: Inputs, keep: Filter, on_progress: Progress) -> None:
         self.inputs, self.filter = inputs, keep
         self.jobs = load_all(inputs.paths, inputs.partial, lambda path: on_progress(f"Reading {path}"))
         self.records: list[dict[str, Any]] = variant_records(inputs.paths[0]) if len(inputs.paths) == 1 else []
@@ -80,10 +114,9 @@ class Workspace:
         self._comparisons: dict[tuple[int, int], Comparison] = {}
         self._checks: dict[int, CheckResult] = {}
         self.pair = (0, min(1, len(self.jobs) - 1))
-        self.comparison = self.prepare(self.pair, on_progress)
-        self.program = self.comparison.diff.programs[0]
+        self.program = self.prepare(self.pair, on_progress).diff.programs[0]
 
-    def prepare(self, pair: tuple[int, int], on_progress: Callable[[str], None]) -> Comparison:
+    def prepare(self, pair: tuple[int, int], on_progress: Progress) -> Comparison:
         """The slow part of choosing variants. It changes nothing on screen, so a thread can do it."""
         if pair not in self._comparisons:
             a, b = (self.jobs[index] for index in pair)
@@ -96,23 +129,13 @@ class Workspace:
             findings: list[Finding] = checks[0].findings if a is b else introduced(*checks)
             overview = show_document(a, findings=findings) if a is b else diff_document(diff, findings)
             comparison = self._comparisons[pair] = Comparison(diff, checks, overview)
-            if comparison.is_large:
-                on_progress("Aligning the programs")
-                comparison.listing(diff.programs[0])
+            on_progress("Aligning the programs")
+            comparison.listing(diff.programs[0])
         return self._comparisons[pair]
 
-    def choose(self, pair: tuple[int, int], comparison: Comparison) -> None:
-        shown = self.program.program
-        self.pair, self.comparison = pair, comparison
-        self.program = comparison.diff.programs[0]
-        self.select(shown.name, shown.rank)
-
-    def select(self, name: str, rank: int) -> bool:
-        for found in self.comparison.diff.programs:
-            if any(side and (side.name, side.rank) == (name, rank) for side in (found.a, found.b)):
-                self.program = found
-                return True
-        return False
+    @property
+    def comparison(self) -> Comparison:
+        return self._comparisons[self.pair]
 
     @property
     def ranks(self) -> list[int]:
@@ -129,14 +152,6 @@ class Workspace:
             if holds(program, op):
                 return job, program
         raise ProgdiffError("that op is not in the programs on show")
-
-    def select_holder(self, op: Op) -> bool:
-        """Select a program that has the op, the current one if it does."""
-        for found in (self.program, *self.comparison.diff.programs):
-            if any(side and holds(side, op) for side in (found.a, found.b)):
-                self.program = found
-                return True
-        return False
 
 
 def holds(program: Program, op: Op) -> bool:

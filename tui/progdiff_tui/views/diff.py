@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 
+from rich.segment import Segment
 from rich.style import Style
 from textual.strip import Strip
 
@@ -77,11 +78,7 @@ class DiffView(LineList):
         if listing is None or not self._lines:
             return False
         if search:
-            row: int | None = self.row
-            for _ in range(len(listing.rows) if self.filter else 1):
-                row = listing.find(search, row or 0, direction)
-                if row is None or not self.filter or self.filter.admits(listing.rows[row].entry) or row == self.row:
-                    break
+            row = listing.find(search, self.row, direction, self._lines if self.filter else None)
         else:
             stops = [at for at in self._lines if listing.statuses[at] != " "] if self.filter else listing.changes
             at = (
@@ -124,49 +121,39 @@ class DiffView(LineList):
 
     @property
     def is_unified(self) -> bool:
-        return self._is_unified_at(self.size.width)
+        return self._is_unified_at(self.app.size.width)
 
     def _is_unified_at(self, width: int) -> bool:
         return self.is_single or (width < SIDE_BY_SIDE_WIDTH if self.unified is None else self.unified)
 
-    def _op_strip(self, row: Row, side_a: bool, width: int, base: Style) -> Strip:
+    def _draw_op(self, row: Row, side_a: bool, width: int, base: Style) -> list[Segment]:
         assert self.listing is not None
         op = row.a if side_a else row.b
         if op is None:
-            return Strip.blank(width, base)
-        head = self.strip(
-            [(f"{op.index:>5} " + "│ " * self.listing.depth(row, side_a), "dim")],
-            6 + 2 * self.listing.depth(row, side_a),
-            base,
-        )
-        return Strip.join(
-            [
-                head,
-                self.strip(
-                    words.op_spans(op, marked_parts(row.entry)), max(width - head.cell_length, 0), base, self.offset_x
-                ),
-            ]
-        ).crop(0, width)
+            return self.fit([], width, base)
+        head = f"{op.index:>5} " + "│ " * self.listing.depth(row, side_a)
+        return [
+            *self.fit([(head, "dim")], min(len(head), width), base),
+            *self.fit(words.op_spans(op, marked_parts(row.entry)), width - len(head), base, self.offset_x),
+        ]
 
-    def draw(self, index: int, width: int, base: Style) -> Strip:
+    def draw(self, index: int, width: int, base: Style) -> list[Segment]:
         assert self.listing is not None
         at = self._lines[index]
         row = self.listing.rows[at]
         if at in self._folds:
-            return self.strip([(f"        ⋯ {self._folds[at].label}", "dim")], width, base)
+            return self.fit([(f"        ⋯ {self._folds[at].label}", "dim")], width, base)
         status = row.entry.status
         if index != self.cursor:
             base += palette.tint(status, self.is_dark)
-        sign = self.strip([(f"{words.STATUS_SYMBOLS[status]} ", status)], 2, base)
+        sign = (f"{words.STATUS_SYMBOLS[status]} ", status)
         if self._is_unified_at(self.area.width):
-            return Strip.join([sign, self._op_strip(row, row.b is None, width - 2, base)])
+            return self.fit([sign], 2, base) + self._draw_op(row, row.b is None, width - 2, base)
         half = (width - 4) // 2
-        middle = self.strip([(" │", "dim"), (f"{words.STATUS_SYMBOLS[status]} ", status)], 4, base)
-        return Strip.join(
-            [self._op_strip(row, True, half, base), middle, self._op_strip(row, False, width - 4 - half, base)]
-        )
+        middle = self.fit([(" │", "dim"), sign], 4, base)
+        return self._draw_op(row, True, half, base) + middle + self._draw_op(row, False, width - 4 - half, base)
 
-    def edge(self, y: int) -> Strip:
+    def edge(self, y: int) -> list[Segment]:
         """The whole program squeezed into the view's height; the part on screen is lit."""
         assert self.listing is not None
         height, total = max(min(self.area.height, self.count), 1), len(self.listing.rows)
@@ -181,9 +168,9 @@ class DiffView(LineList):
         on_screen = low <= self._lines[min(top + height, self.count) - 1] and high > self._lines[top]
         base = self.plain + palette.tint("cursor", self.is_dark) if on_screen else self.plain
         spans: list[document.Span] = [("┆", "dim") if status == "same" else (words.STATUS_SYMBOLS[status], status)]
-        return self.strip(spans, 1, base)
+        return self.fit(spans, 1, base)
 
     def render_line(self, y: int) -> Strip:
         if y == 0 and not self.count:
-            return self.strip([(" No op passes the filter. Esc clears it.", "dim")], self.size.width, self.rich_style)
+            return Strip(self.fit([(" No op passes the filter. Esc clears it.", "dim")], self.area.width, self.plain))
         return super().render_line(y)
