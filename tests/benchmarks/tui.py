@@ -1,99 +1,74 @@
-"""The real command in a pseudo-terminal: time to the overview, and from each key to the screen's answer."""
+"""Time to the overview, and from each key to the screen's answer."""
 
-import fcntl
 import os
-import pty
-import select
-import struct
-import subprocess
 import tempfile
-import termios
-import time
-from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
+from progdiff_tui import keys
 from tests.benchmarks.common import report, text_pair
-from tests.support.commands import PROGDIFF
+from tests.support.terminal import Terminal
 
-#: Keys in the order pressed. Each one changes the screen.
-KEYS = (
-    ["n"] * 12
-    + ["j"] * 10
-    + ["k", "N", "G", "g", "\x1b[6~", "\x1b[6~", "n", "z", "n", "z", "x", "x", "u", "u"]
-    + ["]"] * 7
-    + ["["] * 7
-    + ["d"]
-)
-#: The screen counts as answered at its last output before this much silence.
-QUIET_SECONDS = 0.25
-
-
-@contextmanager
-def terminal(paths):
-    ours, theirs = pty.openpty()
-    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 48, 160, 0, 0))
-    process = subprocess.Popen(
-        [*PROGDIFF, *paths], stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm-256color"}
-    )
-    try:
-        yield ours
-    finally:
-        process.kill()
-        process.wait()
-        os.close(ours)
-        os.close(theirs)
+#: Keys in the order pressed. After `=` stands text that the answer must hold, to show that the key did its work.
+TOUR = """
+    n n n N j j k l h pagedown pageup wheel G g z G g z u u x=collectives G x
+    /=variables z z z enter=Nothing escape
+    /=variables a d a m enter=/adam n N escape enter=Attributes j escape y=Copied f=accumulate escape
+    p escape
+    /=variables s q r t enter=/sqrt escape d d d=Consumers G enter escape escape
+    r=Role j j enter=backward c=Cause j enter=recompute n n o escape
+    r=Role j enter=forward /=variables a d a m enter=Nothing escape c=Cause enter r=Role enter
+    ] > < ] > < G g ] ] ] ] ] > < [ [ [ [ [ [ [ 4 2 t t s=startup
+    ?=Unfold pagedown escape ctrl+p=command r o l e s enter=[Roles]
+    v=Compare enter=with j enter=[Overview] enter=[Roles] enter=[Diff]
+"""
+STEPS = [(key, expected) for key, _, expected in (step.partition("=") for step in TOUR.split())]
 
 
-def wait_for(screen, text, started):
-    seen = b""
-    while text not in seen:
-        assert select.select([screen], [], [], 120)[0], f"{text} never appeared"
-        seen += os.read(screen, 1 << 16)
-    return time.perf_counter() - started
+def keys_left_out():
+    pressed = {key for key, _ in STEPS} | {"q"}
+    return [key.shown for key in (*keys.GLOBAL, *keys.MOVING) if not pressed & {key.shown, *key.keys.split(",")}]
 
 
-def settle(screen, quiet):
-    last = None
-    while select.select([screen], [], [], quiet)[0]:
-        os.read(screen, 1 << 16)
-        last = time.perf_counter()
-    return last
+def as_two_ranks(dump):
+    """Data-parallel ranks have the same main program."""
+    folder = dump.parent / dump.name.split("_main")[0]
+    folder.mkdir()
+    for rank in (0, 1):
+        os.link(dump, folder / f"main_program.txt.{rank}")
+    return folder
 
 
 def time_overview(paths):
-    started = time.perf_counter()
-    with terminal(paths) as screen:
-        return wait_for(screen, b"Strategies", started)
+    with Terminal(paths) as terminal:
+        return terminal.wait_for("Strategies")
+
+
+def tour(name, paths):
+    with Terminal(paths) as terminal:
+        progress, loaded = terminal.wait_for("Reading"), terminal.wait_for("Strategies")
+        terminal.settle(1)
+        delays = sorted(((terminal.press(*step), at) for at, step in enumerate(STEPS)), reverse=True)
+    print(f"{name}, slowest keys:", ", ".join(f"{STEPS[at][0]} (step {at}) {ms:.0f} ms" for ms, at in delays[:6]))
+    return [
+        (f"{name}: progress after {progress:.2f} s, overview after {loaded:.1f} s", progress <= 3),
+        (
+            f"{name}: {len(delays)} keys, median {median(ms for ms, _ in delays):.0f} ms, "
+            f"slowest {delays[0][0]:.0f} ms (at most 50)",
+            delays[0][0] <= 50,
+        ),
+    ]
 
 
 def main():
+    assert not keys_left_out(), f"the tour leaves out {keys_left_out()}"
     with tempfile.TemporaryDirectory() as folder:
         large, x10 = (text_pair(model, Path(folder)) for model in ("bert_large", "bert_large_x10"))
         overview = median(time_overview(large) for _ in range(5))
-        started = time.perf_counter()
-        with terminal(x10) as screen:
-            progress, loaded = wait_for(screen, b"Reading", started), wait_for(screen, b"Strategies", started)
-            settle(screen, 1)
-            delays = []
-            for key in KEYS:
-                pressed = time.perf_counter()
-                os.write(screen, key.encode())
-                assert select.select([screen], [], [], 10)[0], f"{key!r} was not answered"
-                delays.append(((settle(screen, QUIET_SECONDS) - pressed) * 1e3, key))
-    print("slowest keys:", ", ".join(f"{key!r} {delay:.0f} ms" for delay, key in sorted(delays, reverse=True)[:8]))
-    slowest = max(delays)[0]
-    report(
-        [
-            (f"bert_large: overview after {overview:.2f} s (at most 3)", overview <= 3),
-            (f"bert_large_x10: progress after {progress:.2f} s, overview after {loaded:.1f} s", progress <= 3),
-            (
-                f"bert_large_x10: {len(delays)} keys, median {median(delay for delay, _ in delays):.0f} ms, "
-                f"slowest {slowest:.0f} ms (at most 50)",
-                slowest <= 50,
-            ),
-        ]
-    )
+        goals = [(f"bert_large: overview after {overview:.2f} s (at most 3)", overview <= 3)]
+        goals += tour("bert_large_x10", x10)
+        goals += tour("bert_large_x10 as jobs of two ranks", [as_two_ranks(dump) for dump in x10])
+    report(goals)
 
 
 if __name__ == "__main__":
