@@ -84,7 +84,9 @@ def test_search_filters_and_folds():
         assert browser.diff_view.count == 20
         await press(pilot, "x", "r", "G", "k", "enter")
         assert (browser.workspace.filter.roles, browser.diff_view.count) == (("optimize",), 36)
-        await press(pilot, "r", "enter", "c", "j", "enter")
+        await press(pilot, "slash", *"silu", "enter")
+        assert "Nothing matches silu among the ops that pass the filter" in text_of(pilot.app)
+        await press(pilot, "escape", "r", "enter", "c", "j", "enter")
         assert browser.diff_view.count == 32
         await press(pilot, "c", "enter", "g", "z")
         assert browser.diff_view.count == 162
@@ -115,7 +117,8 @@ def test_views_ranks_programs_variants_and_help():
     drive(["runs"], script)
 
 
-def test_a_matrix_cell_opens_its_diff_and_a_finding_its_op():
+@pytest.mark.parametrize("size", [(80, 24), (160, 48)])
+def test_a_matrix_cell_opens_its_diff_and_a_finding_its_op(size):
     async def script(pilot, browser):
         assert browser.view == "matrix"
         await press(pilot, "j", "j", "enter")
@@ -123,7 +126,7 @@ def test_a_matrix_cell_opens_its_diff_and_a_finding_its_op():
         await press(pilot, "enter")
         assert (browser.view, current(browser).op.type) == ("diff", "adam")
 
-    drive(["runs"], script)
+    drive(["runs"], script, size)
 
 
 def test_the_mouse_and_the_palette():

@@ -100,7 +100,8 @@ class Browser(Navigator, inherit_bindings=False):
             self.remember()
             self.action_view("diff")
         if not self.diff_view.step(direction, self.search, include_current=arriving):
-            self.say(f"Nothing matches {self.search}" if self.search else "No changes here")
+            where = "among the ops that pass the filter" if self.workspace.filter else "here"
+            self.say(f"Nothing matches {self.search} {where}" if self.search else f"No changes {where}")
 
     def action_search(self) -> None:
         def search(text: str) -> None:

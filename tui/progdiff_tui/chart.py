@@ -43,8 +43,8 @@ class Chart(Canvas):
             marker, style = _LOOKS[at % len(_LOOKS)]
             colour = _ink(palette.text_style(style, self.is_dark))
             (plot.scatter if at else plot.plot)(*zip(*curve), label=printable(name)[-18:], marker=marker, color=colour)
-        if last := max((curve[-1][0] for curve in self.curves.values()), default=0):
-            plot.xticks(list(range(1, last + 1, max(last // 5, 1))))
+        if steps := [step for curve in self.curves.values() for step, _ in (curve[0], curve[-1])]:
+            plot.xticks(list(range(min(steps), max(steps) + 1, max(max(steps) // 5, 1))))
         return list(Text.from_ansi(plot.build()).split())
 
     def render_line(self, y: int) -> Strip:

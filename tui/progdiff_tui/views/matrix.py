@@ -1,6 +1,6 @@
 """The grid of combinations. Enter opens the diff that explains one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from progdiff.report import variants_report
@@ -35,13 +35,14 @@ class Matrix(ReportView):
                         ("●", "ok") if name in applied else ("✗", "error") if name in asked else ("·", "dim")
                         for name in names
                     ),
-                    *row[1:],
+                    row[1],
                     row[0],
+                    *row[2:],
                 ]
             )
         header = [name.replace("gradient_merge", "gm")[:9] for name in names]
-        document.add(
-            "", Table([*header, "verdict", "why", "variant"], rows, [Combination(record) for record in records])
-        )
+        grid = Table([*header, "verdict", "variant", "why"], rows, [Combination(record) for record in records])
+        # A wrapped row would break the grid. `l` scrolls to the rest.
+        document.add("", *(replace(row, hang=None) for row in grid.lines()))
         document.add("", line(), line(("● applied   ✗ asked for, but not applied", "dim")))
         return document
