@@ -5,6 +5,7 @@ from rich.text import Text
 from textual.color import Color
 from textual.geometry import Size
 from textual.strip import Strip
+from textual_plotext import Plot
 
 from progdiff.report.document import printable
 from progdiff_tui import palette
@@ -32,8 +33,6 @@ class Chart(Canvas):
         self.refresh()
 
     def _draw(self) -> list[Text]:
-        from textual_plotext import Plot  # dumps alone have no curves
-
         plot = Plot()
         plot.theme("clear")
         plot._limit_size(False, False)  # type: ignore[attr-defined]
