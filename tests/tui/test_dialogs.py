@@ -75,3 +75,18 @@ def test_a_message_lasts_until_the_next_key_and_a_long_one_is_shown_whole():
         assert text_of(pilot.app).count(r"[red]word\x1b[2J") == 20 and "end" in text_of(pilot.app)
 
     drive(RECOMPUTE, script, size=(80, 24))
+
+
+def test_late_events_and_a_return_to_the_terminal_leave_the_keys_alive():
+    async def script(pilot, browser):
+        for key, part in (("2", browser.diff_view), ("slash", browser.prompt)):
+            await press(pilot, key)
+            part.post_message(events.Hide())  # as if from just before it was shown again
+            await pilot.pause()
+            assert browser.focused is part
+            for event in (events.AppBlur(), events.AppFocus()):
+                pilot.app.post_message(event)
+                await pilot.pause()
+            assert browser.focused is part
+
+    drive(RECOMPUTE, script)

@@ -120,6 +120,9 @@ class Prompt(Input):
         super().__init__(placeholder="Search op types and variables", compact=True)
         self.answer, self.cursor_blink = answer, False
 
+    def _on_hide(self, event: events.Hide) -> None:
+        event.prevent_default()  # it can arrive after this is shown again, and would take the focus away
+
     def set_dark(self, is_dark: bool) -> None:
         bar = palette.surface("bar", is_dark)
         self.styles.color, self.styles.background = map(Color.from_rich_color, (bar.color, bar.bgcolor))

@@ -89,6 +89,9 @@ class LineList(Canvas, can_focus=True):
         event.prevent_default()
         self.set_reactive(LineList.has_focus, False)
 
+    def _on_hide(self, event: events.Hide) -> None:
+        event.prevent_default()  # it can arrive after this is shown again, and would take the focus away
+
     def _scroll_by(self, lines: int) -> None:
         self.top = max(min(self.top + lines, self.count - self.page_height), 0)
         self.move_to(self.cursor + lines)
