@@ -1,5 +1,6 @@
 """progdiff diff"""
 
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -30,9 +31,10 @@ def _pairs_within(job: Job, ranks: tuple[int, int] | None) -> list[tuple[Job, Jo
     return [(only_rank(job, job.ranks[0]), only_rank(job, rank)) for rank in others]
 
 
-def new_findings(diff: Diff) -> list[Finding]:
-    after = check(diff.b)
-    return introduced(check(diff.a), after) if after.findings else []
+def _new_findings(diffs: list[Diff]) -> list[list[Finding]]:
+    """What each diff's B introduces. The diffs share their A, which is checked only if a B has findings."""
+    checked = cache(check)
+    return [introduced(checked(diff.a), checked(diff.b)) if checked(diff.b).findings else [] for diff in diffs]
 
 
 @click.command("diff")
@@ -77,17 +79,18 @@ def command(
         for program in job.programs:
             attach_callstacks(job, program)
     diffs = [filtered(compare(a, b, ignore_attr), keep) for a, b in pairs]
-    findings = [new_findings(diff) if len(jobs) > 1 else [] for diff in diffs]
-    if output_format == "json":
-        from progdiff.report import as_json
-
-        documents = [as_json.diff_document(*found) for found in zip(diffs, findings)]
-        output.print_json(documents[0] if len(documents) == 1 else {"diffs": documents})
-    elif len(jobs) > 2 and not with_ops:
+    if len(jobs) > 2 and not with_ops and output_format != "json":
         from progdiff.report.variants_report import comparison_document
 
         output.print_documents(output_format, [comparison_document(diffs, [check(job) for job in jobs])], jobs)
     else:
-        reports = [diff_document(diff, found, with_ops) for diff, found in zip(diffs, findings)]
-        output.print_documents(output_format, reports, jobs, diffs[0] if len(diffs) == 1 else None)
+        findings = _new_findings(diffs) if len(jobs) > 1 else [[] for _ in diffs]
+        if output_format == "json":
+            from progdiff.report import as_json
+
+            documents = [as_json.diff_document(*found) for found in zip(diffs, findings)]
+            output.print_json(documents[0] if len(documents) == 1 else {"diffs": documents})
+        else:
+            reports = [diff_document(diff, found, with_ops) for diff, found in zip(diffs, findings)]
+            output.print_documents(output_format, reports, jobs, diffs[0] if len(diffs) == 1 else None)
     return int(not all(diff.same for diff in diffs))

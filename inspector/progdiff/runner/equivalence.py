@@ -84,16 +84,15 @@ def compare(record: Record, variant: EventReader, reference: EventReader) -> Rec
         "loss_tolerance": loss_tolerance,
         "parameter_tolerance": tolerance,
     }
-    if not reference.of_kind("step"):
+    own_steps, reference_steps = variant.of_kind("step"), reference.of_kind("step")
+    if not reference_steps:
         return result | {"equal": None, "summary": "not compared: the run ended before its first update"}
     largest, divergence = 0.0, None
     travelled, previous = 0.0, None
-    for expected in reference.of_kind("step"):
+    for expected in reference_steps:
         travelled += _typical_update(previous, expected)
         previous = expected
-        steps = [
-            step for step in variant.of_kind("step") if expected["step"] - merged < step["step"] <= expected["step"]
-        ]
+        steps = [step for step in own_steps if expected["step"] - merged < step["step"] <= expected["step"]]
         losses = [step["loss"] for step in steps if step["loss"] is not None]
         if losses and not built.get("loss_is_of_last_micro_batch"):
             difference = abs(fmean(losses) - expected["loss"])
