@@ -1,11 +1,11 @@
 """Real Paddle ranks on CPUs."""
 
-import socket
 import subprocess
 
 import pytest
 
 import progdiff
+from progdiff.runner.protocol import free_port
 from tests.support.commands import PROGDIFF, record_of
 from tests.support.commands import progdiff as command
 from tests.support.paths import SCRIPTS
@@ -129,9 +129,7 @@ def test_four_ranks_in_two_pipelines(tmp_path):
 
 
 def test_two_nodes_on_loopback_train_the_users_model(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        master = f"127.0.0.1:{probe.getsockname()[1]}"
+    master = f"127.0.0.1:{free_port('127.0.0.1')}"
     arguments = [
         "run",
         "gm",

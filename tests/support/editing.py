@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 
 from progdiff.ir.flow import flow_of
-from progdiff.ir.job import Job
 from progdiff.ir.kinds import COMMUNICATION, CONTROL, MARKERS, Kind
 from progdiff.ir.program import Op
 
@@ -116,7 +115,3 @@ def reordered(program, rng):
                 ops[at : at + 2] = second, first
     settle(changed)
     return changed
-
-
-def as_job(program):
-    return Job([program], program.name)

@@ -26,10 +26,7 @@ Run = Callable[[Callable[[str, dict[str, Any] | None], None]], Records]
 
 class ProgdiffApp(App[None]):
     TITLE = "progdiff"
-    CSS = (
-        "#message { height: 100%; content-align: center middle; text-align: center; padding: 0 4; } "
-        "ContentSwitcher { height: 1fr; }"
-    )
+    CSS = "#message { height: 100%; content-align: center middle; text-align: center; padding: 0 4; }"
     BINDINGS = [Binding("q,ctrl+c", "quit", show=False)]
     ENABLE_COMMAND_PALETTE = False  # the browser has a quicker one
 

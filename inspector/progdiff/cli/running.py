@@ -133,9 +133,9 @@ def live_progress(steps: int) -> Iterator[Progress]:
         sys.stderr.flush()
 
     def progress(name: str, event: Event | None) -> None:
-        kind = event and event["kind"]
         if event is None:
             return
+        kind = event["kind"]
         if kind == "published":
             say(f"{name}: {event['record']['verdict']} → {event['folder']}", stays=True)
         elif kind == "comparing":

@@ -8,9 +8,10 @@ from typing import Any
 from progdiff.checks.findings import CheckResult, Finding
 from progdiff.diff.result import Diff, Entry, ProgramDiff
 from progdiff.ir import operands
-from progdiff.ir.inventory import memory_table, role_counts, traffic_table
+from progdiff.ir.inventory import memory_table, role_counts
 from progdiff.ir.job import Job
 from progdiff.ir.program import Op, Program
+from progdiff.report.program_report import live_op_count, traffic_of
 from progdiff.strategies.marks import detect
 
 SCHEMA = 1
@@ -34,9 +35,9 @@ def render(document: Json) -> str:
 
 def _totals(job: Job, program: Program) -> Json:
     return {
-        "ops": sum(len(block.ops) for block in program.blocks if block.live),
+        "ops": live_op_count(program),
         "roles": {role: types.total() for role, types in role_counts(program).items()},
-        "communication": [asdict(row) for row in traffic_table(program, job.program("startup", program.rank))],
+        "communication": [asdict(row) for row in traffic_of(job, program)],
         "memory": memory_table(program) if program.name == "main" else None,
         "never_run": [{"block": block.index, "ops": len(block.ops)} for block in program.blocks if not block.live],
         "partial": program.partial,

@@ -271,10 +271,8 @@ def diff_document(diff: Diff, findings: list[Finding], with_ops: bool = False, w
             document.add("", line(), *listing(program, with_same=True))
     if len(groups) > GROUPS_SHOWN and not with_ops:
         document.heading(f"{len(groups) - GROUPS_SHOWN} more groups of ranks (--rank picks one)")
-    if with_runtime and diff.a.run and diff.b.run and (table := stats.runtime_table([diff.a, diff.b])):
-        document.heading("Runtime")
-        table.targets = ["runtime"] * len(table.rows)
-        document.add("", stats.device_line([diff.a.run, diff.b.run]), table)
+    if with_runtime and diff.a.run and diff.b.run:
+        stats.add_runtime(document, [diff.a, diff.b])
     return document
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from progdiff.ir.job import Job
 from progdiff.ir.program import Op
 from progdiff.report import words
-from progdiff.report.document import Line, Span, Table, line
+from progdiff.report.document import Document, Line, Span, Table, line
 
 Run = dict[str, Any]
 VERDICT_STYLES = {"ok": "ok", "dropped": "warning"}
@@ -164,6 +164,13 @@ def runtime_table(jobs: Sequence[Job]) -> Table | None:
     rows: list[list[str | Span]] = [[name, *(figures.get(name, _NOTHING) for figures in columns)] for name in names]
     rows = [row for row in rows if any(cell != _NOTHING for cell in row[1:])]
     return Table(["", *short_names(jobs)], rows) if rows else None
+
+
+def add_runtime(document: Document, jobs: Sequence[Job]) -> None:
+    if table := runtime_table(jobs):
+        table.targets = ["runtime"] * len(table.rows)
+        document.heading("Runtime")
+        document.add("", device_line([job.run for job in jobs if job.run]), table)
 
 
 def rank_table(job: Job) -> Table | None:

@@ -17,10 +17,8 @@ Record = dict[str, Any]
 
 def comparison_document(diffs: Sequence[Diff], checks: Sequence[CheckResult]) -> Document:
     """Each diff is of the first variant against another. The figures are for the first rank's main program."""
-    jobs, names = (
-        [diffs[0].a, *(diff.b for diff in diffs)],
-        stats.short_names([diffs[0].a, *(diff.b for diff in diffs)]),
-    )
+    jobs = [diffs[0].a, *(diff.b for diff in diffs)]
+    names = stats.short_names(jobs)
     programs = [job.programs[0] for job in jobs]
     document = Document(
         f"{len(jobs)} variants, each against {names[0]}", f"{programs[0].name} program, rank {programs[0].rank}"
@@ -44,10 +42,8 @@ def comparison_document(diffs: Sequence[Diff], checks: Sequence[CheckResult]) ->
         f"  {role}": [sum(role_counts(program).get(role, {}).values()) for program in programs] for role in ROLE_NAMES
     }
     figures |= {status: ["", *(diff.programs[0].counts[status] for diff in diffs)] for status in STATUSES[1:]}
-    figures |= {
-        kind: [memory_table(program)[kind] and words.size(memory_table(program)[kind]) for program in programs]
-        for kind in MEMORY_KINDS[:-1]
-    }
+    memory = [memory_table(program) for program in programs]
+    figures |= {kind: [sizes[kind] and words.size(sizes[kind]) for sizes in memory] for kind in MEMORY_KINDS[:-1]}
     rows: list[list[str | Span]] = [
         [name, *(f"{cell:,}" if cell and isinstance(cell, int) else cell or "–" for cell in cells)]
         for name, cells in figures.items()
@@ -58,14 +54,12 @@ def comparison_document(diffs: Sequence[Diff], checks: Sequence[CheckResult]) ->
     if any(traffic):
         document.heading("Communication")
         document.add("", program_report.communication_table(traffic, names))
-    add_runtime(document, jobs)
+    stats.add_runtime(document, jobs)
     return document
 
 
-def add_runtime(document: Document, jobs: Sequence[Job]) -> None:
-    if table := stats.runtime_table(jobs):
-        document.heading("Runtime")
-        document.add("", stats.device_line([job.run for job in jobs if job.run]), table)
+def requested_in(record: Record) -> list[str]:
+    return list(record.get("strategies", {}).get("requested", ()))
 
 
 def verdict_span(record: Record) -> Span:
@@ -114,7 +108,7 @@ def run_document(records: Sequence[Record], jobs: Sequence[Job]) -> Document:
         ", ".join(filter(None, (first["model"], first["optimizer"]))), words.count(len(records), "variant")
     )
     document.add("", *(found for record in records for found in _verdict_lines(record)))
-    add_runtime(document, jobs)
+    stats.add_runtime(document, jobs)
     if not any(section.is_heading for section in document.sections):
         document.add("", line(), stats.device_line(records))
     return document
@@ -122,9 +116,9 @@ def run_document(records: Sequence[Record], jobs: Sequence[Job]) -> Document:
 
 def smallest_failing(record: Record, records: Sequence[Record]) -> list[tuple[Record, Record]]:
     """Each of a combination's problems, with the smallest part of the combination that has it too."""
-    own = set(record.get("strategies", {}).get("requested", ()))
-    parts = [other for other in records if own.issuperset(other.get("strategies", {}).get("requested", ()))]
-    parts.sort(key=lambda other: len(other.get("strategies", {}).get("requested", ())))
+    own = set(requested_in(record))
+    parts = [other for other in records if own.issuperset(requested_in(other))]
+    parts.sort(key=lambda other: len(requested_in(other)))
     return [
         (
             problem,
@@ -143,12 +137,12 @@ def smallest_failing(record: Record, records: Sequence[Record]) -> list[tuple[Re
 
 def explaining_pair(record: Record, records: Sequence[Record]) -> tuple[Record, Record]:
     """The variant to compare this one with: the largest part of it that works, else the first variant."""
-    own = set(record.get("strategies", {}).get("requested", ()))
-    parts = [other for other in records if set(other.get("strategies", {}).get("requested", ())) < own]
+    own = set(requested_in(record))
+    parts = [other for other in records if set(requested_in(other)) < own]
     dropped = {found.get("name") for found in record.get("strategies", {}).get("dropped", ())}
 
     def usefulness(other: Record) -> tuple[bool, bool, int]:
-        requested = other.get("strategies", {}).get("requested", ())
+        requested = requested_in(other)
         return not other.get("problems"), not dropped.isdisjoint(requested), len(requested)
 
     return max(parts, key=usefulness, default=records[0]), record

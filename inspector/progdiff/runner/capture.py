@@ -2,13 +2,14 @@
 
 import os
 import shutil
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from progdiff.errors import ProgdiffError
 from progdiff.runner import job_folder
 from progdiff.runner.environment import find_environment
-from progdiff.runner.fork_server import fork_server
+from progdiff.runner.fork_server import ForkServer
 from progdiff.runner.launcher import Cluster, launch
 from progdiff.runner.protocol import Event, Task
 from progdiff.runner.record import Record, build_record, judge, load_dumps
@@ -47,7 +48,7 @@ def capture(
         outcome = None
         if mode in (None, "static"):
             task = task_in("alone")
-            with fork_server(environment, task.mode) as server:
+            with closing(ForkServer(environment, task.mode)) as server:
                 (outcome,) = server.run([[replace(task, rank=rank) for rank in range(ranks)]], watcher)
         if outcome is None or outcome.reader.of_kind("needs peers"):
             task = task_in("together")

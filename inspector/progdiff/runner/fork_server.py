@@ -1,13 +1,12 @@
 """Building many programs with one import of Paddle."""
 
-import contextlib
 import json
 import select
 import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -89,12 +88,3 @@ class ForkServer:
                         f"rank {task.rank} ended with status {code}: {said}",
                     )
         return outcomes
-
-
-@contextlib.contextmanager
-def fork_server(environment: Environment, mode: str) -> Iterator[ForkServer]:
-    server = ForkServer(environment, mode)
-    try:
-        yield server
-    finally:
-        server.close()

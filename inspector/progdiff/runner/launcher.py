@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import socket
 import subprocess
 import time
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from progdiff.runner.processes import (
     is_alive,
     last_words,
 )
-from progdiff.runner.protocol import EventReader, Task, work_folder
+from progdiff.runner.protocol import EventReader, Task, free_port, work_folder
 
 #: After one rank fails, the others get this long to say why they did.
 _SETTLE_SECONDS = 0.5
@@ -43,9 +42,7 @@ class Cluster:
 def _launch_command(environment: Environment, task: Task, cluster: Cluster, task_file: Path) -> list[str]:
     master, local_ranks = cluster.master, task.ranks // cluster.nodes
     if master is None:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            master = f"127.0.0.1:{probe.getsockname()[1]}"
+        master = f"127.0.0.1:{free_port('127.0.0.1')}"
     host = cluster.host or ("127.0.0.1" if cluster.is_local else None)
     options = {
         "master": master,

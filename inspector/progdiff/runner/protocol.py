@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -43,6 +44,12 @@ class Task:
 
     def setting(self, strategy: str, name: str, default: Any = None) -> Any:
         return self.settings.get(strategy, {}).get(name, default)
+
+
+def free_port(host: str) -> int:
+    with socket.socket() as probe:
+        probe.bind((host, 0))
+        return int(probe.getsockname()[1])
 
 
 def work_folder(folder: str | Path) -> Path:

@@ -4,7 +4,7 @@ import copy
 import json
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from progdiff.diff.compare import compare
 from progdiff.errors import ProgdiffError
 from progdiff.ir.job import Job
 from progdiff.runner import equivalence, job_folder, layout
-from progdiff.runner.fork_server import ForkServer, fork_server
+from progdiff.runner.fork_server import ForkServer
 from progdiff.runner.launcher import Cluster, launch
 from progdiff.runner.plan import Plan
 from progdiff.runner.processes import Outcome
@@ -179,7 +179,7 @@ class Session:
 def session(plan: Plan, progress: Progress) -> Iterator[Session]:
     scratch = job_folder.scratch_beside(Path(plan.options.out) / "any")
     try:
-        with fork_server(plan.environment, plan.mode) as server:
+        with closing(ForkServer(plan.environment, plan.mode)) as server:
             started = Session(plan, server, scratch, progress)
             started.resolve()
             yield started

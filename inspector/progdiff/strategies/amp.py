@@ -77,13 +77,9 @@ class Amp(Strategy):
                 subject == "shape" and op.kind is Kind.CONSTANT
             )
         # The scaled loss takes over the Loss role, and is a vector where the loss was a scalar.
-        return (aspect == "variable" and (subject == "dtype" or op.kind in (Kind.CONSTANT, Kind.SCALE))) or (
-            aspect,
-            subject,
-        ) == (
-            "role",
-            "loss",
-        )
+        if aspect == "variable":
+            return subject == "dtype" or op.kind in (Kind.CONSTANT, Kind.SCALE)
+        return (aspect, subject) == ("role", "loss")
 
 
 STRATEGY = Amp()

@@ -121,10 +121,7 @@ class DiffView(LineList):
 
     @property
     def is_unified(self) -> bool:
-        return self._is_unified_at(self.app.size.width)
-
-    def _is_unified_at(self, width: int) -> bool:
-        return self.is_single or (width < SIDE_BY_SIDE_WIDTH if self.unified is None else self.unified)
+        return self.is_single or (self.app.size.width < SIDE_BY_SIDE_WIDTH if self.unified is None else self.unified)
 
     def _draw_op(self, row: Row, side_a: bool, width: int, base: Style) -> list[Segment]:
         assert self.listing is not None
@@ -147,7 +144,7 @@ class DiffView(LineList):
         if index != self.cursor:
             base += palette.tint(status, self.is_dark)
         sign = (f"{words.STATUS_SYMBOLS[status]} ", status)
-        if self._is_unified_at(self.area.width):
+        if self.is_unified:
             return self.fit([sign], 2, base) + self._draw_op(row, row.b is None, width - 2, base)
         half = (width - 4) // 2
         middle = self.fit([(" │", "dim"), sign], 4, base)

@@ -23,7 +23,7 @@ class Matrix(ReportView):
                 "", line("Open a folder that `progdiff run` or `progdiff matrix` wrote to see its variants here.")
             )
             return document
-        requested = [record.get("strategies", {}).get("requested", []) for record in records]
+        requested = [variants_report.requested_in(record) for record in records]
         names = list(dict.fromkeys(name for found in requested for name in found))
         verdicts = variants_report.matrix_table(records)
         rows: list[list[str | Span]] = []

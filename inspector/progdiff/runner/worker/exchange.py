@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import socket
 import time
 import zlib
 from collections import Counter
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 from paddle.base import core
 
-from progdiff.runner.protocol import write_whole
+from progdiff.runner.protocol import free_port, write_whole
 from progdiff.runner.worker.rank import Rank
 
 _STARTED_IN = Path.cwd()
@@ -40,9 +39,7 @@ def store_for(group: str, is_host: bool) -> Any:
     if not is_host:
         return core.TCPStore(*_get(f"stores/{group}"), False, 0)
     host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
-    with socket.socket() as probe:
-        probe.bind((host, 0))
-        port = probe.getsockname()[1]
+    port = free_port(host)
     own = core.TCPStore(host, port, True, 0)
     _put(f"stores/{group}", [host, port])
     return own

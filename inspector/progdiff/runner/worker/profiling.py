@@ -58,6 +58,13 @@ def _join(events: list[Any], expected: list[Expected], totals: Counter[tuple[int
         at = end
 
 
+def per_step(nanoseconds: Counter[tuple[int, int]], steps: int) -> list[OpTime]:
+    return [
+        {"block": block, "index": index, "seconds": total / steps / 1e9}
+        for (block, index), total in sorted(nanoseconds.items())
+    ]
+
+
 def time_ops(run_steps: Callable[[], None], expected: list[Expected], steps: int, on_gpu: bool) -> list[OpTime]:
     """`expected` lists what `run_steps` runs, in order. On a GPU, an op's time is that of its kernels."""
     targets = [profiler.ProfilerTarget.CPU, *([profiler.ProfilerTarget.GPU] if on_gpu else [])]
@@ -66,7 +73,4 @@ def time_ops(run_steps: Callable[[], None], expected: list[Expected], steps: int
     events = [event for thread in session.profiler_result.get_data().values() for event in _operators(thread)]
     totals: Counter[tuple[int, int]] = Counter()
     _join(sorted(events, key=lambda event: (event.start_ns, -event.end_ns)), expected, totals, on_gpu)
-    return [
-        {"block": block, "index": index, "seconds": total / steps / 1e9}
-        for (block, index), total in sorted(totals.items())
-    ]
+    return per_step(totals, steps)

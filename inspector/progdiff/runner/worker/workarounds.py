@@ -1,4 +1,4 @@
-"""Every change that progdiff makes to Paddle's behaviour. run.json lists those that a run used.
+"""Changes to Paddle's behaviour; those for one mode are in its `cpu.py`. run.json lists those that a run used.
 
 None of them is used for training on GPUs.
 """

@@ -56,9 +56,7 @@ class TraceBuilder:
             self._accumulating = None
             return
         # Only an op that says so works in place; any other just got a freed address.
-        overwritten = (
-            {tensor.address for _, tensors in op.inputs for tensor in tensors} if op.api.endswith("_") else set()
-        )
+        overwritten = {tensor.address for tensor in _tensors(op.inputs)} if op.api.endswith("_") else set()
         outputs = {
             str(at): [
                 self._at[tensor.address] if tensor.address in overwritten else self._new(tensor) for tensor in tensors

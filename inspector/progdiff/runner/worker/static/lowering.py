@@ -60,12 +60,10 @@ class Lowering:
                 if op.kind in _DROPPED:
                     continue
                 replacement, place = self._replacement(op, message.ops[op.index]), (block.index, op.index)
-                is_timed = stopwatch is not None and not op.sub_blocks
-                lowered += (
-                    [stopwatch.mark(None), replacement, stopwatch.mark(place)]
-                    if stopwatch and is_timed
-                    else [replacement]
-                )
+                if stopwatch and not op.sub_blocks:
+                    lowered += [stopwatch.mark(None), replacement, stopwatch.mark(place)]
+                else:
+                    lowered.append(replacement)
                 expected[block.index].append(
                     Expected(replacement.type, place, expected[op.sub_blocks[0]] if op.sub_blocks else [])
                 )

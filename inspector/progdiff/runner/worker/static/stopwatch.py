@@ -6,6 +6,7 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
+from progdiff.runner.worker.profiling import per_step
 from progdiff.runner.worker.static.gloo import python_op
 from progdiff.runner.worker.trainer import OpTime
 
@@ -33,7 +34,4 @@ class Stopwatch:
         for place, gap in gaps:
             if place is not None:
                 totals[place] += max(int(gap - cost), 0)
-        return [
-            {"block": block, "index": index, "seconds": total / steps / 1e9}
-            for (block, index), total in sorted(totals.items())
-        ]
+        return per_step(totals, steps)
