@@ -14,12 +14,13 @@ from textual.widgets import Static
 
 from progdiff.diff.fold import Filter
 from progdiff.errors import ProgdiffError
+from progdiff.ir.run import RunRecord
 from progdiff.report.document import printable
 from progdiff_tui.browser import Browser
 from progdiff_tui.live import Live
 from progdiff_tui.workspace import Inputs, Workspace
 
-Records = list[dict[str, Any]]
+Records = list[RunRecord]
 #: Carries out a run, telling the function that it is given of each event.
 Run = Callable[[Callable[[str, dict[str, Any] | None], None]], Records]
 

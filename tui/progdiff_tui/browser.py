@@ -142,9 +142,9 @@ class Browser(Navigator, inherit_bindings=False):
 
     def _explain(self, combination: Combination) -> None:
         index = {job.name: at for at, job in enumerate(self.workspace.jobs)}
-        records = [record for record in self.workspace.records if record["path"] in index]
-        if combination.record["path"] in index:
+        records = [record for record in self.workspace.records if record["folder"] in index]
+        if combination.record["folder"] in index:
             a, b = explaining_pair(combination.record, records)
-            self.compare((index[a["path"]], index[b["path"]]))
+            self.compare((index[a["folder"]], index[b["folder"]]))
         else:
             self.say(str(combination.record.get("reason") or "This run wrote no program"))

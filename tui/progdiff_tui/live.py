@@ -6,6 +6,7 @@ from textual.app import ComposeResult
 from textual.screen import Screen
 
 from progdiff.ir.job import Job
+from progdiff.ir.run import RunRecord
 from progdiff_tui import keys
 from progdiff_tui.footer import Footer
 from progdiff_tui.views.runtime import Runtime
@@ -19,7 +20,7 @@ class Live(Screen[None]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.runs: dict[str, dict[str, Any]] = {}
+        self.runs: dict[str, RunRecord] = {}
         self.status, self._is_stale = "Starting Paddle…", True
 
     def compose(self) -> ComposeResult:
@@ -34,14 +35,14 @@ class Live(Screen[None]):
         if event["kind"] == "published":
             self.runs[variant] = event["record"]
         elif event["kind"] == "ready":
-            self.runs.setdefault(variant, {"ranks": [], **event["setting"]})
+            self.runs.setdefault(variant, RunRecord(ranks=[]) | event["setting"])
         elif event["kind"] == "step":
             ranks = self.runs[variant]["ranks"]
             if not any(rank["rank"] == event["rank"] for rank in ranks):
                 ranks.append({"rank": event["rank"], "loss": [], "step_seconds": [], "is_update": []})
             own = next(rank for rank in ranks if rank["rank"] == event["rank"])
             own["loss"] += [event["loss"]] * (event["loss"] is not None)
-            own["step_seconds"].append(event["seconds"])
+            own["step_seconds"] += [event["seconds"]] * (event["seconds"] is not None)
             own["is_update"].append(event["update"])
             self.status = f"{variant}: step {event['step']}"
         elif event["kind"] in ("started", "comparing"):

@@ -144,7 +144,10 @@ class Navigator(Frame):
 
     def action_switch_program(self) -> None:
         shown = self.workspace.program.program
-        self._go_to_program("startup" if shown.name == "main" else "main", shown.rank)
+        diff = self.workspace.comparison.diff
+        others = (found.program for found in diff.programs if found.program.rank == shown.rank)
+        names = list(dict.fromkeys(["main", "startup", *(program.name for program in others)]))
+        self._go_to_program(names[(names.index(shown.name) + 1) % len(names)], shown.rank)
 
     def compare(self, pair: tuple[int, int]) -> None:
         workspace, shown = self.workspace, self.workspace.program.program

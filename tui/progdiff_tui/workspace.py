@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from progdiff.checks.findings import CheckResult, Finding
 from progdiff.checks.run import check, introduced
@@ -104,7 +103,7 @@ class Workspace:
     def __init__(self, inputs: Inputs, keep: Filter, on_progress: Progress) -> None:
         self.inputs, self.filter = inputs, keep
         self.jobs = load_all(inputs.paths, inputs.partial, lambda path: on_progress(f"Reading {path}"))
-        self.records: list[dict[str, Any]] = variant_records(inputs.paths[0]) if len(inputs.paths) == 1 else []
+        self.records = variant_records(inputs.paths[0]) if len(inputs.paths) == 1 else []
         if len(self.jobs) == 1 and self.jobs[0].is_sequence:
             self.jobs = steps_of(self.jobs[0])
         elif inputs.ranks:

@@ -80,7 +80,14 @@ class Communicators:
         found = self.of(rank, ring)
         return len(found.members) if found and not found.assumed else None
 
+    def made_in_python(self, rank: int, ring: int) -> list[int] | None:
+        """The members, if a run saw the script create the ring outside any program."""
+        groups = (self.job.run or {}).get("python_rings", {}).get(str(ring), ())
+        return next((members for members in groups if rank in members), None)
+
     def _resolve(self, rank: int, ring: int) -> Communicator | None:
+        if members := self.made_in_python(rank, ring):
+            return Communicator(ring, tuple(member if member in self.mains else None for member in members))
         created = rings_of(self.startups[rank]) if rank in self.startups else {}
         if ring in created and created[ring].endpoints:
             return Communicator(ring, tuple(self.rank_at.get(endpoint) for endpoint in created[ring].endpoints))

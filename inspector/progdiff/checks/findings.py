@@ -8,6 +8,7 @@ from progdiff.ir.job import Job
 from progdiff.ir.program import Op
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
+MEASURED, INFERRED = "measured", "inferred"
 
 
 class Place(NamedTuple):
@@ -29,6 +30,8 @@ class Finding:
     ranks: list[int] = field(default_factory=list)
     variables: list[str] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
+    #: Whether a run showed it, or it was read from the programs.
+    evidence: str = INFERRED
 
     @property
     def scope(self) -> str:

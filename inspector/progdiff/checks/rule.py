@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from progdiff.checks.context import Context
-from progdiff.checks.findings import Place
+from progdiff.checks.findings import INFERRED, Place
+from progdiff.ir.run import RunRecord
 
 
 class Fault(NamedTuple):
@@ -29,6 +30,11 @@ class Occurrence(NamedTuple):
     fault: Fault
     places: list[Place]
     variable: str | None
+    #: Ranks that have it, though no place names them.
+    ranks: tuple[int, ...] = ()
+
+    def on(self, ranks: list[int]) -> "Occurrence":
+        return self._replace(ranks=tuple(ranks))
 
 
 class Skipped(NamedTuple):
@@ -44,6 +50,9 @@ Reports = Iterator[Occurrence | Skipped]
 class Rule:
     name: str
     check: Callable[[Context], Reports]
+    evidence: str = INFERRED
+    #: Whether a run's measurements show that the rule is wrong about a variable.
+    is_refuted: Callable[[RunRecord, str | None], bool] = lambda run, variable: False
 
 
 NO_STARTUP = Skipped("no startup program")

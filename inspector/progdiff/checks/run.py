@@ -2,13 +2,14 @@
 
 import importlib
 import pkgutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from functools import cache
 
 import progdiff.checks.rules
 from progdiff.checks.context import Context
-from progdiff.checks.findings import SEVERITIES, CheckResult, Finding
-from progdiff.checks.rule import Fault, Occurrence, Rule, Skipped
+from progdiff.checks.findings import INFERRED, MEASURED, SEVERITIES, CheckResult, Finding
+from progdiff.checks.rule import Fault, Occurrence, Reports, Rule, Skipped
 from progdiff.errors import unknown_name
 from progdiff.ir.job import Job, Request
 from progdiff.readers.load import require_single
@@ -16,6 +17,8 @@ from progdiff.strategies.registry import strategy_named
 
 #: Beyond the first rank of a finding, one op for each rank is kept.
 MAX_PLACES = 1000
+#: The rules that also hold for a program that trains nothing.
+_FOR_ANY_PROGRAM = ("collective-mismatch", "send-recv-mismatch", "wait-cycle", "ring-setup", "conditional-collective")
 
 
 @cache
@@ -40,38 +43,67 @@ def check(
     context = Context(job, request or job.request)
     if not context.mains:
         result.skipped["no main program"] = ["the rules about training steps"]
+    others = {name: Context(_as_main(job, name), None) for name in job.other_names}
     for rule in rules:
+        reports = list(rule.check(context))
+        for name, other in others.items() if rule.evidence == INFERRED else ():
+            if rule.name in _FOR_ANY_PROGRAM or any(group.gradients.routes for group in other.groups):
+                reports += _in_other_program(rule.check(other), name)
         occurrences: dict[Fault, list[Occurrence]] = {}
-        for report in rule.check(context):
-            if not isinstance(report, Skipped):
+        for report in reports:
+            if isinstance(report, Skipped):
+                if rule.name not in result.skipped.setdefault(report.reason, []):
+                    result.skipped[report.reason].append(rule.name)
+            elif not (job.run and rule.is_refuted(job.run, report.variable)):
                 occurrences.setdefault(report.fault, []).append(report)
-            elif rule.name not in result.skipped.setdefault(report.reason, []):
-                result.skipped[report.reason].append(rule.name)
         result.findings += [_merge(rule, fault, found, job) for fault, found in occurrences.items()]
     result.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     return result
 
 
+def measured_findings(job: Job) -> list[Finding]:
+    """What the job's run showed. This needs no analysis of the programs."""
+    return (
+        check(job, select=[name for name, rule in all_rules().items() if rule.evidence == MEASURED]).findings
+        if job.run
+        else []
+    )
+
+
+def _as_main(job: Job, name: str) -> Job:
+    """The job with another of the script's programs in main's place."""
+    programs = [replace(program, name="main") for program in job.named(name).values()]
+    return replace(job, programs=programs + list(job.named("startup").values()))
+
+
+def _in_other_program(reports: Reports, name: str) -> Iterator[Occurrence]:
+    for report in reports:
+        if isinstance(report, Occurrence) and any(place.program == "main" for place in report.places):
+            places = [place._replace(program=name) if place.program == "main" else place for place in report.places]
+            fault = report.fault._replace(what=f"{report.fault.what}, in the program {name}")
+            yield report._replace(fault=fault, places=places)
+
+
 def _merge(rule: Rule, fault: Fault, occurrences: list[Occurrence], job: Job) -> Finding:
     places = list(dict.fromkeys(place for occurrence in occurrences for place in occurrence.places))
-    ranks = sorted({place.rank for place in places}) or job.ranks
+    ranks = {place.rank for place in places}.union(*(occurrence.ranks for occurrence in occurrences))
     if len(places) > MAX_PLACES:
         first_of_rank = {place.rank: place for place in reversed(places)}
         own = [place for place in places if place.rank == places[0].rank]
-        places = list(dict.fromkeys([*own, *(first_of_rank[rank] for rank in ranks)]))
+        places = list(dict.fromkeys([*own, *(first_of_rank[rank] for rank in sorted(first_of_rank))]))
     variables = list(dict.fromkeys(occurrence.variable for occurrence in occurrences if occurrence.variable))
-    return Finding(rule.name, *fault, ranks, variables, places)
+    return Finding(rule.name, *fault, sorted(ranks) or job.ranks, variables, places, rule.evidence)
 
 
 def introduced(before: CheckResult, after: CheckResult) -> list[Finding]:
-    """The findings of `after` that `before` does not have."""
+    """The inferred findings of `after` that `before` does not have, and all that its run showed."""
     known: dict[tuple[str, ...], int] = {
         (found.rule, found.severity, found.what): len(found.variables) for found in before.findings
     }
     return [
         found
         for found in after.findings
-        if known.get((found.rule, found.severity, found.what), -1) < len(found.variables)
+        if found.evidence == MEASURED or known.get((found.rule, found.severity, found.what), -1) < len(found.variables)
     ]
 
 

@@ -1,5 +1,6 @@
 """progdiff capture"""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,9 @@ import click
 from progdiff.cli import output, running
 from progdiff.report.program_report import show_document
 from progdiff.report.variants_report import run_document
-from progdiff.runner import job_folder
-from progdiff.runner.capture import capture
+from progdiff.runner import session
+from progdiff.runner.plan import Options, make_plan
+from progdiff.runner.variant import Variant
 
 
 @click.command("capture", context_settings={"allow_interspersed_args": False})
@@ -21,11 +23,13 @@ def command(script: tuple[str, ...], out: str, output_format: str | None, **chos
 
     The script runs as each rank up to its first training step.
     """
+    target = Path(os.path.abspath(out) if Path(out).name in ("", "..") else out)
+    options = Options(list(script), out=str(target.parent), steps=0, build_only=True, is_capture=True, **chosen)
     with running.live_progress(1) as progress:
-        record = capture(list(script), Path(out), progress, **chosen)
-    job = running.job_of(str(Path(out).parent), record)
+        (record,) = session.run(make_plan(options, [Variant(target.name, keeps_written=True)]), progress)
+    job = running.job_of(record)
     if output_format == "json":
-        output.print_json(job_folder.json_safe(record))
+        output.print_json(running.as_printed(record))
     else:
         job.run = None  # nothing was measured
         output.print_documents(

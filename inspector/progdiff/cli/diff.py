@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from progdiff.checks.findings import Finding
-from progdiff.checks.run import check, introduced
+from progdiff.checks.run import check, introduced, measured_findings
 from progdiff.cli import output
 from progdiff.diff.compare import compare
 from progdiff.diff.fold import filtered
@@ -84,7 +84,7 @@ def command(
 
         output.print_documents(output_format, [comparison_document(diffs, [check(job) for job in jobs])], jobs)
     else:
-        findings = _new_findings(diffs) if len(jobs) > 1 else [[] for _ in diffs]
+        findings = _new_findings(diffs) if len(jobs) > 1 else [measured_findings(jobs[0])] + [[]] * len(diffs)
         if output_format == "json":
             from progdiff.report import as_json
 

@@ -12,7 +12,7 @@ import progdiff
 from progdiff.errors import ProgdiffError, unknown_name
 from progdiff.report.document import printable
 
-COMMANDS = ("diff", "show", "check", "run", "matrix", "capture", "completion")
+COMMANDS = ("diff", "show", "check", "run", "matrix", "capture", "doctor", "completion")
 BAD_INPUT, INTERNAL_ERROR, INTERRUPTED, CLOSED_PIPE = 2, 70, 130, 141
 
 
@@ -52,9 +52,9 @@ def cli() -> None:
     """See what PaddlePaddle's Fleet did to a training program.
 
     \b
-    progdiff gm.txt gm_recompute.txt      compare two dumps or job folders
-    progdiff run gm gm+recompute          build, train and compare variants
-    progdiff check runs/gm                find hangs and silent wrong results
+    progdiff gm.txt gm_recompute.txt            compare two dumps or job folders
+    progdiff run gm gm+recompute -- train.py    train a script under each variant, and compare
+    progdiff check runs/gm                      find hangs and silent wrong results
     """
 
 

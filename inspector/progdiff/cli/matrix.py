@@ -1,17 +1,22 @@
 """progdiff matrix"""
 
+from functools import partial
 from typing import Any
 
 import click
 
 from progdiff.cli import output, running
+from progdiff.errors import ProgdiffError
 from progdiff.report.variants_report import matrix_document, smallest_failing
 from progdiff.runner import job_folder
 from progdiff.runner.matrix import combinations_of, run_matrix
+from progdiff.runner.variant import read_variants
 
 
-@click.command("matrix")
-@click.argument("strategies", nargs=-1, required=True, metavar="STRATEGY...", shell_complete=running.complete_variant)
+@click.command("matrix", cls=running.ScriptCommand)
+@click.argument(
+    "strategies", nargs=-1, metavar="[STRATEGY...] [-- SCRIPT.py [ARGS...]]", shell_complete=running.complete_variant
+)
 @running.training_options
 @click.option(
     "--out", type=click.Path(), default="matrix", show_default=True, help="Gets a job folder for each combination."
@@ -19,13 +24,18 @@ from progdiff.runner.matrix import combinations_of, run_matrix
 @click.option("--max-size", type=click.IntRange(min=1), help="The most strategies in one combination.")
 @running.rank_options
 def command(strategies: tuple[str, ...], output_format: str | None, max_size: int | None, **chosen: Any) -> int:
-    """Try every combination of these strategies, and explain those that fail.
+    """Try every combination of these strategies, or of a script's own, and explain those that fail.
 
     Each is built and checked; those with no known problem are then trained. Run it again to resume.
     """
-    plan = running.plan_from(combinations_of(list(strategies), max_size), **chosen)
+    if not strategies and not chosen["script"]:
+        raise ProgdiffError(
+            "name the strategies to combine, as in `progdiff matrix gm recompute`, or a script after --"
+        )
+    read = partial(read_variants, config=chosen["config"], shared=list(chosen["shared"]))
+    plan = running.plan_from(read(combinations_of(list(strategies), max_size)) if strategies else [], **chosen)
     with running.live_progress(plan.options.steps) as progress:
-        records = run_matrix(plan, progress)
+        records = run_matrix(plan, progress, max_size, read)
     if output_format == "json":
         rows = [
             {
@@ -33,10 +43,11 @@ def command(strategies: tuple[str, ...], output_format: str | None, max_size: in
                 for key in ("variant", "verdict", "status", "reason", "strategies", "warnings", "command")
             }
             | {
+                "reused": record.get("reused", False),
                 "problems": [
                     problem | {"smallest": other["variant"], "command": other["command"]}
                     for problem, other in smallest_failing(record, records)
-                ]
+                ],
             }
             for record in records
         ]

@@ -9,13 +9,16 @@ from progdiff.diff.compare import compare
 from progdiff.errors import ProgdiffError
 from progdiff.report import as_json
 from progdiff.report.diff_report import diff_document
-from progdiff.report.variants_report import run_document
-from progdiff.runner import job_folder, session
-from progdiff.runner.launcher import Cluster
+from progdiff.report.variants_report import run_document, verdicts_document
+from progdiff.runner import session
+from progdiff.runner.cluster import Cluster
+from progdiff.runner.variant import AS_WRITTEN, read_variants
 
 
-@click.command("run")
-@click.argument("variants", nargs=-1, metavar="VARIANT...", shell_complete=running.complete_variant)
+@click.command("run", cls=running.ScriptCommand)
+@click.argument(
+    "variants", nargs=-1, metavar="[VARIANT...] [-- SCRIPT.py [ARGS...]]", shell_complete=running.complete_variant
+)
 @running.training_options
 @click.option("--out", type=click.Path(), default="runs", show_default=True, help="Gets a job folder for each variant.")
 @running.rank_options
@@ -34,12 +37,17 @@ def command(
     tui: bool,
     **chosen: Any,
 ) -> int:
-    """Build, dump, train and compare variants. Exit 1 if one fails, loses a strategy or is faulty.
+    """Train a script, or a built-in model, once for each variant. Exit 1 if one fails, loses a strategy or is faulty.
 
-    A variant is `baseline`, or strategies joined by +, each with any settings: gm:k_steps=8,avg=false+recompute
+    A variant is `baseline`, or strategies joined by +, each with any settings: gm:k_steps=8,avg=false+recompute.
+    A script's own strategy is `as-written`, the default, and as-written+recompute adds to it.
     """
-    plan = running.plan_from(list(variants), cluster=Cluster(nnodes, master, node_rank, host), **chosen)
-    session.check_targets(plan)
+    if scripts := [name for name in variants if name.endswith(".py")]:
+        raise ProgdiffError(f"put -- before the script, as in `progdiff run gm -- {scripts[0]}`")
+    named = read_variants(
+        list(variants), chosen["config"], list(chosen["shared"]), AS_WRITTEN if chosen["script"] else None
+    )
+    plan = running.plan_from(named, cluster=Cluster(nnodes, master, node_rank, host), **chosen)
     if tui and output_format is None:
         if not output.is_interactive():
             raise ProgdiffError("--tui needs a terminal")
@@ -50,14 +58,15 @@ def command(
     else:
         with running.live_progress(plan.options.steps) as progress:
             records = session.run(plan, progress)
-    jobs = [running.job_of(plan.options.out, record) for record in records]
+    jobs = [running.job_of(record) for record in records]
     built = [job for job, record in zip(jobs, records) if job.programs and record["status"] != "build failed"]
     diffs = [compare(built[0], job) for job in built[1:]]
     if output_format == "json":
         output.print_json(
-            {"runs": job_folder.json_safe(records), "diffs": [as_json.diff_document(diff) for diff in diffs]}
+            {"runs": [*map(running.as_printed, records)], "diffs": [as_json.diff_document(diff) for diff in diffs]}
         )
     else:
         documents = [run_document(records, jobs), *(diff_document(diff, [], with_runtime=False) for diff in diffs)]
+        documents += [verdicts_document(records)] * (len(records) > 2)
         output.print_documents(output_format, documents, jobs, diffs[0] if len(diffs) == 1 else None)
     return int(any(record["problems"] for record in records))

@@ -1,5 +1,7 @@
 """What `run`, `matrix` and `capture` share: their options, live progress, and ending cleanly."""
 
+import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -11,23 +13,39 @@ import click
 
 from progdiff.cli import output
 from progdiff.ir.job import Job
+from progdiff.ir.run import RunRecord
 from progdiff.report.document import printable
 from progdiff.runner.catalogue import MODELS, MODES, OPTIMIZERS
-from progdiff.runner.launcher import Cluster
+from progdiff.runner.cluster import Cluster
+from progdiff.runner.job_folder import json_safe
 from progdiff.runner.plan import Options, Plan, make_plan
 from progdiff.runner.protocol import Event
-from progdiff.runner.record import Record, load_dumps
-from progdiff.runner.session import Progress
-from progdiff.runner.variant import read_variants
+from progdiff.runner.record import load_dumps
+from progdiff.runner.variant import AS_WRITTEN, Variant
+from progdiff.runner.workers import Progress
 from progdiff.strategies.registry import all_strategies
 
 _POSITIVE = click.IntRange(min=1)
+
+
+class ScriptCommand(click.Command):
+    """What follows `--` is a script and its arguments. The command gets them as `script`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        script = args[at + 1 :]
+        if script and not (os.path.isfile(script[0]) or re.search(r"\.py$|^python|/", script[0])):
+            at, script = len(args), []  # variants may follow `--` too, as any argument may
+        rest = super().parse_args(ctx, args[:at])
+        ctx.params["script"] = script
+        return rest
 
 
 def complete_variant(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[str]:
     done, plus, last = incomplete.rpartition("+")
     names = [
         "baseline",
+        AS_WRITTEN,
         *(name for found in all_strategies().values() if found.requestable for name in (*found.aliases, found.name)),
     ]
     return [done + plus + name for name in names if name.startswith(last)]
@@ -83,23 +101,24 @@ training_options: Callable[[Any], Any] = output.options(
     click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), default="auto", show_default=True),
     click.option("--build-only", is_flag=True, help="Build, dump and check, but do not train."),
     click.option("--profile/--no-profile", default=True, help="Time each op, in extra steps after training."),
-    click.option("--equivalence/--no-equivalence", default=True, help="Compare with the plain model in one process."),
+    click.option("--equivalence/--no-equivalence", default=True, help="Compare with no strategy in one process."),
 )
 
 
 def plan_from(
-    variants: list[str], shared: tuple[str, ...], config: str | None, cluster: Cluster | None = None, **chosen: Any
+    variants: list[Variant], shared: tuple[str, ...], config: str | None, cluster: Cluster | None = None, **chosen: Any
 ) -> Plan:
     flags = [part for setting in shared for part in ("--set", setting)] + (["--config", config] if config else [])
-    return make_plan(
-        Options(**chosen, cluster=cluster or Cluster(), setting_flags=flags),
-        read_variants(variants, config, list(shared)),
-    )
+    return make_plan(Options(**chosen, cluster=cluster or Cluster(), setting_flags=flags), variants)
 
 
-def job_of(out: str, record: Record) -> Job:
-    folder = Path(out) / record["folder"]
-    return load_dumps(folder) or Job([], str(folder), record)
+def job_of(record: RunRecord) -> Job:
+    return load_dumps(Path(record["folder"])) or Job([], record["folder"], record)
+
+
+def as_printed(record: RunRecord) -> Any:
+    """For `--format json`, where `folder` is a name inside `--out`."""
+    return json_safe(record | RunRecord(folder=Path(record["folder"]).name))
 
 
 @contextmanager
@@ -138,6 +157,8 @@ def live_progress(steps: int) -> Iterator[Progress]:
         kind = event["kind"]
         if kind == "published":
             say(f"{name}: {event['record']['verdict']} → {event['folder']}", stays=True)
+        elif kind == "outdated":
+            say(f"{name}: running again, since {event['reason']}", stays=True)
         elif kind == "comparing":
             say(f"{name}: comparing with one process")
         elif kind == "started" and is_terminal:

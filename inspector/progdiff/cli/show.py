@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from progdiff.checks.run import check
 from progdiff.cli import output
 from progdiff.readers.load import Loader, attach_callstacks
 from progdiff.readers.variants import only_rank
@@ -22,6 +23,7 @@ def command(
 ) -> None:
     """Describe one dump or job folder. `progdiff PATH` opens it in the TUI."""
     keep, job = output.make_filter(**filters), Loader(partial).load(path)
+    findings = check(job).findings if job.run else []
     if rank is not None:
         job = only_rank(job, rank)
     for program in job.programs if with_ops or keep else ():
@@ -31,4 +33,4 @@ def command(
 
         output.print_json(as_json.show_document(job))
     else:
-        output.print_documents(output_format, [show_document(job, with_ops or bool(keep), keep)], [job])
+        output.print_documents(output_format, [show_document(job, with_ops or bool(keep), keep, findings)], [job])

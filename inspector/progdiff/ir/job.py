@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from progdiff.ir.program import Program
+from progdiff.ir.run import RunRecord
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Job:
     programs: list[Program]
     name: str = ""
     #: The contents of run.json, if the folder has one.
-    run: dict[str, Any] | None = None
+    run: RunRecord | None = None
     request: Request | None = None
     is_folder: bool = False
     #: Other dumps of the same programs that hold call stacks, by (name, rank).
@@ -35,6 +36,11 @@ class Job:
     def is_sequence(self) -> bool:
         """Whether it holds several programs for one place in a job, as a log with one per pass does."""
         return len({(program.name, program.rank) for program in self.programs}) < len(self.programs)
+
+    @property
+    def other_names(self) -> list[str]:
+        """The programs that a script ran besides main and startup, such as its evaluation."""
+        return list(dict.fromkeys(found.name for found in self.programs if found.name not in ("main", "startup")))
 
     def program(self, name: str, rank: int) -> Program | None:
         return next((found for found in self.programs if found.name == name and found.rank == rank), None)

@@ -16,6 +16,8 @@ _STEM = re.compile(
     r"(?P<prefix>.*?)(?P<name>main|start(?:up)?)(?:[_-]?(?:program|prog|sharding))?(?P<suffix>(?:[_.-].*)?)"
 )
 _MODEL_FILES = re.compile(r"__model__|.*\.pdmodel")
+#: Ends the name of the folder for a failed run, when the folder that it was meant for holds good results.
+FAILED_SUFFIX = ".failed"
 WITH_CALLSTACKS = ("pb", "desc", "pbtxt")
 
 
@@ -61,7 +63,7 @@ def _candidates(folder: Path) -> list[DumpFile]:
 
 
 def has_dumps(folder: Path) -> bool:
-    return any(file.name and not file.job.startswith(("original", "test")) for file in _candidates(folder))
+    return any(file.name and not file.job.startswith(("original", "test", "line")) for file in _candidates(folder))
 
 
 def is_job_folder(folder: Path) -> bool:
@@ -73,6 +75,7 @@ def variant_folders(folder: Path) -> list[Path]:
     if not folder.is_dir() or is_job_folder(folder):
         return []
     found = [path for path in folder.iterdir() if path.name[0] != "." and is_job_folder(path)]
+    found = [path for path in found if path.with_name(path.name + FAILED_SUFFIX) not in found]  # the latest counts
     return sorted(found, key=lambda path: (path.name != "baseline", path.name.count("+"), path.name))
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from progdiff.errors import ProgdiffError
 from progdiff.ir.job import Job
 from progdiff.ir.kinds import SETUP, Kind
 from progdiff.ir.program import Program
+from progdiff.ir.run import RunRecord
 from progdiff.readers import folder, records, source
 from progdiff.readers.dump import read_programs
 from progdiff.readers.readable import ReadableParser
@@ -74,13 +75,13 @@ class Loader:
         return job
 
     def _load_folder(self, path: Path, pick: str | None) -> Job:
-        job = Job([], is_folder=pick is None)
-        if (path / "run.json").is_file():
-            job.run = records.read_run(path / "run.json")
-            if not folder.has_dumps(path):
-                raise ProgdiffError(
-                    f"{path}: this run wrote no program: {job.run.get('reason') or 'no reason is recorded'}"
-                )
+        run = records.read_run(path / "run.json") if (path / "run.json").is_file() else None
+        return self.load_folder(path, run, pick)
+
+    def load_folder(self, path: Path, run: RunRecord | None, pick: str | None = None) -> Job:
+        job = Job([], run=run, is_folder=pick is None)
+        if run is not None and not folder.has_dumps(path):
+            raise ProgdiffError(f"{path}: this run wrote no program: {run.get('reason') or 'no reason is recorded'}")
         for (name, rank), files in sorted(folder.find_dumps(path, pick).items(), key=lambda item: item[0][::-1]):
             programs = self._read(str(files[0].path))
             if len(programs) > 1:
@@ -90,10 +91,19 @@ class Loader:
                 if other.extension in folder.WITH_CALLSTACKS:
                     job.callstack_files.setdefault((name, rank), str(other.path))
         if pick is None:
+            job.programs += self._other_programs(job, path)
+            job.programs.sort(key=lambda program: program.rank)
             job.request = (records.request_in_run(job.run) if job.run else None) or records.request_in_logs(path)
         else:
             job.run = None  # its figures belong to the main programs
         return job
+
+    def _other_programs(self, job: Job, path: Path) -> Iterator[Program]:
+        for name in (job.run or {}).get("other_programs", ()):
+            for (_, rank), (text, *binary) in folder.find_dumps(path, f"{name}_main_program").items():
+                yield replace(self._read(str(text.path))[0], name=name, rank=rank)
+                for file in binary[:1]:
+                    job.callstack_files[name, rank] = str(file.path)
 
 
 def _guess_name(program: Program) -> str:

@@ -75,4 +75,8 @@ def message_classes() -> dict[str, Any]:
                 field.type = getattr(field_types, f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"progdiff.{name}")) for name in FIELDS}
+    # Paddle 2.4 pins a protobuf from before GetMessageClass.
+    make = (
+        getattr(message_factory, "GetMessageClass", None) or vars(message_factory)["MessageFactory"](pool).GetPrototype
+    )
+    return {name: make(pool.FindMessageTypeByName(f"progdiff.{name}")) for name in FIELDS}

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from progdiff.errors import ProgdiffError
 from progdiff.ir.job import Job
+from progdiff.ir.run import RunRecord
 from progdiff.readers import folder, records
 from progdiff.readers.load import Loader
 
@@ -26,11 +26,12 @@ def steps_of(sequence: Job) -> list[Job]:
     ]
 
 
-def variant_records(path: str) -> list[dict[str, Any]]:
-    """The run.json of each variant in a folder that `run` or `matrix` wrote, with the variant's `path` added."""
+def variant_records(path: str) -> list[RunRecord]:
+    """The run.json of each variant in a folder that `run` or `matrix` wrote, with its `folder` added."""
     found = [variant for variant in folder.variant_folders(Path(path)) if (variant / "run.json").is_file()]
     return [
-        {"variant": variant.name} | records.read_run(variant / "run.json") | {"path": str(variant)} for variant in found
+        RunRecord(variant=variant.name) | records.read_run(variant / "run.json") | RunRecord(folder=str(variant))
+        for variant in found
     ]
 
 

@@ -6,6 +6,7 @@ from math import isfinite
 from typing import Any
 
 from progdiff.checks.findings import CheckResult, Finding
+from progdiff.checks.run import check
 from progdiff.diff.result import Diff, Entry, ProgramDiff
 from progdiff.ir import operands
 from progdiff.ir.inventory import memory_table, role_counts
@@ -86,7 +87,8 @@ def show_document(job: Job) -> Json:
         for program in job.programs
     ]
     is_partial = any(program.partial for program in job.programs)
-    return {"schema": SCHEMA, "partial": is_partial, "strategies": detect(job), "programs": programs}
+    document = {"schema": SCHEMA, "partial": is_partial, "strategies": detect(job), "programs": programs}
+    return document | ({"findings": [*map(_finding, check(job).findings)]} if job.run else {})
 
 
 def _reference(op: Op) -> Json:
@@ -140,7 +142,8 @@ def diff_document(diff: Diff, findings: list[Finding] | None = None) -> Json:
 def _finding(finding: Finding) -> Json:
     ops = [{"rank": place.rank, "program": place.program, **_reference(place.op)} for place in finding.places]
     fields = {
-        name: getattr(finding, name) for name in ("rule", "severity", "message", "effect", "fix", "ranks", "variables")
+        name: getattr(finding, name)
+        for name in ("rule", "severity", "message", "effect", "fix", "ranks", "variables", "evidence")
     }
     return fields | {"ops": ops}
 

@@ -2,20 +2,25 @@
 
 from collections import Counter
 
-from progdiff.checks.findings import SEVERITIES, CheckResult, Finding
+from progdiff.checks.findings import MEASURED, SEVERITIES, CheckResult, Finding
 from progdiff.ir.job import Job
 from progdiff.report import words
-from progdiff.report.document import Document, Line, line
+from progdiff.report.document import Document, Line, Span, line
 
 #: Ops shown on each side of the first bad one.
 NEIGHBOURS = 2
 
 
-def headline(finding: Finding) -> Line:
+def _label(finding: Finding) -> Span:
+    return f" [{finding.rule}{', measured' * (finding.evidence == MEASURED)}]", "dim"
+
+
+def headline(finding: Finding, whose: str = "") -> Line:
     return line(
+        whose and f"{whose}: ",
         (f"{finding.severity} ", finding.severity),
         finding.message,
-        (f" [{finding.rule}]", "dim"),
+        _label(finding),
         target=finding,
         hang=2,
     )
@@ -26,7 +31,7 @@ def finding_lines(job: Job, finding: Finding) -> list[Line]:
         line(
             (f"{finding.severity} ", finding.severity),
             (finding.what, "title"),
-            (f" [{finding.rule}]", "dim"),
+            _label(finding),
             target=finding,
             hang=2,
         ),

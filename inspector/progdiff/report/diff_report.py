@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from progdiff.checks.findings import NOTE, Finding, rank_list
+from progdiff.checks.findings import ERROR, NOTE, Finding, rank_list
+from progdiff.checks.run import measured_findings
 from progdiff.diff.attributes import describe_nested
 from progdiff.diff.fold import Fold, fold, group_ranks
 from progdiff.diff.result import STATUSES, Change, Diff, Entry, ProgramDiff
@@ -251,6 +252,10 @@ def diff_document(diff: Diff, findings: list[Finding], with_ops: bool = False, w
     )
     document.add("Partial", *program_report.partial_lines(diff.a, diff.b))
     document.add("Findings", *(check_report.headline(finding) for finding in findings if finding.severity != NOTE))
+    if with_runtime and diff.a is not diff.b:
+        document.add(
+            "In A", *(check_report.headline(found) for found in measured_findings(diff.a) if found.severity == ERROR)
+        )
     document.add("Strategies", _strategies(diff))
     if diff.same:
         is_filtered = len(first.entries) < live_op_count(first.a)

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from statistics import fmean, median
-from typing import Any
+from typing import Any, Literal
 
 from progdiff.ir.job import Job
 from progdiff.ir.program import Op
+from progdiff.ir.run import OpTime, RankRecord, RunRecord
 from progdiff.report import words
 from progdiff.report.document import Document, Line, Span, Table, line
 
-Run = dict[str, Any]
 VERDICT_STYLES = {"ok": "ok", "dropped": "warning"}
 _NOTHING = "–"
 
@@ -33,12 +33,12 @@ def _mean_curve(series: list[list[Any]]) -> list[tuple[int, float]]:
     ]
 
 
-def loss_curve(run: Run) -> list[tuple[int, float]]:
+def loss_curve(run: RunRecord) -> list[tuple[int, float]]:
     """By step, the mean over the ranks that compute it."""
     return _mean_curve([rank.get("loss", []) for rank in run.get("ranks", ())])
 
 
-def timed_steps(run: Run) -> list[tuple[int, float, bool]]:
+def timed_steps(run: RunRecord) -> list[tuple[int, float, bool]]:
     """Each step's number, its slowest rank's seconds, and whether it updated. Warm-up is left out."""
     ranks = [rank for rank in run.get("ranks", ()) if rank.get("step_seconds")]
     seconds = [max(values) for values in zip(*(rank["step_seconds"] for rank in ranks))]
@@ -50,31 +50,40 @@ def timed_steps(run: Run) -> list[tuple[int, float, bool]]:
     ]
 
 
-def time_curve(run: Run) -> list[tuple[int, float]]:
+def time_curve(run: RunRecord) -> list[tuple[int, float]]:
     return [(step, seconds * 1e3) for step, seconds, _ in timed_steps(run)]
 
 
-def _step_time(run: Run, is_update: bool | None = None) -> float | None:
-    seconds = [taken for _, taken, updated in timed_steps(run) if is_update in (None, updated)]
+def _median_time(run: RunRecord, is_update: bool) -> float | None:
+    seconds = [taken for _, taken, updated in timed_steps(run) if updated == is_update]
     return median(seconds) if seconds else None
 
 
-def _steps_per_second(run: Run) -> float | None:
-    seconds = [taken for _, taken, _ in timed_steps(run)]
-    return 1 / fmean(seconds) if seconds and sum(seconds) else None
+def step_time(run: RunRecord) -> float | None:
+    """The medians of accumulating and of updating steps, in the mix that the run had."""
+    updates = next((rank["is_update"] for rank in run.get("ranks", ()) if rank.get("is_update")), [True])
+    medians = {is_update: _median_time(run, is_update) for is_update in set(updates)}
+    known = [seconds for is_update in updates if (seconds := medians[is_update]) is not None]
+    return fmean(known) if known else None
 
 
-def _largest(run: Run, key: str) -> float | None:
-    return max((rank[key] for rank in run.get("ranks", ()) if isinstance(rank.get(key), (int, float))), default=None)
+def _largest(run: RunRecord, key: Literal["peak_memory_bytes", "bytes_communicated"]) -> float | None:
+    return max((found for rank in run.get("ranks", ()) if (found := rank.get(key)) is not None), default=None)
+
+
+def fitted_op_times(rank: RankRecord) -> list[OpTime]:
+    """Timing each op slows it down. So where the times add up to more than a step, they are scaled to fit one."""
+    times, whole = rank.get("op_seconds", []), step_time({"ranks": [rank]})
+    total = sum(item["seconds"] for item in times)
+    factor = whole / total if whole and total > whole else 1
+    return [{**item, "seconds": item["seconds"] * factor} for item in times]
 
 
 def op_seconds(job: Job, rank: int) -> dict[Op, float]:
     """The profile of one rank, joined to the ops of its dump."""
     main = job.program("main", rank)
-    timed: list[Run] = next(
-        (found.get("op_seconds", []) for found in (job.run or {}).get("ranks", ()) if found.get("rank") == rank), []
-    )
-    seconds = {(item.get("block"), item.get("index")): item.get("seconds", 0) for item in timed}
+    own = (found for found in (job.run or {}).get("ranks", ()) if found.get("rank") == rank)
+    seconds = {(item["block"], item["index"]): item["seconds"] for item in fitted_op_times(next(own, RankRecord()))}
     return {
         op: seconds[op.block, op.index]
         for op in (main.live_ops() if main and seconds else ())
@@ -89,7 +98,7 @@ def seconds_by(job: Job, rank: int, key: Callable[[Op], str]) -> Counter[str]:
     return Counter(totals)
 
 
-def device_line(runs: Sequence[Run]) -> Line:
+def device_line(runs: Sequence[RunRecord]) -> Line:
     places = dict.fromkeys(
         (
             run.get("device"),
@@ -111,35 +120,40 @@ def device_line(runs: Sequence[Run]) -> Line:
         for device, backend, ranks, paddle, mode in places
     ]
     on_cpu = any(run.get("device") == "cpu" for run in runs)
-    return line("; ".join(described), (". CPU timings say little about GPUs" if on_cpu else "", "dim"))
+    caveats = ". CPU timings say little about GPUs" * on_cpu
+    caveats += ". Half precision was emulated, and has no time or memory" * any(run.get("emulated") for run in runs)
+    return line("; ".join(described), (caveats, "dim"))
 
 
 def _change(curve: list[tuple[int, float]], digits: int) -> str:
     return f"{curve[0][1]:.{digits}g} → {curve[-1][1]:.{digits}g}" if curve else _NOTHING
 
 
-def _figures(job: Job, run: Run) -> dict[str, str]:
-    ranks, rate = run.get("ranks", []), _steps_per_second(run)
+def _figures(job: Job, run: RunRecord) -> dict[str, str]:
+    ranks, seconds = run.get("ranks", []), step_time(run)
+    rate, samples = seconds and 1 / seconds, run.get("samples_per_step")
     unit = "CPU " if run.get("device") == "cpu" else ""
-    figures = {"loss": _change(loss_curve(run), 6)}
+    figures = {
+        "loss" + " of the last micro-batch" * run.get("loss_is_of_last_micro_batch", False): _change(loss_curve(run), 6)
+    }
     for name in dict.fromkeys(name for rank in ranks for name in rank.get("metrics", ())):
-        figures[name.replace("_", " ")] = _change(_mean_curve([rank.get("metrics", {}).get(name) for rank in ranks]), 4)
-    figures[f"{unit}step time"] = words.duration(_step_time(run))
-    if _step_time(run, False) is not None:
-        figures["  accumulating"], figures["  updating"] = (
-            words.duration(_step_time(run, False)),
-            words.duration(_step_time(run, True)),
+        figures[name.replace("_", " ")] = _change(
+            _mean_curve([rank.get("metrics", {}).get(name, []) for rank in ranks]), 4
         )
+    if skipped := [sum(rank["skipped"]) for rank in ranks if "skipped" in rank]:
+        figures["skipped updates"] = f"{max(skipped)} of {sum(ranks[0].get('is_update', ()))}"
+    figures[f"{unit}step time"] = words.duration(seconds)
+    if _median_time(run, False) is not None:
+        figures["  accumulating"] = words.duration(_median_time(run, False))
+        figures["  updating"] = words.duration(_median_time(run, True))
     figures["  first step"] = words.duration(
         max((rank["step_seconds"][0] for rank in ranks if rank.get("step_seconds")), default=None)
     )
     figures["steps/s"] = f"{rate:,.1f}" if rate else _NOTHING
-    figures["samples/s"] = (
-        f"{rate * run['samples_per_step']:,.0f}" if rate and run.get("samples_per_step") else _NOTHING
-    )
+    figures["samples/s"] = f"{rate * samples:,.0f}" if rate and samples else _NOTHING
     figures["peak memory"] = words.size(_largest(run, "peak_memory_bytes"))
     figures["communicated"] = words.size(_largest(run, "bytes_communicated"))
-    drift, was_measured = run.get("replica_drift"), _largest(run, "peak_memory_bytes") is not None
+    drift, was_measured = run.get("replica_drift"), run.get("status") == "trained"
     figures["replica drift"] = (
         f"{drift:.3g}"
         if drift is not None
@@ -153,8 +167,8 @@ def _figures(job: Job, run: Run) -> dict[str, str]:
         figures["k over time"] = " → ".join(str(k) for at, k in enumerate(periods) if not at or k != periods[at - 1])[
             -40:
         ]
-    for role, seconds in seconds_by(job, job.ranks[0], lambda op: op.phase).items() if job.ranks else ():
-        figures[f"{role} ops"] = words.duration(seconds)
+    for role, taken in seconds_by(job, job.ranks[0], lambda op: op.phase).items() if job.ranks and seconds else ():
+        figures[f"{role} ops"] = words.duration(taken)
     return figures
 
 
@@ -179,12 +193,12 @@ def rank_table(job: Job) -> Table | None:
         [
             str(rank.get("rank")),
             _change(loss_curve({"ranks": [rank]}), 6),
-            words.duration(_step_time({"ranks": [rank]})),
+            words.duration(step_time({"ranks": [rank]})),
             words.size(rank.get("peak_memory_bytes")),
             words.size(rank.get("bytes_communicated")),
         ]
         for rank in run.get("ranks", ())
-        if rank.get("step_seconds")
+        if rank.get("step_seconds") or rank.get("is_update")
     ]
     return Table(["rank", "loss", "step time", "peak memory", "communicated"], rows) if rows else None
 

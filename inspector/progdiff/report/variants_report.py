@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from progdiff.checks.findings import NOTE, CheckResult
@@ -9,10 +10,9 @@ from progdiff.diff.result import STATUSES, Diff
 from progdiff.ir.inventory import MEMORY_KINDS, memory_table, role_counts
 from progdiff.ir.job import Job
 from progdiff.ir.program import ROLE_NAMES
+from progdiff.ir.run import Problem, RunRecord
 from progdiff.report import check_report, program_report, stats, words
 from progdiff.report.document import Document, Line, Span, Table, line
-
-Record = dict[str, Any]
 
 
 def comparison_document(diffs: Sequence[Diff], checks: Sequence[CheckResult]) -> Document:
@@ -27,7 +27,7 @@ def comparison_document(diffs: Sequence[Diff], checks: Sequence[CheckResult]) ->
     document.add(
         "Findings",
         *(
-            line(f"{name}: ", *check_report.headline(finding).spans, hang=2)
+            check_report.headline(finding, name)
             for name, result in zip(names, checks)
             for finding in result.findings
             if finding.severity != NOTE
@@ -58,18 +58,18 @@ def comparison_document(diffs: Sequence[Diff], checks: Sequence[CheckResult]) ->
     return document
 
 
-def requested_in(record: Record) -> list[str]:
+def requested_in(record: RunRecord) -> list[str]:
     return list(record.get("strategies", {}).get("requested", ()))
 
 
-def verdict_span(record: Record) -> Span:
+def verdict_span(record: RunRecord) -> Span:
     verdict = str(record.get("verdict", "ok"))
     if verdict == "ok" and (record.get("status") == "built, not run" or not record.get("device")):
         return "ok (built, not run)", "ok"
-    return verdict, stats.VERDICT_STYLES.get(verdict, "error")
+    return verdict + " (emulated)" * bool(record.get("emulated")), stats.VERDICT_STYLES.get(verdict, "error")
 
 
-def _verdict_lines(record: Record) -> list[Line]:
+def _verdict_lines(record: RunRecord) -> list[Line]:
     strategies = record["strategies"]
     lines = [
         line(
@@ -85,9 +85,9 @@ def _verdict_lines(record: Record) -> list[Line]:
         lines.append(line((f"  {label[0]:<10} ", label[1]), text, hang=13))
 
     if record["status"] in ("build failed", "crashed", "hung"):
-        add((record["status"], "error"), f"{record['reason']} (logs and dumps are kept in its folder)")
+        add((record["status"] or "", "error"), f"{record['reason']} (logs and dumps are kept in its folder)")
     elif record["status"] == "built, not run":
-        add(("not run", "note"), record["reason"])
+        add(("not run", "note"), record["reason"] or "")
     for dropped in strategies["dropped"]:
         add(("dropped", "warning"), f"{dropped['name']}: {dropped['reason']}. {dropped['fix']}")
     for problem in record["problems"]:
@@ -99,10 +99,12 @@ def _verdict_lines(record: Record) -> list[Line]:
         add(("no effect", "warning"), f"{setting.removeprefix('fleet.')} changed nothing in the program")
     if record["equivalence"] and record["equivalence"]["equal"] is not False:
         add(("training", "dim"), record["equivalence"]["summary"])
+    for note in record["notes"]:
+        add(("note", "note"), note)
     return lines
 
 
-def run_document(records: Sequence[Record], jobs: Sequence[Job]) -> Document:
+def run_document(records: Sequence[RunRecord], jobs: Sequence[Job]) -> Document:
     first = records[0]
     document = Document(
         ", ".join(filter(None, (first["model"], first["optimizer"]))), words.count(len(records), "variant")
@@ -114,7 +116,13 @@ def run_document(records: Sequence[Record], jobs: Sequence[Job]) -> Document:
     return document
 
 
-def smallest_failing(record: Record, records: Sequence[Record]) -> list[tuple[Record, Record]]:
+def verdicts_document(records: Sequence[RunRecord]) -> Document:
+    document, table = Document("Verdicts"), matrix_table(records)
+    document.add("", replace(table, header=["variant", *table.header[1:]]))
+    return document
+
+
+def smallest_failing(record: RunRecord, records: Sequence[RunRecord]) -> list[tuple[Problem, RunRecord]]:
     """Each of a combination's problems, with the smallest part of the combination that has it too."""
     own = set(requested_in(record))
     parts = [other for other in records if own.issuperset(requested_in(other))]
@@ -135,20 +143,20 @@ def smallest_failing(record: Record, records: Sequence[Record]) -> list[tuple[Re
     ]
 
 
-def explaining_pair(record: Record, records: Sequence[Record]) -> tuple[Record, Record]:
+def explaining_pair(record: RunRecord, records: Sequence[RunRecord]) -> tuple[RunRecord, RunRecord]:
     """The variant to compare this one with: the largest part of it that works, else the first variant."""
     own = set(requested_in(record))
     parts = [other for other in records if set(requested_in(other)) < own]
     dropped = {found.get("name") for found in record.get("strategies", {}).get("dropped", ())}
 
-    def usefulness(other: Record) -> tuple[bool, bool, int]:
+    def usefulness(other: RunRecord) -> tuple[bool, bool, int]:
         requested = requested_in(other)
         return not other.get("problems"), not dropped.isdisjoint(requested), len(requested)
 
     return max(parts, key=usefulness, default=records[0]), record
 
 
-def matrix_table(records: Sequence[Record]) -> Table:
+def matrix_table(records: Sequence[RunRecord]) -> Table:
     rows: list[list[str | Span]] = []
     for record in records:
         causes = smallest_failing(record, records)
@@ -165,14 +173,21 @@ def matrix_table(records: Sequence[Record]) -> Table:
     return Table(["combination", "verdict", "why"], rows, list(records))
 
 
-def matrix_document(records: Sequence[Record], folder: str) -> Document:
+def matrix_document(records: Sequence[RunRecord], folder: str) -> Document:
     failed = [record for record in records if record["problems"]]
     document = Document(
-        f"{records[0]['model']}, {records[0]['optimizer']}",
-        f"{words.count(len(records) - 1, 'combination')} and the baseline, {len(failed)} failing",
+        ", ".join(filter(None, (records[0]["model"], records[0]["optimizer"]))),
+        f"{words.count(len(records) - 1, 'combination')} and the baseline, {len(failed)} failing"
+        if len(records) > 1
+        else "no strategies to combine",
     )
     trained = [record for record in records if record["device"]]
     document.add("", matrix_table(records), line(), stats.device_line(trained or records))
+    if reused := sum(record.get("reused", False) for record in records):
+        told = f"Reused {reused} of {len(records)} results from an earlier run with the same inputs"
+        document.add("", line((f"{told}; --overwrite runs them again.", "note")))
+    notes = dict.fromkeys(note for record in records for note in record.get("notes", ()))
+    document.add("", *(line((f"Note: {note}", "dim"), hang=2) for note in notes))
     if failed:
         document.heading("Smallest failing sets")
     for record in failed:

@@ -1,8 +1,9 @@
-"""The Python that hosts the ranks: which Paddle it has, and which devices."""
+"""The Python that hosts the ranks, and which Paddle it has."""
 
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,16 @@ from pathlib import Path
 from progdiff.errors import ProgdiffError
 
 BOOT = str(Path(__file__).parent / "worker" / "boot.py")
+#: Paddle 2.4's wheel does not import without CUDA 10.2's runtime, though it needs no GPU.
+INSTALL_PADDLE_2_4 = (
+    "conda create -p ./paddle24 -c conda-forge python=3.10 pip cudatoolkit=10.2 && "
+    "./paddle24/bin/pip install paddlepaddle-gpu==2.4.2 'numpy<1.24' 'setuptools<80'"
+)
 _PROBE_SECONDS = 120
+#: Paddle's launcher lets these override its flags.
+_LAUNCHER_VARIABLES = re.compile(
+    r"PADDLE_.*(?<!_HOME)|POD_IP|POD_NAME|DISTRIBUTED_TRAINER_ENDPOINTS|MASTER_(ADDR|PORT)"
+)
 
 
 @dataclass(frozen=True)
@@ -22,28 +32,22 @@ class Environment:
     has_cuda_build: bool
 
     @property
+    def release(self) -> tuple[int, ...]:
+        """Major and minor. A build from source is 0.0, and is taken for the newest."""
+        found = tuple(map(int, re.findall(r"\d+", self.paddle)[:2]))
+        return found if any(found) else (3, 99)
+
+    @property
     def is_paddle_3(self) -> bool:
-        return not self.paddle.startswith(("1.", "2."))
+        return self.release >= (3, 0)
 
-    def count_gpus(self) -> int:
-        if not self.has_cuda_build or not (shutil.which("nvidia-smi") or os.path.exists("/dev/nvidiactl")):
-            return 0
-        answer = _ask(self.python, "count-gpus").split()
-        return int(answer[-1]) if answer and answer[-1].isdecimal() else 0
-
-    def choose_device(self, wanted: str, ranks: int) -> str:
-        gpus = 0 if wanted == "cpu" else self.count_gpus()
-        if wanted == "gpu" and gpus < ranks:
-            raise ProgdiffError(f"--device gpu needs {ranks} GPU(s), and this Paddle sees {gpus}; use --device cpu")
-        return "gpu" if gpus >= ranks else "cpu"
+    @property
+    def only_builds(self) -> bool:
+        """Paddle 2.4 adds its gradient all-reduce inside the GPU executor, where nothing can stand in for it."""
+        return self.release == (2, 4)
 
     def variables(self, mode: str, device: str, is_local: bool = True) -> dict[str, str]:
-        # A launcher's variables, left over in this shell, would override ours.
-        variables = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith("PADDLE_") or name.endswith("_HOME")
-        }
+        variables = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLES.fullmatch(name)}
         variables["PYTHONUNBUFFERED"] = "1"
         if is_local:
             loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -55,16 +59,16 @@ class Environment:
             variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": variables.get("OMP_NUM_THREADS", "1")}
         if mode == "static" and self.is_paddle_3:
             variables["FLAGS_enable_pir_api"] = "0"
+        if self.only_builds:  # conda puts CUDA's runtime where the wheel does not look
+            own = str(Path(self.python).resolve().parents[1] / "lib")
+            variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, (variables.get("LD_LIBRARY_PATH"), own)))
         return variables
 
 
-def _ask(python: str, question: str) -> str:
-    try:
-        return subprocess.run(
-            [python, BOOT, question], capture_output=True, text=True, timeout=_PROBE_SECONDS, stdin=subprocess.DEVNULL
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise ProgdiffError(f"{python}: cannot be run: {getattr(error, 'strerror', None) or error}") from None
+def install_advice() -> str:
+    extra = "gpu" if (sys.platform, platform.machine()) == ("linux", "x86_64") else "cpu"
+    extra = extra if sys.platform == "linux" and sys.version_info < (3, 13) else "paddle3"
+    return f"in progdiff's checkout run `pip install '.[{extra}]'` (the progdiff[{extra}] extra)"
 
 
 def find_environment(python: str | None) -> Environment:
@@ -72,18 +76,24 @@ def find_environment(python: str | None) -> Environment:
     given = python or sys.executable
     path = os.path.join(given, "bin", "python") if os.path.isdir(given) else shutil.which(given) or given
     try:
-        found = json.loads(_ask(path, "probe").splitlines()[-1])
+        answer = subprocess.run(
+            [path, BOOT, "probe"], capture_output=True, text=True, timeout=_PROBE_SECONDS, stdin=subprocess.DEVNULL
+        ).stdout
+        found = json.loads(answer.splitlines()[-1])
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ProgdiffError(f"{path}: cannot be run: {getattr(error, 'strerror', None) or error}") from None
     except (IndexError, ValueError):
-        raise ProgdiffError(f"{given}: not a Python 3.10 or later") from None
-    if tuple(found["python"]) < (3, 10):
-        raise ProgdiffError(f"{given}: not a Python 3.10 or later")
+        found = None
+    if found is None or tuple(found["python"]) < (3, 10):
+        raise ProgdiffError(f"{given}: not a Python 3.10 or later. For Paddle 2.4, make one: {INSTALL_PADDLE_2_4}")
     if not found["importable"]:
-        extra = "gpu" if (sys.platform, platform.machine()) == ("linux", "x86_64") else "cpu"
         raise ProgdiffError(
-            f"Paddle is not installed for {path}: in progdiff's checkout run `pip install '.[{extra}]'` "
-            f"(the progdiff[{extra}] extra), or point --python at an environment that has it"
+            f"Paddle is not installed for {path}: {install_advice()}, or point --python at an environment that has it"
         )
-    version = found.get("version", "0.0.0")  # a build from source has no metadata
-    if version.startswith(("1.", "2.0", "2.1", "2.2", "2.3", "2.4")):
-        raise ProgdiffError(f"{path} has Paddle {version}; building needs 2.6 or later, though its dumps can be read")
-    return Environment(os.path.abspath(path), version, found.get("cuda", True))
+    environment = Environment(os.path.abspath(path), found.get("version", "0.0.0"), found.get("cuda", True))
+    if not (environment.release in ((2, 4), (2, 6)) or environment.is_paddle_3):
+        raise ProgdiffError(
+            f"{path} has Paddle {environment.paddle}, whose dumps progdiff reads but which it cannot run. It runs 2.6 "
+            f"and 3, and builds with 2.4: {install_advice()}"
+        )
+    return environment

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from progdiff.errors import ProgdiffError
-from progdiff.runner.protocol import Settings
+from progdiff.ir.run import Settings
 from progdiff.strategies.registry import all_strategies
 
 
@@ -32,7 +32,19 @@ class Layout:
         return Layout(ranks, split, sharding.get("sharding_degree", 1), settings.get("pipeline", {}).get("stages", 1))
 
 
-def complete(strategies: list[str], given: Settings, ranks: int, batch_size: int) -> Settings:
+def _micro_batches(given: dict[str, int], stages: int, batch_size: int | None) -> dict[str, int]:
+    """Paddle's 1F1B schedule needs a micro-batch for each stage."""
+    fewest = max(stages, 2)
+    fitting = (count for count in range(fewest, (batch_size or 0) + 1) if (batch_size or 0) % count == 0)
+    count = given.get("accumulate_steps") or next(fitting, fewest)
+    if batch_size is None:
+        return {"accumulate_steps": count}
+    if batch_size % count:
+        raise ProgdiffError(f"a batch of {batch_size} does not divide into {count} micro-batches; change --batch-size")
+    return {"accumulate_steps": count, "micro_batch_size": batch_size // count}
+
+
+def complete(strategies: list[str], given: Settings, ranks: int, batch_size: int | None) -> Settings:
     """The given settings, with defaults that switch each strategy on and degrees that use all ranks."""
     settings = {name: all_strategies()[name].defaults(ranks) for name in strategies}
     for owner, values in given.items():
@@ -66,12 +78,7 @@ def complete(strategies: list[str], given: Settings, ranks: int, batch_size: int
     if "tensor_parallel" in strategies:
         settings["tensor_parallel"]["tensor_parallel_degree"] = split
     if "pipeline" in strategies:
-        micro_batches = settings["pipeline"]["accumulate_steps"]
-        if batch_size % micro_batches:
-            raise ProgdiffError(
-                f"a batch of {batch_size} does not divide into {micro_batches} micro-batches; change --batch-size"
-            )
-        settings["pipeline"] |= {"stages": stages, "micro_batch_size": batch_size // micro_batches}
+        settings["pipeline"] |= {"stages": stages} | _micro_batches(given.get("pipeline", {}), stages, batch_size)
     if "sharding" in strategies:
         shards = degrees["sharding"]
         derived = {

@@ -1,26 +1,34 @@
 """Everything that is decided before a rank starts."""
 
+import json
 import os
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from progdiff.errors import ProgdiffError, unknown_name
+from progdiff.ir.run import Settings
 from progdiff.runner.catalogue import MODELS, STRATEGIES_OF_MODE
+from progdiff.runner.cluster import Cluster
+from progdiff.runner.devices import choose_device
 from progdiff.runner.environment import Environment, find_environment
-from progdiff.runner.launcher import Cluster
-from progdiff.runner.protocol import Settings, Task
-from progdiff.runner.variant import Variant
+from progdiff.runner.protocol import Task
+from progdiff.runner.variant import AS_WRITTEN, Variant
 from progdiff.strategies.registry import all_strategies
 
 _MAX_FOLDER_NAME = 200
+_SHIPPED = Path(__file__).parent / "worker" / "scripts"
+#: What a script decides for itself.
+_MODEL_OPTIONS = ("model", "batch_size", "optimizer", "dropout", "seed")
 
 
 @dataclass
 class Options:
     """What the user chose. None means: choose for me."""
 
+    #: The user's script and its arguments. Without one, a script that we ship trains the model.
+    script: list[str] = field(default_factory=list)
     model: str = "mlp"
     ranks: int = 2
     steps: int = 12
@@ -34,6 +42,7 @@ class Options:
     timeout: float = 180
     python: str | None = None
     build_only: bool = False
+    is_capture: bool = False
     overwrite: bool = False
     profile: bool = True
     equivalence: bool = True
@@ -49,40 +58,63 @@ class Plan:
     environment: Environment
     mode: str
     model: str
-    optimizer: str
+    optimizer: str | None
     device: str
+    #: Why the machine's GPUs are not used.
+    why_not_gpus: str | None = None
 
-    def folder(self, variant: Variant) -> Path:
-        return Path(self.options.out) / variant.name
+    def shipped_script(self, mode: str, variant: Variant, settings: Settings, **changes: Any) -> list[str]:
+        options = self.options
+        recipe = {name: getattr(options, name) for name in ("steps", "batch_size", "dropout", "seed")}
+        recipe |= {"model": self.model, "optimizer": self.optimizer, "strategies": variant.strategies}
+        return [str(_SHIPPED / f"train_{mode}.py"), json.dumps(recipe | {"settings": settings} | changes)]
 
     def task(self, action: str, folder: Path, variant: Variant, settings: Settings, **changes: Any) -> Task:
         options = self.options
-        fields = {
-            name: getattr(options, name)
-            for name in ("ranks", "steps", "batch_size", "dropout", "seed", "timeout", "profile")
-        }
-        fields |= {"mode": self.mode, "model": self.model, "optimizer": self.optimizer, "device": self.device}
-        fields |= {"strategies": variant.strategies, "settings": settings, **changes}
-        return Task(action, str(folder.absolute()), **fields)
+        task = Task(
+            action,
+            str(folder.absolute()),
+            script=options.script or self.shipped_script(self.mode, variant, settings),
+            directory=os.getcwd() if options.script else None,
+            mode=self.mode,
+            strategies=variant.strategies,
+            keeps_written=variant.keeps_written,
+            settings=settings,
+            device=self.device,
+            **{name: getattr(options, name) for name in ("ranks", "steps", "timeout", "profile", "equivalence")},
+        )
+        return replace(task, **changes)
 
-    def command(self, variant: str) -> str:
+    def command(self, variant: str, build_only: bool | None = None) -> str:
         """A command that runs this variant alone, the same way."""
         options, usual = self.options, Options()
         words = [
             "progdiff",
             "run",
-            variant,
-            "--model",
-            options.model,
-            "--ranks",
-            str(options.ranks),
-            "--optimizer",
-            self.optimizer,
+            AS_WRITTEN if options.is_capture else variant,
+            *["--model", options.model] * (not options.script),
         ]
+        words += ["--ranks", str(options.ranks), *(("--optimizer", self.optimizer) if self.optimizer else ())]
         for name in ("steps", "batch_size", "device", "mode", "dropout", "seed", "timeout", "python"):
-            if getattr(options, name) != getattr(usual, name):
+            if getattr(options, name) != getattr(usual, name) and not (options.is_capture and name == "steps"):
                 words += [f"--{name.replace('_', '-')}", str(getattr(options, name))]
-        return shlex.join(words + options.setting_flags + ["--build-only"] * options.build_only)
+        words += options.setting_flags + ["--build-only"] * (options.build_only if build_only is None else build_only)
+        return shlex.join(words + ["--", *options.script] * bool(options.script))
+
+
+def _with_script(options: Options) -> Options:
+    """People paste the `python` in front of a script too."""
+    first, *rest = options.script
+    if Path(first).name.startswith("python") and rest and not first.endswith(".py"):
+        options = replace(options, python=options.python or first, script=rest[rest[0] == "-u" :] or rest)
+    if options.script[0] == "-m":
+        raise ProgdiffError("give the script itself after --, with no launcher: progdiff starts the ranks")
+    if not os.path.isfile(options.script[0]):
+        raise ProgdiffError(f"{options.script[0]}: no such script")
+    for name in _MODEL_OPTIONS:
+        if getattr(options, name) != getattr(Options, name):
+            raise ProgdiffError(f"--{name.replace('_', '-')} is for built-in models; a script's arguments go after it")
+    return options
 
 
 def _model(name: str) -> str:
@@ -111,7 +143,7 @@ def _mode(options: Options, variants: list[Variant], environment: Environment) -
             else modes[0]
         )
     if mode not in modes:
-        way_out = "" if options.model in MODELS else "; `progdiff capture` takes eager and PIR scripts"
+        way_out = "" if options.model in MODELS else "; eager and PIR scripts go after --"
         raise ProgdiffError(f"the model {options.model} runs in {' or '.join(modes)} mode, not {mode}{way_out}")
     if mode == "pir" and not environment.is_paddle_3:
         raise ProgdiffError(
@@ -137,19 +169,27 @@ def _optimizer(options: Options, variants: list[Variant], mode: str) -> str:
 
 
 def make_plan(options: Options, variants: list[Variant]) -> Plan:
+    options = _with_script(options) if options.script else options
     model, names = _model(options.model), [variant.name for variant in variants]
+    if not options.script and any(variant.keeps_written for variant in variants):
+        raise ProgdiffError(f"{AS_WRITTEN} is a script's own strategy; name the script after --")
     for name in names:
         if names.count(name) > 1:
             raise ProgdiffError(f"the variant '{name}' is named twice")
-        if "/" in name or name.startswith(".") or not 0 < len(name) <= _MAX_FOLDER_NAME:
+        is_hidden = name.startswith(".") and not options.is_capture
+        if "/" in name or is_hidden or not 0 < len(name) <= _MAX_FOLDER_NAME:
             raise ProgdiffError(f"the variant '{name}' cannot be a folder's name; name it in a settings file")
-    cluster = options.cluster
-    if options.ranks % cluster.nodes:
-        raise ProgdiffError(f"{options.ranks} ranks do not divide over {cluster.nodes} nodes")
-    if cluster.nodes > 1 and not (cluster.master or "").rpartition(":")[2].isdecimal():
-        raise ProgdiffError("--nnodes needs --master HOST:PORT, the same on every node")
+    options = replace(options, cluster=options.cluster.resolved())
+    if options.ranks % options.cluster.nodes:
+        raise ProgdiffError(f"{options.ranks} ranks do not divide over {options.cluster.nodes} nodes")
     environment = find_environment(options.python)
-    mode = _mode(options, variants, environment)
-    builds_alone = options.build_only and mode == "static"
-    device = "cpu" if builds_alone else environment.choose_device(options.device, options.ranks // cluster.nodes)
-    return Plan(options, variants, environment, mode, model, _optimizer(options, variants, mode), device)
+    if environment.only_builds and not options.build_only:
+        raise ProgdiffError(
+            f"progdiff builds programs with Paddle {environment.paddle} but cannot train them; pass --build-only"
+        )
+    mode = options.mode or "auto" if options.script else _mode(options, variants, environment)
+    optimizer = None if options.script else _optimizer(options, variants, mode)
+    if options.build_only and (options.script or mode == "static"):
+        return Plan(options, variants, environment, mode, model, optimizer, "cpu")
+    device = choose_device(environment, options.device, options.ranks // options.cluster.nodes)
+    return Plan(options, variants, environment, mode, model, optimizer, *device)

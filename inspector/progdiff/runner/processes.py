@@ -4,13 +4,13 @@ import contextlib
 import re
 import subprocess
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
-from progdiff.errors import ProgdiffError
+from progdiff.ir.run import Hang
 from progdiff.runner.protocol import Event, EventReader
 
 POLL_SECONDS = 0.05
@@ -23,26 +23,37 @@ Watcher = Callable[[list[Event]], None]
 
 @dataclass
 class Outcome:
-    """How a set of ranks ended. `status` is None if all of them finished."""
+    """How a set of ranks ended. `status` is None if nothing went wrong."""
 
     reader: EventReader
     status: str | None = None
     reason: str | None = None
+    hang: Hang | None = None
+    notes: list[str] = field(default_factory=list)
 
 
-def end_tree(process: "subprocess.Popen[bytes]", known: set[psutil.Process]) -> None:
-    """Kill a process that we started and its descendants. psutil never signals a reused id."""
-    with contextlib.suppress(psutil.Error):
-        if process.poll() is None:
-            known.update(psutil.Process(process.pid).children(recursive=True))
-    process.kill()
-    for child in known:
+def descendants(pid: int) -> set[psutil.Process]:
+    try:
+        return set(psutil.Process(pid).children(recursive=True))
+    except psutil.Error:
+        return set()
+
+
+def end_all(processes: Collection[psutil.Process]) -> None:
+    """Kill processes that we started. psutil never signals a reused id."""
+    for process in processes:
         with contextlib.suppress(psutil.Error):
-            child.kill()
-    process.wait()
+            process.kill()
     deadline = time.monotonic() + 5
-    while any(map(is_alive, known)) and time.monotonic() < deadline:
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.01)
+
+
+def end_tree(process: "subprocess.Popen[bytes]", known: Collection[psutil.Process] = ()) -> None:
+    children = descendants(process.pid) if process.poll() is None else set()
+    process.kill()
+    process.wait()
+    end_all(children.union(known))
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -54,16 +65,5 @@ def is_alive(process: psutil.Process) -> bool:
 
 def last_words(log: Path) -> str:
     lines = [line.strip() for line in log.read_text(errors="replace").splitlines()] if log.is_file() else []
-    telling = [line for line in lines[-40:] if re.search(r"Error|FATAL|Segmentation", line)]
+    telling = [line for line in lines[-40:] if re.search(r"Error|error:|FATAL|Segmentation", line)]
     return telling[-1][:400] if telling else "its log names no error"
-
-
-def failure_of(reader: EventReader) -> tuple[str, str] | None:
-    """The status and reason of the first failure that a rank reported."""
-    for event in reader.of_kind("failed")[:1]:
-        if event["outcome"] == "bad input":
-            raise ProgdiffError(event["message"])
-        where = f" in {event['raised_in']}" if event["raised_in"] and event["outcome"] != "built, not run" else ""
-        prefix = "" if event["outcome"] == "built, not run" else f"rank {event['rank']} raised{where}: "
-        return event["outcome"], prefix + event["message"]
-    return None

@@ -1,5 +1,6 @@
 """What the runner and its workers tell each other. A task goes in as JSON; events come out as JSON lines."""
 
+import hashlib
 import json
 import os
 import socket
@@ -8,42 +9,65 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from progdiff.ir.run import Settings
+
 Event = dict[str, Any]
-#: Settings by strategy. Those of DistributedStrategy that belong to no strategy are under GENERAL.
-Settings = dict[str, dict[str, Any]]
+#: The settings of DistributedStrategy that belong to no strategy are under this name.
 GENERAL = "fleet"
 BACKENDS = {"gpu": "nccl", "cpu": "gloo"}
+#: Parameters are compared with the reference after each of this many updates.
+COMPARED_UPDATES = 16
+_HASHED_BYTES = 16 * 2**20
 
 
 @dataclass
 class Task:
-    #: resolve, build, train, reference or capture
+    #: resolve, survey, build, train, reference or try_devices
     action: str
     #: Where dumps go. Events and Paddle's own files go in its `work` subfolder.
     folder: str
-    mode: str = "static"
-    model: str = "mlp"
+    #: The script and its arguments, and the folder that it runs in if that is not the work folder.
+    script: list[str] = field(default_factory=list)
+    directory: str | None = None
+    #: `auto` lets the script's first step decide.
+    mode: str = "auto"
+    #: These are switched on, and unless the script's own are kept, the rest are switched off.
     strategies: list[str] = field(default_factory=list)
+    keeps_written: bool = False
     settings: Settings = field(default_factory=dict)
-    optimizer: str = "adam"
     ranks: int = 2
     #: None under paddle.distributed.launch, which says it in the environment.
     rank: int | None = None
+    #: Whether the rank only pretends to have peers.
+    is_alone: bool = False
     steps: int = 0
-    batch_size: int = 8
-    dropout: float | None = None
-    seed: int = 0
     device: str = "cpu"
     timeout: float = 180
     profile: bool = True
+    equivalence: bool = True
     #: What only one action needs.
     extra: dict[str, Any] = field(default_factory=dict)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
-    def setting(self, strategy: str, name: str, default: Any = None) -> Any:
-        return self.settings.get(strategy, {}).get(name, default)
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def file_digest(path: str) -> str:
+    """Of the contents; for a file too large to read each time, of its size and time."""
+    try:
+        status = os.stat(path)
+        is_small = status.st_size <= _HASHED_BYTES
+        return digest(Path(path).read_bytes() if is_small else f"{status.st_size} {status.st_mtime_ns}".encode())
+    except OSError:
+        return "absent"
+
+
+def variable_digest(value: str | None) -> str:
+    return "absent" if value is None else digest(os.fsencode(value))
 
 
 def free_port(host: str) -> int:
@@ -74,7 +98,7 @@ class EventReader:
     """Follows the events of all ranks as they are written."""
 
     def __init__(self, folder: str | Path) -> None:
-        self._work = work_folder(folder)
+        self.folder, self._work = Path(folder), work_folder(folder)
         self._offsets: dict[Path, int] = {}
         self.events: list[Event] = []
 

@@ -13,6 +13,8 @@ from progdiff.runner.protocol import GENERAL
 from progdiff.strategies.registry import all_strategies, strategy_named
 
 SETTINGS_VERSION = 1
+#: The variant that keeps a script's own strategy.
+AS_WRITTEN = "as-written"
 #: Fleet 1.x's names.
 _OLD_SWITCHES = {"forward_recompute": "recompute", "use_amp": "amp", "use_local_sgd": "localsgd", "use_dgc": "dgc"}
 _OLD_SETTINGS = {"recompute_checkpoints": "recompute.checkpoints", "amp_loss_scaling": "amp.init_loss_scaling"}
@@ -26,6 +28,7 @@ class Variant:
     name: str
     strategies: list[str] = field(default_factory=list)
     given: list[tuple[str, str, Any, bool]] = field(default_factory=list)
+    keeps_written: bool = False
 
     def switch_on(self, name: str) -> str:
         strategy = strategy_named(_OLD_SWITCHES.get(name, name)).name
@@ -65,7 +68,8 @@ def parse_variant(text: str) -> Variant:
             raise ProgdiffError(
                 f"the variant '{text}' has an empty part; join strategy names with +, as in gm+recompute"
             )
-        owner = GENERAL if name == "baseline" else variant.switch_on(name)
+        variant.keeps_written |= name == AS_WRITTEN
+        owner = GENERAL if name in ("baseline", AS_WRITTEN) else variant.switch_on(name)
         for setting in filter(None, _SEPARATE_SETTINGS.split(settings)):
             variant.set(owner, *parse_setting(setting))
     return variant
@@ -106,8 +110,8 @@ def _plain(value: Any, path: str) -> Any:
     return value if isinstance(value, (int, float, type(None))) else str(value)
 
 
-def read_variants(texts: list[str], config: str | None, shared: list[str]) -> list[Variant]:
-    """The variants named on the command line; with none, all those in the settings file."""
+def read_variants(texts: list[str], config: str | None, shared: list[str], default: str | None = None) -> list[Variant]:
+    """The variants named on the command line; with none, all those in the settings file, or else the default."""
     document = _table(_read_document(config), config, "the file") if config else {}
     path = config or ""
     for key in document.keys() - {"version", "settings", "variants"}:
@@ -117,7 +121,7 @@ def read_variants(texts: list[str], config: str | None, shared: list[str]) -> li
     defined = _table(document.get("variants"), path, "variants")
     common = [*_table(document.get("settings"), path, "settings").items(), *map(parse_setting, shared)]
     variants = []
-    for text in texts or list(defined):
+    for text in texts or list(defined) or filter(None, [default]):
         entry = _table(defined.get(text), path, f"the variant '{text}'")
         listed = entry.pop("strategies", None)
         has_switches = any(
@@ -134,5 +138,5 @@ def read_variants(texts: list[str], config: str | None, shared: list[str]) -> li
             variant.set(GENERAL, key, value)
         variants.append(variant)
     if not variants:
-        raise ProgdiffError("name at least one variant, as in `progdiff run gm gm+recompute`")
+        raise ProgdiffError("name at least one variant, as in `progdiff run gm gm+recompute`, or a script after --")
     return variants

@@ -1,7 +1,6 @@
 """Pipeline: each rank runs one stage of the model on micro-batches, and hands activations on."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of, steps_of_kind
@@ -14,9 +13,6 @@ from progdiff.strategies.evidence import accumulation_ops, scalar_reductions
 class Pipeline(Strategy):
     name, order, aliases, meta_optimizer = "pipeline", 45, ("pp",), "PipelineOptimizer"
     state = r"@MERGED|@GRAD@MERGE$"
-
-    def defaults(self, ranks: int) -> dict[str, Any]:
-        return {"accumulate_steps": 2}
 
     def claims(self, program: Program) -> Iterator[Claim]:
         for position in flow_of(program).of_kind(*TRANSFERS):

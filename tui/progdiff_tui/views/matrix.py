@@ -1,8 +1,8 @@
 """The grid of combinations. Enter opens the diff that explains one."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
+from progdiff.ir.run import RunRecord
 from progdiff.report import variants_report
 from progdiff.report.document import Document, Span, Table, line
 from progdiff_tui.views.report_view import ReportView
@@ -11,7 +11,7 @@ from progdiff_tui.workspace import Workspace
 
 @dataclass(frozen=True)
 class Combination:
-    record: dict[str, Any]
+    record: RunRecord
 
 
 class Matrix(ReportView):

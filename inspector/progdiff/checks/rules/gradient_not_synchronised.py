@@ -7,6 +7,7 @@ from progdiff.checks.rule import GRAPH_EXECUTOR, Fault, Reports, Rule, Skipped
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import Route
+from progdiff.ir.run import RunRecord
 from progdiff.ir.traffic import messages_of
 from progdiff.strategies.fp16_allreduce import round_trips
 from progdiff.strategies.localsgd import averaging_blocks
@@ -103,4 +104,11 @@ def check(context: Context) -> Reports:
                 yield POINTLESS_CAST.at(group.at(route.update), route.parameter)
 
 
-RULE = Rule("gradient-not-synchronised", check)
+def _stayed_equal(run: RunRecord, parameter: str | None) -> bool:
+    """Copies that take different batches, move, and still stay equal are kept in step somehow."""
+    measured, ranks = run.get("measured", {}), run.get("ranks", ())
+    losses = {tuple(rank["loss"]) for rank in ranks if rank.get("loss")}
+    return len(losses) > 1 and parameter in measured.get("equal_throughout", ())
+
+
+RULE = Rule("gradient-not-synchronised", check, is_refuted=_stayed_equal)

@@ -7,6 +7,7 @@ from progdiff.checks.rule import NO_STARTUP, Fault, Reports, Rule
 from progdiff.ir import operands
 from progdiff.ir.flow import Flow, flow_of
 from progdiff.ir.kinds import COMMUNICATION, Kind
+from progdiff.ir.run import RunRecord
 from progdiff.strategies.localsgd import averaging_blocks
 
 _RANDOM = "Unless every rank is given the same seed, the replicas start from different values and never meet."
@@ -75,4 +76,9 @@ def check(context: Context) -> Reports:
             yield fault.at(group.at_startup(initialisers[-1], *(shared or ())[-1:]), parameter)
 
 
-RULE = Rule("replica-initialisation", check)
+def _started_equal(run: RunRecord, parameter: str | None) -> bool:
+    """A built-in model's weights are loaded, so only a script's own start proves anything."""
+    return bool(run.get("script")) and parameter in run.get("measured", {}).get("equal_at_start", ())
+
+
+RULE = Rule("replica-initialisation", check, is_refuted=_started_equal)

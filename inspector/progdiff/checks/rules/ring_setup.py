@@ -60,7 +60,7 @@ def check(context: Context) -> Reports:
         for program in filter(None, (startup, main)):
             for ring, op in _first_uses(program).items():
                 too_early = program is startup and ring in rings and not op.block and op.index < rings[ring].op.index
-                if too_early or ring not in rings:
+                if (too_early or ring not in rings) and not context.communicators.made_in_python(rank, ring):
                     when = "only later" if too_early else "never"
                     yield NEVER_CREATED.at(
                         [Place(rank, program.name, op)], next(iter(op.input_names), None), ring=ring, when=when

@@ -7,7 +7,8 @@ from typing import Any
 
 from paddle import profiler
 
-from progdiff.runner.worker.trainer import OpTime
+from progdiff.ir.run import OpTime
+from progdiff.runner.worker.failures import summarise
 
 #: The executor adds and skips a few ops of its own, so an event may be this far ahead in the program.
 _LOOK_AHEAD = 4
@@ -65,11 +66,20 @@ def per_step(nanoseconds: Counter[tuple[int, int]], steps: int) -> list[OpTime]:
     ]
 
 
-def time_ops(run_steps: Callable[[], None], expected: list[Expected], steps: int, on_gpu: bool) -> list[OpTime]:
-    """`expected` lists what `run_steps` runs, in order. On a GPU, an op's time is that of its kernels."""
+def time_ops(run_steps: Callable[[], None], expected: list[Expected], steps: int, on_gpu: bool) -> list[OpTime] | str:
+    """`expected` lists what `run_steps` runs, in order. On a GPU, an op's time is that of its kernels.
+
+    If the profiler cannot start, the result is the reason. The steps run all the same, since peers wait for them.
+    """
     targets = [profiler.ProfilerTarget.CPU, *([profiler.ProfilerTarget.GPU] if on_gpu else [])]
-    with profiler.Profiler(targets=targets, on_trace_ready=lambda _: None) as session:
+    try:
+        session = profiler.Profiler(targets=targets, on_trace_ready=lambda _: None)
+        session.start()
+    except Exception as error:
         run_steps()
+        return summarise(error)
+    run_steps()
+    session.stop()
     events = [event for thread in session.profiler_result.get_data().values() for event in _operators(thread)]
     totals: Counter[tuple[int, int]] = Counter()
     _join(sorted(events, key=lambda event: (event.start_ns, -event.end_ns)), expected, totals, on_gpu)

@@ -2,30 +2,38 @@
 
 import multiprocessing
 import os
-import re
 import signal
 import sys
+import threading
+import time
 import traceback
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from progdiff.errors import ProgdiffError
-from progdiff.runner.protocol import Task, append_event, write_whole
+from progdiff.ir.run import OpPlace
+from progdiff.runner.protocol import Task, append_event, work_folder, write_whole
+from progdiff.runner.worker import failures
+from progdiff.runner.worker.source_lines import line_of_frame
 
 #: A rank outlives the runner's own limit by this long, so that the runner can say where it hung.
 _GRACE_SECONDS = 20
 _IMPORT_SECONDS = 300
-_MISSING_KERNEL = re.compile(
-    r"kernel[^\n]*(?:is not registered|fail to fallback|not found)|no kernels? (?:which are )?registered|"
-    r"does not have (?:a )?kernel|(?:not|Do not|don't) support[^\n]* (?:cpu|gloo)|Unimplemented cpu kernel|"
-    r"ProcessGroup\w* does not support|only supports? (?:on )?(?:GPU|CUDA)|"
-    r"should compile with GPU|Unsupported reduce type",
-    re.IGNORECASE,
-)
+_LOOK_SECONDS = 0.25
 
 
-class CannotRun(Exception):
-    """The program is built, but this device cannot run it."""
+@dataclass
+class Wait:
+    """The `number`th meeting of a group of ranks."""
+
+    group: str
+    number: int
+    members: list[int]
+    #: What the rank is doing, as in "waits in an all-reduce".
+    doing: str
+    op: OpPlace | None = None
+    is_mismatched: bool = False
 
 
 class Rank:
@@ -33,70 +41,87 @@ class Rank:
         self.task = task
         self.number = int(os.environ.get("PADDLE_TRAINER_ID", "0"))
         self.is_built = False
-        self.workarounds: list[str] = []
-        #: What the rank has found out about its build, kept for the report even if the build then fails.
-        self.facts: dict[str, Any] = {}
+        #: How far training has come, as in "in step 3".
+        self.progress = "before its first step"
+        #: Whether half precision is emulated, so that time and memory mean nothing.
+        self.emulated = False
+        self.wait: Wait | None = None
+        self.arrivals: Counter[str] = Counter()
+        self._reporting, self._last_report = threading.Lock(), time.time()
         signal.alarm(_IMPORT_SECONDS)
 
-    def report(self, kind: str, **details: Any) -> None:
+    @property
+    def has_peers(self) -> bool:
+        return self.task.ranks > 1 and not self.task.is_alone
+
+    def _extend_time_limit(self) -> None:
         # SIGALRM's default action ends the process even while it waits inside a collective.
-        signal.alarm(int(self.task.timeout) + 1 + _GRACE_SECONDS * (self.task.rank is None))
-        append_event(self.task.folder, self.number, kind, **details)
+        signal.alarm(int(self.task.timeout) + 1 + _GRACE_SECONDS * (not self.task.is_alone))
+        self._last_report = time.time()
+
+    def report(self, kind: str, **details: Any) -> None:
+        with self._reporting:
+            self._extend_time_limit()
+            append_event(self.task.folder, self.number, kind, **details)
+
+    def report_progress(self) -> None:
+        if time.time() - self._last_report > min(1, self.task.timeout / 4):
+            self.report("progress")
+
+    def tell(self, **facts: Any) -> None:
+        """Facts for the run's record. They are sent at once, so that they outlive a crash."""
+        append_event(self.task.folder, self.number, "facts", **facts)
 
     def report_built(self) -> None:
-        self.is_built = True
-        self.report("built", workarounds=self.workarounds, **self.facts)
+        if not self.is_built:
+            self.is_built = True
+            self.report("built")
 
     def write(self, stem: str, content: str | bytes) -> None:
         write_whole(Path(self.task.folder) / f"{stem}.{self.number}", content)
 
+    def _where(self, doing: str) -> str:
+        line = line_of_frame(sys._current_frames().get(threading.main_thread().ident or 0))
+        return f"{doing}, {self.progress}" + f", at {line}" * bool(line)
+
+    def report_standstills(self) -> NoReturn:
+        """For a thread of its own. Waits that end at once, as nearly all do, cost no report."""
+        seen = told = None
+        stalled_since = 0.0
+        while True:
+            time.sleep(_LOOK_SECONDS)
+            with self._reporting:
+                wait, folder = self.wait, self.task.folder
+                if wait and wait is seen and wait is not told:
+                    told, details = wait, {"where": self._where(wait.doing), "arrivals": self.arrivals}
+                    append_event(folder, self.number, "waiting", **vars(wait), **details)
+                elif wait and wait is told:
+                    if max(path.stat().st_mtime for path in work_folder(folder).glob("events.*")) > self._last_report:
+                        self._extend_time_limit()  # the ranks that it waits for are at work
+                elif stalled_since != self._last_report < time.time() - self.task.timeout + 2 * _LOOK_SECONDS:
+                    stalled_since = self._last_report
+                    append_event(folder, self.number, "stalled", where=self._where("is busy"))
+                seen = wait
+
     def leave(self, kind: str, **details: Any) -> NoReturn:
-        self.report(kind, **details)
+        """Never through an exception: the script may catch them all, and Paddle's teardown can wait for ever."""
         sys.stdout.flush()
         sys.stderr.flush()
+        self.report(kind, arrivals=self.arrivals, **details)
+        self._reporting.acquire()  # this stays the last report
         for child in multiprocessing.active_children():  # a script's data loaders
             child.kill()
-        os._exit(int(kind == "failed"))  # Paddle's own teardown can wait for ever on a lost peer
+        while not self.task.is_alone:  # peers may still need its store; the runner ends it, or else the time limit
+            time.sleep(1)
+        os._exit(int(kind == "failed"))
 
     def fail(self, error: BaseException) -> NoReturn:
-        message = summarise(error)
-        if isinstance(error, ProgdiffError):
-            outcome, message = "bad input", str(error)
-        elif not self.is_built:
-            outcome = "build failed"
-        elif isinstance(error, CannotRun):
-            outcome, message = "built, not run", str(error)
-        elif self.task.device == "cpu" and _MISSING_KERNEL.search(str(error)):
-            outcome, message = "built, not run", f"Paddle has no CPU kernel for part of it ({message})"
-        elif "gloo" in message and re.search("TIMEOUT|Timed out", message):
-            outcome, message = "hung", "a Gloo collective waited for its peers until its own time limit"
-        else:
-            outcome = "crashed"
+        traceback.print_exception(error)
+        outcome, message = failures.classify(error, self.is_built, self.task.device == "cpu")
         self.leave(
             "failed",
             outcome=outcome,
             message=message,
-            raised_in=_raised_in(error),
-            workarounds=self.workarounds,
-            **self.facts,
+            raised_in=failures.raised_in(error),
+            is_exit=isinstance(error, SystemExit) and isinstance(error.code, int),
         )
-
-
-def summarise(error: BaseException) -> str:
-    """Paddle's own message, without the call stacks that it wraps around it."""
-    text = str(error)
-    starts = [found.start() for found in re.finditer(r"^\s*(?:\w+Error: |\(\w+\) )", text, re.MULTILINE)]
-    message = re.sub(r"\(at [^()]*:\d+\)|\[Hint:.*?\]\s", "", text[starts[-1] if starts else 0 :])
-    return f"{type(error).__name__}: {' '.join(message.split())[:600]}"
-
-
-def _raised_in(error: BaseException) -> str | None:
-    """The innermost meta optimizer on the stack, else the innermost line outside Paddle and progdiff."""
-    culprit = line = None
-    for frame, number in traceback.walk_tb(error.__traceback__):
-        owner, path = type(frame.f_locals.get("self")), frame.f_code.co_filename
-        if "meta_optimizers" in owner.__module__ and owner.__name__.endswith("Optimizer"):
-            culprit = owner.__name__
-        elif not re.search(r"[/\\](paddle|progdiff|numpy|decorator)[/\\.]|^<|[/\\]lib[/\\]python", path):
-            line = f"{os.path.basename(path)}:{number}"
-    return culprit or line

@@ -1,14 +1,17 @@
 """Checks a variant's settings against this Paddle's DistributedStrategy, and applies them."""
 
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 from paddle.distributed import fleet
 
 from progdiff.errors import ProgdiffError, unknown_name
-from progdiff.runner.protocol import GENERAL, Settings, Task
+from progdiff.ir.run import Settings
+from progdiff.runner.protocol import GENERAL, Task
 from progdiff.runner.worker.models import load_model
 from progdiff.runner.worker.rank import Rank
+from progdiff.strategies.registry import all_strategies
 
 #: Settings that progdiff reads itself, by mode and strategy.
 _OWN = {
@@ -38,8 +41,9 @@ def _fields(descriptor: Any, prefix: str = "") -> Iterator[str]:
 
 def _known(task: Task) -> dict[str, list[str]]:
     """The settings that this variant can take, by strategy."""
-    known = {name: list(_OWN[task.mode].get(name, ())) for name in (*task.strategies, GENERAL)}
-    if task.mode == "static":
+    mode = "static" if task.mode == "auto" else task.mode
+    known = {name: list(_OWN[mode].get(name, ())) for name in (*task.strategies, GENERAL)}
+    if mode == "static":
         for path in _fields(fleet.DistributedStrategy().strategy.DESCRIPTOR):
             owner, _, name = path.partition("_configs.")
             known[owner if name and owner in known else GENERAL].append(name if name and owner in known else path)
@@ -65,12 +69,31 @@ def _locate(known: dict[str, list[str]], written_on: str, key: str) -> tuple[str
     raise unknown_name("setting", key, {name for names in known.values() for name in names})
 
 
-def _assign(strategy: Any, owner: str, name: str, value: Any) -> None:
+def field_of(strategy: Any, owner: str, name: str) -> tuple[Any, str]:
+    """The message inside a DistributedStrategy that holds a setting, and the field's name there."""
     *parents, leaf = (name if owner == GENERAL else f"{owner}_configs.{name}").split(".")
-    message = strategy.strategy
+    return reduce(getattr, parents, strategy.strategy), leaf
+
+
+def written_in(strategy: Any) -> Settings:
+    """The settings that differ from Fleet's defaults."""
+    found, usual = Settings(), fleet.DistributedStrategy()
+    switches = {name for name, known in all_strategies().items() if known.meta_optimizer}
+    for path in _fields(usual.strategy.DESCRIPTOR):
+        try:
+            value, default = (getattr(*field_of(side, GENERAL, path)) for side in (strategy, usual))
+        except AttributeError:
+            continue  # inside a list of tables, which only parameter servers have
+        if value != default and path not in switches:
+            owner, _, name = path.partition("_configs.")
+            owner, name = (owner, name) if owner in switches else (GENERAL, path)
+            found.setdefault(owner, {})[name] = list(value) if hasattr(value, "extend") else value
+    return found
+
+
+def _assign(strategy: Any, owner: str, name: str, value: Any) -> None:
+    message, leaf = field_of(strategy, owner, name)
     try:
-        for parent in parents:
-            message = getattr(message, parent)
         current = getattr(message, leaf)
         if hasattr(current, "extend"):
             current[:] = value if isinstance(value, list) else [value]
@@ -83,21 +106,17 @@ def _assign(strategy: Any, owner: str, name: str, value: Any) -> None:
         raise ProgdiffError(f"the setting '{name}' takes a value of type {expected}, not {value!r}") from None
 
 
-def distributed_strategy(strategies: list[str], settings: Settings) -> Any:
-    strategy = fleet.DistributedStrategy()
-    for name in strategies:
-        setattr(strategy, name, True)
+def apply(strategy: Any, settings: Settings) -> None:
     for owner, given in settings.items():
         for name, value in given.items():
             if name not in _OWN["static"].get(owner, ()):
                 _assign(strategy, owner, name, value)
-    return strategy
 
 
-def resolve(rank: Rank) -> None:
+def perform(rank: Rank) -> None:
     """Put each setting under the strategy that it belongs to. Also proves that the model can be loaded."""
     task, settings, unused = rank.task, Settings(), []
-    load_model(task.model)
+    load_model(task.extra["model"])
     known = _known(task)
     for written_on, key, value, is_shared in task.extra["given"]:
         try:
@@ -108,6 +127,6 @@ def resolve(rank: Rank) -> None:
             unused.append([key, str(error)])  # another variant may take it
         else:
             settings.setdefault(owner, {})[name] = value
-    if task.mode == "static":
-        distributed_strategy(task.strategies, settings)
+    if task.mode in ("static", "auto"):
+        apply(fleet.DistributedStrategy(), settings)
     rank.report("resolved", settings=settings, unused=unused)

@@ -1,22 +1,24 @@
 """Changes to Paddle's behaviour; those for one mode are in its `cpu.py`. run.json lists those that a run used.
 
-None of them is used for training on GPUs.
+On GPUs, only `hand_pipelines_to_their_trainer` is used.
 """
 
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from functools import wraps
+from types import SimpleNamespace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import paddle
-from paddle.base import core
 
+from progdiff.runner.worker.compat import IS_PADDLE_2_4, base, core
 from progdiff.runner.worker.rank import Rank
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-IS_PADDLE_3 = not paddle.__version__.startswith(("1.", "2."))
+PIPELINE_FLAG = "FLAGS_new_executor_micro_batching"
 _SETUP_OPS = ("c_gen_nccl_id", "c_comm_init")
 
 
@@ -24,9 +26,7 @@ def workaround(apply: Callable[Arguments, Result]) -> Callable[Concatenate[Rank,
     """The function's name and docstring go into the run's record."""
 
     def recorded(rank: Rank, /, *arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        note = f"{apply.__name__}: {' '.join((apply.__doc__ or '').split())}"
-        if note not in rank.workarounds:
-            rank.workarounds.append(note)
+        rank.tell(workarounds=[f"{apply.__name__}: {' '.join((apply.__doc__ or '').split())}"])
         return apply(*arguments, **options)
 
     return recorded
@@ -40,7 +40,20 @@ def replace_everywhere(original: object, replacement: object) -> None:
                 setattr(module, key, replacement)
 
 
-class _CoreWithCuda:
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Replace a function everywhere by `around`, which gets the original before the arguments."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        return around(original, *arguments, **options)
+
+    setattr(owner, name, wrapper)
+    if not isinstance(owner, type):
+        replace_everywhere(original, wrapper)
+
+
+class CoreWithCuda:
     """`core` as a GPU build's, for modules that only write programs."""
 
     def __getattr__(self, name: str) -> Any:
@@ -52,27 +65,31 @@ class _CoreWithCuda:
     def CUDAPlace(self, index: int) -> Any:
         return core.CPUPlace()
 
+    def NCCLParallelContext(self, *arguments: Any) -> Any:
+        return SimpleNamespace(init_with_ring_id=lambda ring: None)
+
 
 @workaround
 def skip_waiting_for_ranks() -> None:
     """Rank 0 waits for the others' NCCL ports while it builds, and without GPUs nothing listens on them."""
-    helpers = importlib.import_module("paddle.distributed.fleet.base.private_helper_function")
-    replace_everywhere(helpers.wait_server_ready, lambda endpoints: None)
+    for module in ("distributed.fleet.base.private_helper_function", *["fluid.transpiler.details"] * IS_PADDLE_2_4):
+        replace_everywhere(importlib.import_module(f"paddle.{module}").wait_server_ready, lambda endpoints: None)
 
 
 @workaround
 def build_pipeline_without_gpu() -> None:
     """The pipeline optimizer makes a CUDAPlace while it builds, which ends the process when there is no GPU."""
-    vars(importlib.import_module("paddle.incubate.optimizer.pipeline"))["core"] = _CoreWithCuda()
+    module = "paddle.fluid.optimizer" if IS_PADDLE_2_4 else "paddle.incubate.optimizer.pipeline"
+    vars(importlib.import_module(module))["core"] = CoreWithCuda()
 
 
 @workaround
 def write_nccl_setup_on_cpu_wheel() -> None:
     """CPU wheels refuse to create communicators and lack c_gen_nccl_id, so its description is written directly."""
-    vars(importlib.import_module("paddle.distributed.fleet.meta_optimizers.common"))["core"] = _CoreWithCuda()
+    vars(importlib.import_module("paddle.distributed.fleet.meta_optimizers.common"))["core"] = CoreWithCuda()
     get_flags = paddle.get_flags
     paddle.get_flags = lambda name: {name: False} if name == "FLAGS_dynamic_static_unified_comm" else get_flags(name)
-    append_op = paddle.base.framework.Block.append_op
+    append_op = base.framework.Block.append_op
 
     @wraps(append_op)
     def append(block: Any, *arguments: Any, **options: Any) -> Any:
@@ -88,7 +105,7 @@ def write_nccl_setup_on_cpu_wheel() -> None:
         block._sync_with_cpp()
         return block.ops[-1]
 
-    paddle.base.framework.Block.append_op = append
+    base.framework.Block.append_op = append
 
 
 @workaround
@@ -108,28 +125,35 @@ def time_ops_with_a_clock() -> None:
 
 
 @workaround
-def treat_cuda_places_as_cpu() -> None:
-    """The script asks for a GPU that is not there."""
+def emulate_half_precision() -> None:
+    """CPUs lack half-precision kernels, so a copy of each program computes in float32 and rounds every result."""
 
-    class CUDAPlace(core.CPUPlace):  # type: ignore[misc]
-        def __init__(self, index: int = 0) -> None:
-            super().__init__()
+
+@workaround
+def hand_pipelines_to_their_trainer() -> None:
+    """Paddle 2.6 runs a pipeline's unsplit program unless FLAGS_new_executor_micro_batching is false."""
+    os.environ[PIPELINE_FLAG] = "false"
+
+
+@workaround
+def pretend_to_have_gpus(count: int) -> None:
+    """A script may ask for a GPU that is not there, and gets the CPU."""
+
+    class CUDAPlace:
+        def __new__(cls, index: int = 0) -> Any:
+            return core.CPUPlace()
 
     set_device = paddle.set_device
     replace_everywhere(core.CUDAPlace, CUDAPlace)
     replace_everywhere(set_device, lambda device: set_device("cpu"))
     replace_everywhere(paddle.static.cuda_places, lambda device_ids=None: [core.CPUPlace()])
+    for name in ("synchronize", "empty_cache", "max_memory_allocated", "max_memory_reserved", "memory_allocated"):
+        setattr(paddle.device.cuda, name, lambda device=None: 0)
+    paddle.device.cuda.device_count = lambda: count
+    paddle.distributed.ParallelEnv._device_id = 0
 
 
 @workaround
 def give_cpu_ranks_a_device_id() -> None:
     """Fleet's eager and PIR code reads ParallelEnv's device id, which only accelerators set."""
     paddle.distributed.ParallelEnv._device_id = 0
-
-
-def prepare_to_build_without_gpu(rank: Rank, pipeline: bool) -> None:
-    skip_waiting_for_ranks(rank)
-    if pipeline:
-        build_pipeline_without_gpu(rank)
-    if not core.is_compiled_with_cuda():
-        write_nccl_setup_on_cpu_wheel(rank)

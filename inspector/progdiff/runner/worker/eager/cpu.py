@@ -19,7 +19,7 @@ def _module(name: str) -> dict[str, Any]:
 
 
 @workaround
-def give_each_gloo_group_a_store() -> None:
+def give_each_gloo_group_a_store(own: Rank) -> None:
     """Gloo groups that share Paddle's one store overwrite each other's addresses."""
     collective = _module("collective")
     make_group = collective["_new_process_group_impl"]
@@ -29,7 +29,7 @@ def give_each_gloo_group_a_store() -> None:
     ) -> Any:
         return make_group(
             backend,
-            exchange.store_for(f"eager/{group_name}", rank == 0),
+            exchange.store_for(own, f"eager/{group_name}", rank == 0),
             rank,
             world_size,
             group_name,
@@ -112,8 +112,6 @@ def compute_half_precision_in_float32() -> None:
         setattr(paddle._C_ops, name, widening(getattr(paddle._C_ops, name)))
 
 
-def prepare(rank: Rank) -> None:
-    workarounds.give_cpu_ranks_a_device_id(rank)
-    if rank.task.ranks > 1:
-        give_each_gloo_group_a_store(rank)
-        send_and_receive_in_turn(rank)
+def prepare_groups(rank: Rank) -> None:
+    give_each_gloo_group_a_store(rank, rank)
+    send_and_receive_in_turn(rank)

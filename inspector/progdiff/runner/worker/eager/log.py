@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from paddle.base import core
-
 from progdiff.readers.desc import dtype_named
-from progdiff.runner.worker.rank import CannotRun
+from progdiff.runner.worker.compat import core
+from progdiff.runner.worker.failures import CannotRun
 
 _MARK = "progdiff-mark "
 _RECORD_START = re.compile(rf"\n(?=[IWE]\d{{4}} \d\d:|{_MARK})")

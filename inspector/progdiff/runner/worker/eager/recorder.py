@@ -5,17 +5,16 @@ import importlib
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import wraps
 from typing import Any
 
 import paddle
-from paddle.base import core
 from paddle.distributed import collective, fleet
 
 from progdiff.ir.program import BACKWARD, FORWARD, OPTIMIZE
+from progdiff.runner.worker.compat import core
 from progdiff.runner.worker.eager import log
 from progdiff.runner.worker.eager.tracing import Json, TraceBuilder
+from progdiff.runner.worker.workarounds import wrap
 
 #: Level 6 describes backward's outputs, but on Paddle 3 it renames what is updated in place, which corrupts AdamW.
 _LEVELS = {FORWARD: 5, BACKWARD: 6, OPTIMIZE: 5}
@@ -36,37 +35,27 @@ _METHODS = {
 _GENERATED_NAME = re.compile(r".*_\d+\.[wb]_\d+")
 
 
-def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    original = getattr(owner, name)
-
-    @wraps(original)
-    def wrapper(*arguments: Any, **options: Any) -> Any:
-        return around(original, *arguments, **options)
-
-    setattr(owner, name, wrapper)
-
-
 def _subclasses(parent: Any) -> Iterator[Any]:
     yield parent
     for child in parent.__subclasses__():
         yield from _subclasses(child)
 
 
-def _live(kind: type) -> list[Any]:
+def live(kind: type) -> list[Any]:
     return [found for found in gc.get_objects() if issubclass(type(found), kind)]
 
 
 class Recorder:
     """Make it before the model, so that it sees fusion and DataParallel being set up."""
 
-    def __init__(self, after_update: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, after_update: Callable[[], None]) -> None:
         self._log: log.Log | None = None
         self._roles = [FORWARD]
         self._after_update = after_update
         self._fused: list[tuple[Any, Any, list[Any]]] = []
         self._reducer: tuple[list[list[Any]], Any] | None = None
         self._shared: set[int] = set()
-        _wrap(core.eager, "run_backward", self._in_role(BACKWARD))
+        wrap(core.eager, "run_backward", self._in_role(BACKWARD))
         hybrid = importlib.import_module(
             "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer"
         ).HybridParallelOptimizer
@@ -77,17 +66,17 @@ class Recorder:
             paddle.amp.GradScaler,
         }:
             for method in {"step", "minimize"} & vars(optimizer).keys():
-                _wrap(optimizer, method, self._in_role(OPTIMIZE))
+                wrap(optimizer, method, self._in_role(OPTIMIZE))
         for group in _subclasses(core.ProcessGroup):
             for method in list(vars(group)):
                 if described := _METHODS.get(method.removesuffix("_on_calc_stream")):
-                    _wrap(group, method, self._collective(*described))
-        _wrap(
+                    wrap(group, method, self._collective(*described))
+        wrap(
             importlib.import_module("paddle.distributed.fleet.utils.tensor_fusion_helper"),
             "flatten_dense_tensors",
             self._note_fusion,
         )
-        _wrap(core, "EagerReducer", self._note_reducer)
+        wrap(core, "EagerReducer", self._note_reducer)
 
     @property
     def is_recording(self) -> bool:
@@ -120,7 +109,7 @@ class Recorder:
             finally:
                 self._roles.pop()
                 self._set_role(self._roles[-1])
-            if role == OPTIMIZE and OPTIMIZE not in self._roles and self._log:
+            if role == OPTIMIZE and OPTIMIZE not in self._roles and paddle.in_dynamic_mode():
                 self._after_update()
             return result
 
@@ -182,7 +171,7 @@ class Recorder:
     def _name_parameters(self) -> dict[int, str]:
         """Pipeline stages generate the same names for different layers, so theirs get the stage in front."""
         names = {id(parameter): parameter.name for parameter in self._parameters}
-        for model in _live(fleet.meta_parallel.PipelineLayer):
+        for model in live(fleet.meta_parallel.PipelineLayer):
             for parameter in filter(lambda found: _GENERATED_NAME.fullmatch(found.name), model.parameters()):
                 names[id(parameter)] = f"stage{model._stage_id}.{parameter.name}"
             for key, layer in model.shared_layers.items():
@@ -192,10 +181,15 @@ class Recorder:
                         names[id(parameter)] = f"shared.{key}.{name}"
         return names
 
-    def start(self) -> None:
-        self._parameters = [found for found in _live(paddle.base.framework.EagerParamBase) if found._is_initialized()]
-        self._optimizers = _live(paddle.optimizer.Optimizer)
+    def find_parameters(self) -> dict[str, Any]:
+        """Every live parameter, by the name that it has in a trace."""
+        self._parameters = [found for found in live(paddle.base.framework.EagerParamBase) if found._is_initialized()]
+        self._optimizers = live(paddle.optimizer.Optimizer)
         self._names = self._name_parameters()
+        return {self._names[id(parameter)]: parameter for parameter in self._parameters}
+
+    def start(self) -> None:
+        self.find_parameters()
         self._log = log.Log()
         self._set_role(FORWARD)
         for parameter in self._parameters:
@@ -234,15 +228,6 @@ class Recorder:
         )
         lists = {key: ",\n".join(map(json.dumps, trace.pop(key))) for key in ("vars", "ops")}
         return json.dumps(trace)[:-1] + "".join(f',\n"{key}": [\n{items}\n]' for key, items in lists.items()) + "}\n"
-
-    @contextmanager
-    def recording(self, write: Callable[[str], None]) -> Iterator[None]:
-        """If the step fails, what was recorded of it is still written."""
-        self.start()
-        try:
-            yield
-        finally:
-            write(self.stop())
 
 
 def _gradient(parameter: Any) -> Any:

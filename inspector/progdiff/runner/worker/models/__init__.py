@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from progdiff.errors import ProgdiffError, unknown_name
+from progdiff.runner.worker.failures import summarise
 from progdiff.runner.worker.models.context import Model, ModelContext
 from progdiff.runner.worker.models.network import Network
-from progdiff.runner.worker.rank import summarise
 
 
 def network_class(name: str) -> Callable[[ModelContext], Network]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core
 
 from progdiff.runner.worker import exchange, workarounds
+from progdiff.runner.worker.compat import core
 from progdiff.runner.worker.rank import Rank
 from progdiff.runner.worker.workarounds import workaround
 
@@ -36,13 +36,13 @@ def mend_process_mesh_for_numpy_2() -> None:
 
 
 @workaround
-def make_gloo_groups_for_pir(connect: bool) -> None:
+def make_gloo_groups_for_pir(own: Rank) -> None:
     """Semi-automatic parallelism creates only NCCL groups, and waits on barriers that CPUs have no kernel for."""
 
     def instantiate(group: Any) -> None:
-        rank = paddle.distributed.get_rank()
+        rank, connect = own.number, own.task.action == "train"
         if connect and not group._is_instantiate and group.nranks > 1 and rank in group.ranks:
-            store = exchange.store_for(f"pir/{group.id}/{group.ranks[0]}", rank == group.ranks[0])
+            store = exchange.store_for(own, f"pir/{group.id}/{group.ranks[0]}", rank == group.ranks[0])
             core.CommContextManager.create_gloo_comm_context(store, str(group.id), group.local_rank(rank), group.nranks)
         group._is_instantiate = True
 
@@ -66,8 +66,9 @@ def leave_other_stages_parameters_alone() -> None:
     core.reshard = own_only
 
 
-def prepare(rank: Rank, connect: bool) -> None:
+def prepare(rank: Rank) -> None:
     workarounds.give_cpu_ranks_a_device_id(rank)
+    workarounds.run_ops_in_program_order(rank)
     mend_process_mesh_for_numpy_2(rank)
-    make_gloo_groups_for_pir(rank, connect)
+    make_gloo_groups_for_pir(rank, rank)
     leave_other_stages_parameters_alone(rank)

@@ -32,7 +32,7 @@ def _why_unwilling(name: str, meta_name: str, loss: Any, optimizer: Any, strateg
         if meta_name in _willing(loss, make(0.1), strategy):
             return (
                 f"{meta_name} does not work with {type(optimizer).__name__}",
-                f"Use {label} (--optimizer {label.lower()}).",
+                f"Use {label} (for a built-in model, --optimizer {label.lower()}).",
             )
     configs = getattr(strategy, f"{name}_configs", {})
     for key, value in configs.items():

@@ -1,4 +1,4 @@
-"""Times ops where Paddle's profiler cannot start, by reading a clock between the ops of the lowered copy."""
+"""Times ops where Paddle's profiler cannot start, by reading a clock between the ops of a copy."""
 
 import time
 from collections import Counter
@@ -6,18 +6,22 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
+from progdiff.ir.program import Op
+from progdiff.ir.run import OpTime
 from progdiff.runner.worker.profiling import per_step
-from progdiff.runner.worker.static.gloo import python_op
-from progdiff.runner.worker.trainer import OpTime
+from progdiff.runner.worker.static.rewriting import Rewrite, python_op
 
 Place = tuple[int, int]
 
 
-class Stopwatch:
+class Stopwatch(Rewrite):
     def __init__(self) -> None:
         self.readings: list[tuple[Place | None, int]] = []
 
-    def mark(self, finished: Place | None) -> Any:
+    def op(self, op: Op, descs: list[Any], block: Any) -> list[Any]:
+        return descs if op.sub_blocks else [self._mark(None), *descs, self._mark((op.block, op.index))]
+
+    def _mark(self, finished: Place | None) -> Any:
         """An op that reads the clock. The time since the reading before belongs to `finished`, or to nothing."""
 
         def read_clock() -> tuple[None]:

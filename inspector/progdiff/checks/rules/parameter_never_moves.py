@@ -1,0 +1,38 @@
+"""A trainable parameter had the same values after every step."""
+
+from progdiff.checks.context import Context
+from progdiff.checks.findings import ERROR, MEASURED, WARNING
+from progdiff.checks.measured import measured_in, updates_of
+from progdiff.checks.rule import Fault, Reports, Rule
+
+_ON_PURPOSE = "If it is frozen on purpose, say so with trainable=False."
+_CUT = "Look for stop_gradient, or an op with no gradient, between it and the loss."
+_REASONS = {
+    "zero gradient": (
+        ERROR,
+        "its gradient is always zero",
+        "Look for a mask, a factor of 0 or a dead activation after it.",
+    ),
+    "rate is zero": (
+        ERROR,
+        "the learning rate is always 0",
+        "Check the rate, and that the script steps its scheduler.",
+    ),
+    "cut off": (ERROR, "it was given to the optimizer, but no gradient reaches it", _CUT),
+    "no gradient": (WARNING, "no gradient reaches it", f"{_CUT} {_ON_PURPOSE}"),
+    "not optimised": (WARNING, "it was not given to the optimizer", f"Add it to the parameters. {_ON_PURPOSE}"),
+    "unused": (WARNING, "the loss does not depend on it", f"Use it, or leave it out. {_ON_PURPOSE}"),
+    "own rate is zero": (WARNING, "its own learning rate is 0", _ON_PURPOSE),
+    "too small": (WARNING, "its updates are zero, or too small to change it", "Check its gradient and the rate."),
+}
+
+
+def check(context: Context) -> Reports:
+    for unmoved in measured_in(context).get("unmoved", ()):
+        severity, why, fix = _REASONS.get(unmoved["reason"], _REASONS["too small"])
+        fault = Fault(severity, f"A parameter never moves: {why}", "It keeps its initial values.", fix)
+        name, ranks = unmoved["parameter"], unmoved["ranks"]
+        yield fault.at(updates_of(context, name, ranks), name).on(ranks)
+
+
+RULE = Rule("parameter-never-moves", check, MEASURED)

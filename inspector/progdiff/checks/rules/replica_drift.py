@@ -1,0 +1,41 @@
+"""Copies of a parameter, and of AMP's loss scale, were seen to differ."""
+
+from progdiff.checks.context import Context
+from progdiff.checks.findings import ERROR, MEASURED
+from progdiff.checks.measured import measured_in, updates_of
+from progdiff.checks.rule import Fault, Reports, Rule
+from progdiff.ir.run import DRIFT_TOLERANCE
+
+DRIFTED = Fault(
+    ERROR,
+    "The replicas drifted apart{when}",
+    "Each rank trains a model of its own{size}.",
+    "Mend what the other findings name. If there are none, look for a learning rate, seed or weight that the script "
+    "sets differently on each rank.",
+)
+SCALES_DIFFER = Fault(
+    ERROR,
+    "The ranks have different loss scales from step {step}: {scales}",
+    "They disagreed about an overflow, so some skipped an update that others made.",
+    "All-reduce the overflow flag with max. Fleet's sharding strategy does so for shards, stages and split layers.",
+)
+
+
+def check(context: Context) -> Reports:
+    run, measured = context.job.run or {}, measured_in(context)
+    largest, worst = run.get("replica_drift"), run.get("most_drifted_parameter")
+    size = f": the copies of {worst} end {largest:.3g} apart" if largest else ""
+    if drift := measured.get("drift"):
+        first = f"{drift['parameters'][0]} differs" if drift["parameters"] else "they differ"
+        when = f": {first} from step {drift['step']}" if drift["step"] else f": {first} before the first step"
+        for at, name in enumerate(drift["parameters"]):
+            places = updates_of(context, name, drift["ranks"]) if at == 0 else []
+            yield DRIFTED.at(places, name, when=when, size=size).on(drift["ranks"])
+    elif "measured" not in run and (largest or 0) > DRIFT_TOLERANCE:  # an earlier release measured only at the end
+        yield DRIFTED.at(updates_of(context, worst or "", context.job.ranks), worst, when="", size=size)
+    if scales := measured.get("loss_scale_drift"):
+        listed = ", ".join(f"{scale:g}" for scale in scales["scales"][:8])
+        yield SCALES_DIFFER.at([], step=scales["step"], scales=listed).on(scales["ranks"])
+
+
+RULE = Rule("replica-drift", check, MEASURED)

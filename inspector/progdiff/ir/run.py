@@ -1,0 +1,192 @@
+"""run.json: the one definition that the worker, the runner and the readers share. docs/formats.md explains the keys.
+
+A key that an earlier release did not write, or that a run did not get to, is absent.
+"""
+
+from typing import Any, TypedDict
+
+RUN_SCHEMA = 1
+#: The statuses of a run that did not get to its end.
+FAILURES = ("interrupted", "build failed", "hung", "crashed")
+#: Copies of a parameter may differ by this much, since some GPU kernels add up in no fixed order.
+DRIFT_TOLERANCE = 1e-6
+#: Settings by strategy.
+Settings = dict[str, dict[str, Any]]
+
+
+class OpTime(TypedDict):
+    block: int
+    index: int
+    seconds: float
+
+
+class OpPlace(TypedDict):
+    rank: int
+    program: str
+    block: int
+    index: int
+
+
+class RankRecord(TypedDict, total=False):
+    rank: int
+    loss: list[float | None]
+    step_seconds: list[float]
+    is_update: list[bool]
+    metrics: dict[str, list[float | None]]
+    averaged: list[bool]
+    k_steps: list[int]
+    recorded: list[bool]
+    skipped: list[bool]
+    peak_memory_bytes: float | None
+    bytes_communicated: float | None
+    op_seconds: list[OpTime]
+
+
+class Dropped(TypedDict, total=False):
+    name: str
+    reason: str
+    fix: str
+
+
+class Strategies(TypedDict, total=False):
+    requested: list[str]
+    applied: list[str]
+    dropped: list[Dropped]
+    settings: Settings
+    meta_optimizers: list[str]
+    detected: Settings
+    without_effect: list[str]
+    #: The script's settings for strategies that it never switches on, by strategy.
+    switched_off: dict[str, list[str]]
+
+
+class Divergence(TypedDict):
+    step: int
+    tensor: str
+    rank: int | None
+    difference: float | None
+
+
+class Equivalence(TypedDict, total=False):
+    equal: bool | None
+    summary: str
+    reference: str
+    loss_tolerance: float
+    parameter_tolerance: float
+    largest_loss_difference: float | None
+    first_divergence: Divergence | None
+
+
+class Drift(TypedDict):
+    #: 0 if the copies differ before the first step.
+    step: int
+    #: Those that differ from that step come first.
+    parameters: list[str]
+    ranks: list[int]
+
+
+class Unmoved(TypedDict):
+    parameter: str
+    ranks: list[int]
+    updates: int
+    #: A key of the `parameter-never-moves` rule's faults.
+    reason: str
+
+
+class NotFinite(TypedDict, total=False):
+    step: int
+    ranks: list[int]
+    #: `loss`, or a parameter.
+    tensor: str
+    #: True if AMP skipped every such step, and training went on.
+    recovered: bool
+    #: Where the first such value was made, in words.
+    origin: str
+    op: OpPlace
+
+
+class ScaleDrift(TypedDict):
+    step: int
+    scales: list[float]
+    ranks: list[int]
+
+
+class Stuck(TypedDict, total=False):
+    """Where one rank was when the job could not go on."""
+
+    rank: int
+    where: str
+    op: OpPlace | None
+
+
+class Hang(TypedDict):
+    #: `mismatch`, `deadlock` or `timeout`.
+    kind: str
+    ranks: list[Stuck]
+
+
+class Measured(TypedDict, total=False):
+    drift: Drift
+    #: The replicated parameters whose copies were equal before the first step; and those that moved and stayed equal.
+    equal_at_start: list[str]
+    equal_throughout: list[str]
+    unmoved: list[Unmoved]
+    not_finite: NotFinite
+    loss_scale_drift: ScaleDrift
+    hang: Hang
+
+
+class Problem(TypedDict):
+    verdict: str
+    key: str
+    message: str
+
+
+class Inputs(TypedDict):
+    """Digests of what a result depends on besides its command."""
+
+    plan: str
+    files: dict[str, str]
+    variables: dict[str, str]
+
+
+class RunRecord(TypedDict, total=False):
+    schema: int
+    paddle: str | None
+    device: str | None
+    backend: str | None
+    mode: str | None
+    model: str | None
+    script: list[str] | None
+    optimizer: str | None
+    world_size: int | None
+    steps: int | None
+    seed: int | None
+    variant: str
+    command: str
+    samples_per_step: int | None
+    status: str | None
+    reason: str | None
+    verdict: str
+    problems: list[Problem]
+    warnings: list[str]
+    notes: list[str]
+    strategies: Strategies
+    ranks: list[RankRecord]
+    emulated: list[str]
+    loss_is_of_last_micro_batch: bool
+    replica_drift: float | None
+    most_drifted_parameter: str | None
+    equivalence: Equivalence | None
+    measured: Measured
+    workarounds: list[str]
+    #: The names of the programs that the script ran besides main and startup.
+    other_programs: list[str]
+    #: The rings that the script made in Python, outside any program: the members of each, by ring id.
+    python_rings: dict[str, list[list[int]]]
+    inputs: Inputs
+    #: The files of the job folder that progdiff wrote.
+    files: list[str]
+    #: Never stored: the job folder's path, and whether a matrix took the result from an earlier run.
+    folder: str
+    reused: bool

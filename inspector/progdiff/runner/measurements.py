@@ -1,0 +1,145 @@
+"""What the ranks' step reports show when they are set side by side."""
+
+from collections.abc import Iterable
+
+from progdiff.ir.job import Job
+from progdiff.ir.run import DRIFT_TOLERANCE, Measured, NotFinite, ScaleDrift, Settings, Unmoved
+from progdiff.ir.schedule import schedules
+from progdiff.ir.traffic import is_pipeline_stage, messages_of
+from progdiff.runner.protocol import Event, EventReader
+
+
+def bytes_communicated(job: Job | None, settings: Settings, rank: int, steps: list[Event]) -> int | None:
+    """The sizes in the dump, times how often each op ran."""
+    main = job.program("main", rank) if job else None
+    if job is None or main is None or not steps:
+        return None
+    when, total = schedules(main, job.program("startup", rank)), 0
+    averagings = sum(bool(step.get("averaged")) for step in steps)
+    # A trace holds every micro-batch; a program holds one.
+    parts = settings.get("pipeline", {}).get("accumulate_steps", 1) if is_pipeline_stage(main) else 1
+    merged = settings.get("gradient_merge", {}).get("k_steps", 1) if main.dialect == "pir" else 1
+    parts = 1 if main.dialect == "eager" else parts * merged
+    unknown_blocks = [
+        block
+        for block in dict.fromkeys(message.op.block for message in messages_of(main))
+        if block and when[block].steps is None
+    ]
+    for message in messages_of(main):
+        schedule = when[message.op.block]
+        if not message.op.block:
+            times = len(steps) * (parts if message.op.phase in ("forward", "backward") else 1)
+        elif "averaged" in steps[0] and len(unknown_blocks) == 1 and message.op.block in unknown_blocks:
+            certain = sum(
+                step <= len(steps)
+                for found in when.values()
+                for step in found.steps or ()
+                if found.description.startswith("on the first")
+            )
+            times = averagings - certain
+        elif schedule.steps is None:
+            return None
+        else:
+            later = (
+                range(schedule.steps[-1] + schedule.period, len(steps) + 1, schedule.period) if schedule.period else ()
+            )
+            times = sum(step <= len(steps) for step in schedule.steps) + len(later)
+        if message.bytes is None:
+            return None
+        total += message.bytes * times
+    return total
+
+
+def _by_step(events: Iterable[Event]) -> dict[int, list[Event]]:
+    found: dict[int, list[Event]] = {}
+    for event in events:
+        found.setdefault(event.get("step", 0), []).append(event)
+    return dict(sorted(found.items()))
+
+
+def _replicas(reader: EventReader, largest_difference: float | None) -> Measured:
+    """Under LocalSGD, copies are compared only after an averaging."""
+    compared = (event for event in reader.of_kind("ready", "step") if event.get("averaged", True))
+    since: dict[str, int] = {}
+    holders: dict[str, set[int]] = {}
+    ever_apart: dict[str, int] = {}
+    seen: dict[str, set[int]] = {}
+    for step, events in _by_step(compared).items():
+        copies: dict[str, dict[int, int]] = {}
+        for event in events:
+            for name, checksum in event["checksums"].items():
+                copies.setdefault(name, {})[event["rank"]] = checksum
+        for name, held in copies.items():
+            if len(held) > 1:
+                holders.setdefault(name, set()).update(held)
+                seen.setdefault(name, set()).update(held.values())
+                if len(set(held.values())) == 1:
+                    since.pop(name, None)
+                else:
+                    since.setdefault(name, step)
+                    ever_apart.setdefault(name, step)
+
+    def plain(names: Iterable[str]) -> list[str]:
+        return list(dict.fromkeys(name.partition("#")[0] for name in names))
+
+    measured: Measured = {
+        "equal_at_start": plain(name for name in holders if ever_apart.get(name) != 0),
+        "equal_throughout": plain(name for name in holders if name not in ever_apart and len(seen[name]) > 1),
+    }
+    if since and (largest_difference is None or not largest_difference <= DRIFT_TOLERANCE):
+        measured["drift"] = {
+            "step": min(since.values()),
+            "parameters": plain(sorted(since, key=since.__getitem__)),
+            "ranks": sorted({rank for name in since for rank in holders[name]}),
+        }
+    return measured
+
+
+def _not_finite(reader: EventReader) -> NotFinite | None:
+    steps = _by_step(reader.of_kind("step"))
+    bad = {step: found for step, events in steps.items() if (found := [e for e in events if e["not_finite"]])}
+    if not bad:
+        return None
+    lasting = {step: found for step, found in bad.items() if not all(event["was_spared"] for event in found)}
+    step, events = next(iter((lasting or bad).items()))
+    result: NotFinite = {
+        "step": step,
+        "ranks": sorted(event["rank"] for event in events),
+        "tensor": events[0]["not_finite"][0].partition("#")[0],
+        "recovered": not lasting and len(bad) < len(steps),
+    }
+    # A rank that got it from a peer knows less than the one that made it.
+    for event in sorted(reader.of_kind("origin"), key=lambda event: (event["is_received"], event["rank"]))[:1]:
+        result["origin"] = event["origin"]
+        if event["op"]:
+            result["op"] = event["op"]
+    return result
+
+
+def _scale_drift(reader: EventReader) -> ScaleDrift | None:
+    for step, events in _by_step(reader.of_kind("step")).items():
+        scales = {event["rank"]: event["metrics"]["loss_scale"] for event in events if "loss_scale" in event["metrics"]}
+        if len(set(scales.values())) > 1 and "averaged" not in events[0]:
+            return {"step": step, "scales": [scales[rank] for rank in sorted(scales)], "ranks": sorted(scales)}
+    return None
+
+
+def _unmoved(reader: EventReader) -> list[Unmoved]:
+    found: dict[str, Unmoved] = {}
+    for event in reader.of_kind("measured"):
+        for name, (updates, reason) in event["unmoved"].items():
+            name = name.partition("#")[0]
+            found.setdefault(name, {"parameter": name, "ranks": [], "updates": updates, "reason": reason})
+            found[name]["ranks"].append(event["rank"])
+    return list(found.values())
+
+
+def measure(reader: EventReader, largest_difference: float | None) -> Measured:
+    measured = _replicas(reader, largest_difference) if reader.of_kind("step") else {}
+    if not_finite := _not_finite(reader):
+        measured["not_finite"] = not_finite
+    elif unmoved := _unmoved(reader):
+        measured["unmoved"] = unmoved
+    if scale_drift := _scale_drift(reader):
+        measured["loss_scale_drift"] = scale_drift
+    return measured

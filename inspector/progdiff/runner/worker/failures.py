@@ -1,0 +1,69 @@
+"""What an exception in a rank means, in one line."""
+
+import re
+import traceback
+
+from progdiff.errors import ProgdiffError
+from progdiff.runner.environment import INSTALL_PADDLE_2_4
+from progdiff.runner.worker.source_lines import innermost
+
+_MISSING_KERNEL = re.compile(
+    r"kernel[^\n]*(?:is not registered|fail to fallback|not found)|no kernels? (?:which are )?registered|"
+    r"does not have (?:a )?kernel|(?:not|Do not|don't) support[^\n]* (?:cpu|gloo)|Unimplemented cpu kernel|"
+    r"ProcessGroup\w* does not support|only supports? (?:on )?(?:GPU|CUDA)|"
+    r"should compile with GPU|Unsupported reduce type",
+    re.IGNORECASE,
+)
+_NEEDS_FLUID = re.compile(r"No module named 'paddle\.fluid|(attribute|import name) 'fluid'")
+_MANY_STAGES = (
+    "This is a bug of Paddle 2.6's, whose pipeline strategy cannot set up more than two stages. Let sharding set them "
+    "up (pipeline+sharding:sharding_degree=1), or use two (pipeline:stages=2)"
+)
+
+
+class CannotRun(Exception):
+    """The program is built, but this device cannot run it."""
+
+
+def lacks_kernel(error: BaseException) -> bool:
+    return isinstance(error, CannotRun) or bool(_MISSING_KERNEL.search(str(error)))
+
+
+def summarise(error: BaseException) -> str:
+    """Paddle's own message, without the call stacks that it wraps around it."""
+    text = str(error)
+    starts = [found.start() for found in re.finditer(r"^\s*(?:\w+Error: |\(\w+\) )", text, re.MULTILINE)]
+    message = re.sub(r"\(at [^()]*:\d+\)|\[Hint:.*?\]\s", "", text[starts[-1] if starts else 0 :])
+    return f"{type(error).__name__}: {' '.join(message.split())[:600]}".removesuffix(": ")
+
+
+def raised_in(error: BaseException) -> str | None:
+    """The innermost meta optimizer on the stack, else the innermost line of the user's."""
+    frames = list(traceback.walk_tb(error.__traceback__))
+    owners = (type(frame.f_locals.get("self")) for frame, _ in reversed(frames))
+    meta = (owner.__name__ for owner in owners if "meta_optimizers" in owner.__module__)
+    culprit = next((name for name in meta if name.endswith("Optimizer")), None)
+    return culprit or innermost((frame.f_code.co_filename, line) for frame, line in frames)
+
+
+def classify(error: BaseException, is_built: bool, on_cpu: bool) -> tuple[str, str]:
+    """The run's status, or `bad input`; and the message."""
+    message, failed = summarise(error), "crashed" if is_built else "build failed"
+    if isinstance(error, ProgdiffError):
+        return "bad input", str(error)
+    if isinstance(error, (ImportError, AttributeError)) and _NEEDS_FLUID.search(message):
+        return "bad input", (
+            f"{raised_in(error) or 'the script'} uses paddle.fluid, which needs Paddle 2.4 or older. Install that with "
+            f"`{INSTALL_PADDLE_2_4}`, then add `--python ./paddle24 --build-only` to build and check the programs"
+        )
+    if isinstance(error, SystemExit):
+        return failed, f"exited with status {error.code}" if isinstance(error.code, int) else f"exited: {error.code}"
+    if isinstance(error, CannotRun) and is_built:
+        return "built, not run", str(error)
+    if is_built and on_cpu and lacks_kernel(error):
+        return "built, not run", f"Paddle has no CPU kernel for part of it ({message})"
+    if "gloo" in message and re.search("TIMEOUT|Timed out", message):
+        return "hung", "a Gloo collective waited for its peers until its own time limit"
+    if raised_in(error) == "PipelineOptimizer" and "can only join an iterable" in message:
+        return failed, f"{message}. {_MANY_STAGES}"
+    return failed, message

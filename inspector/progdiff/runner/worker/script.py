@@ -1,0 +1,80 @@
+"""Runs a script as one rank, with each mode's overrides, probes and stand-ins in place."""
+
+import builtins
+import contextlib
+import os
+import runpy
+import sys
+import unittest
+from typing import Any
+
+import paddle
+
+from progdiff.runner.worker import hints, inputs, workarounds
+from progdiff.runner.worker.compat import IS_PADDLE_3
+from progdiff.runner.worker.eager.mode import EagerMode
+from progdiff.runner.worker.pir.mode import PirMode
+from progdiff.runner.worker.rank import Rank
+from progdiff.runner.worker.static.mode import StaticMode
+from progdiff.runner.worker.watch import Mode, Watch
+
+
+def _modes(watch: Watch) -> list[Mode]:
+    """Unless the task names one, the script's first step decides."""
+    named = watch.rank.task.mode
+    kinds = [StaticMode, *[PirMode] * IS_PADDLE_3, EagerMode]
+    return [kind(watch) for kind in kinds if named in ("auto", kind.name)]
+
+
+def _fail_with_unittest(rank: Rank) -> None:
+    """unittest keeps a test's error to itself, and exits with no more than True."""
+    result: Any = unittest.TestResult
+    result.addError = result.addFailure = lambda self, test, error: rank.fail(error[1])
+    result.addSubTest = lambda self, test, subtest, error: error and rank.fail(error[1])
+
+
+def _apply_flags_at_import() -> None:
+    """Paddle reads FLAGS_ variables when it is imported, which here was before the script could set any."""
+    before, plain_import = dict(os.environ), builtins.__import__
+
+    def importing(name: str, *arguments: Any, **options: Any) -> Any:
+        if name.partition(".")[0] == "paddle":
+            builtins.__import__ = plain_import
+            for flag, text in dict(os.environ).items():
+                if flag.startswith("FLAGS_") and before.get(flag) != text:
+                    with contextlib.suppress(ValueError):  # not a flag of Paddle's core, or fixed once it has started
+                        kind = type(paddle.get_flags(flag)[flag])
+                        paddle.set_flags({flag: text.lower() in ("1", "true") if kind is bool else kind(text)})
+        return plain_import(name, *arguments, **options)
+
+    builtins.__import__ = importing
+
+
+def perform(rank: Rank) -> None:
+    task, watch = rank.task, Watch(rank)
+    hints.rank = rank
+    rank.tell(paddle=paddle.__version__)
+    if task.device == "cpu" and task.directory:
+        workarounds.pretend_to_have_gpus(rank, task.ranks)
+    modes = _modes(watch)
+    for mode in modes:
+        mode.install()
+    _fail_with_unittest(rank)
+    if task.directory:
+        os.chdir(task.directory)
+        sys.path.insert(0, os.path.dirname(os.path.realpath(task.script[0])))
+    # A file that is edited within a second of its .pyc would go unnoticed.
+    sys.argv, sys.dont_write_bytecode = list(task.script), True
+    if task.extra.get("tracks_inputs"):
+        inputs.track(rank)
+    _apply_flags_at_import()
+    try:
+        runpy.run_path(task.script[0], run_name="__main__")
+    except BaseException as error:
+        if not isinstance(error, SystemExit) or error.code:
+            for mode in modes:
+                mode.at_script_error()
+            raise
+    for mode in modes:
+        mode.at_script_end()
+    watch.at_script_end()
