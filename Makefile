@@ -2,12 +2,12 @@ PYTHON ?= python3
 # The GPU wheel exists only for Linux on x86-64. It needs no GPU, and builds the programs that a GPU job gets.
 EXTRA ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),gpu,cpu)
 BIN := .venv/bin
-BENCHMARKS ?= speed matching faults many_ranks matrix tui
+BENCHMARKS ?= speed matching faults many_ranks matrix watching tui
 
 .PHONY: demo test lint benchmarks fixtures picture
 
 demo: .venv/.ready
-	$(BIN)/progdiff run gm gm+recompute --model mlp --ranks 2 --steps 12 --out runs/demo --overwrite
+	$(BIN)/progdiff run gm gm+recompute --steps 12 --out runs/demo --overwrite -- examples/train.py
 
 test: .venv/.ready .venv-paddle3/.ready
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)

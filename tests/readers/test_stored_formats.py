@@ -41,3 +41,10 @@ def test_a_run_record_that_cannot_be_read_is_named(tmp_path, change, message):
     (folder / "run.json").write_text(json.dumps(json.loads((folder / "run.json").read_text()) | change))
     with pytest.raises(progdiff.ProgdiffError, match=message):
         progdiff.load(folder)
+
+
+def test_a_version_1_run_that_drifted_looks_faulty():
+    measured = [
+        finding.rule for finding in progdiff.check(V1 / "runs" / "sharding+gm").errors if finding.evidence == "measured"
+    ]
+    assert measured == ["equivalence", "replica-drift"]

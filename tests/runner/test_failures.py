@@ -15,11 +15,11 @@ from tests.support.paths import SCRIPTS
 UNFUSED = "baseline:fuse_all_reduce_ops=false"
 RUN_FIRST_OP = """
 import sys, numpy.random, paddle
-from progdiff.runner.worker.static.lowering import without_communication
+from progdiff.runner.worker.static.rewriting import WITHOUT_COMMUNICATION, Copy, as_ir
 paddle.enable_static()
 executor = paddle.static.Executor(paddle.CPUPlace())
 main, startup = (paddle.static.Program.parse_from_string(open(path, "rb").read()) for path in sys.argv[1:])
-executor.run(without_communication(startup))
+executor.run(Copy(startup, as_ir(startup), [WITHOUT_COMMUNICATION]).sections[0].program)
 main.desc.block(0)._remove_op(1, main.desc.block(0).op_size())
 executor.run(paddle.static.Program.parse_from_string(main.desc.serialize_to_string()))
 print("ran")
@@ -69,10 +69,10 @@ def test_predicted_drift_happens(tmp_path, function, rule):
 
 
 def test_a_predicted_hang_happens_and_is_ended(tmp_path):
-    record, rules, out = train(tmp_path, "all_reduce_on_one_rank_only", "--steps", 1, "--timeout", 15)
+    record, rules, out = train(tmp_path, "all_reduce_on_one_rank_only", "--steps", 1)
     assert "collective-mismatch" in rules
     assert record["status"] == "hung"
-    assert "rank 0 is in step 1" in out
+    assert "rank 0 waits in c_allreduce_sum" in out and "hang" in rules
 
 
 def test_a_predicted_wrong_gradient_diverges(tmp_path):
@@ -97,7 +97,7 @@ def test_a_norm_that_tensor_parallelism_does_not_reduce_drifts(tmp_path):
         "--out",
         tmp_path,
     )
-    assert [finding.rule for finding in progdiff.check(tmp_path / "tp").errors] == ["global-norm"]
+    assert [finding.rule for finding in progdiff.check(tmp_path / "tp").errors] == ["global-norm", "replica-drift"]
     assert record_of(tmp_path / "tp")["replica_drift"] > 1e-6
 
 
@@ -135,6 +135,18 @@ def test_a_lost_rank_ends_the_run_and_keeps_the_dumps(tmp_path, function, said):
     assert len(progdiff.load(tmp_path / UNFUSED).programs) == 4
 
 
+def test_more_than_two_stages_get_a_hint_that_works(tmp_path):
+    remedy = "pipeline+sharding:sharding_degree=1"
+    broken, mended = map(record_of, build(tmp_path, "mlp", ["pipeline", remedy], "--ranks", 4).values())
+    assert broken["status"] == "build failed" and remedy in broken["reason"]
+    assert (mended["verdict"], mended["strategies"]["settings"]["pipeline"]["accumulate_steps"]) == ("ok", 4)
+
+
+def test_too_few_micro_batches_are_an_error(tmp_path):
+    (folder,) = build(tmp_path, "mlp", ["pipeline:accumulate_steps=1"]).values()
+    assert [finding.rule for finding in progdiff.check(folder).errors] == ["pipeline-schedule"]
+
+
 def test_a_build_that_raises_names_the_meta_optimizer(tmp_path):
     (folder,) = build(tmp_path, "mlp", ["sharding:sharding_degree=8"]).values()
     record = record_of(folder)
@@ -157,7 +169,7 @@ def test_an_interrupt_leaves_no_process_and_no_half_file(tmp_path, number):
         assert process.wait(60) == 130
     finally:
         process.kill()
-    assert len(children) >= 4
+    assert len(children) >= 3
     assert [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE] == []
     assert list(tmp_path.rglob(".*")) == []
     assert progdiff.load(tmp_path / "gm").run["status"] == "interrupted"

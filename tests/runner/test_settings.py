@@ -65,6 +65,9 @@ def test_many_ranks_are_built_without_a_cluster(tmp_path):
         (["gm", "gm"], "named twice"),
         (["gm", "--device", "gpu", "--ranks", "512"], "needs 512 GPU"),
         (["gm", "--ranks", "0"], "--ranks"),
+        (["as-written"], "name the script after --"),
+        (["gm", "train.py"], "put -- before the script"),
+        (["gm", "--nnodes", "2"], "needs --master"),
     ],
 )
 def test_bad_input_is_one_line(cli, tmp_path, arguments, said):

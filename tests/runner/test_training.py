@@ -1,10 +1,12 @@
 """Real Paddle ranks on CPUs."""
 
+import os
 import subprocess
 
 import pytest
 
 import progdiff
+from progdiff.report import stats
 from progdiff.runner.protocol import free_port
 from tests.support.commands import PROGDIFF, record_of
 from tests.support.commands import progdiff as command
@@ -59,17 +61,44 @@ def test_sharding_with_gradient_merge_drifts_and_says_why(trained):
     assert dropped["name"] == "sharding" and "gradient_merge" in dropped["reason"]
 
 
-def test_what_only_gpus_can_run_is_built_and_has_no_figures(trained):
+def test_emulated_amp_has_no_time_or_memory(trained):
     record = record_of(trained[0] / "amp")
-    if record["status"] == "trained":
-        pytest.skip("on a CPU wheel AMP inserts no casts, so it runs")
-    assert (record["status"], record["verdict"], losses(record), record["replica_drift"]) == (
-        "built, not run",
-        "ok",
+    rank = record["ranks"][0]
+    assert (record["verdict"], record["emulated"], record["equivalence"]["equal"]) == ("ok", ["half precision"], True)
+    assert (len(rank["loss"]), rank["step_seconds"], rank["peak_memory_bytes"], rank["op_seconds"]) == (
+        12,
         [],
         None,
+        [],
     )
-    assert "no CPU kernel" in record["reason"]
+    assert 0 < abs(rank["loss"][0] - record_of(trained[0] / "baseline")["ranks"][0]["loss"][0]) < 1e-2
+
+
+def test_a_loss_scale_that_is_too_high_backs_off(tmp_path):
+    amp = "amp:init_loss_scaling=1e8,decr_every_n_nan_or_inf=1,decr_ratio=0.1+recompute"
+    assert command("run", amp, "--model", "ernie-tiny", "--device", "cpu", "--out", tmp_path).returncode == 0
+    record = record_of(tmp_path / amp)
+    first, second = record["ranks"]
+    assert first["skipped"] == second["skipped"] and first["skipped"][:2] == [True, True] and not first["skipped"][-1]
+    assert first["metrics"]["loss_scale"][:3] == pytest.approx([1e8, 1e7, 1e6])
+    assert first["loss"][-1] < first["loss"][0] and record["warnings"] == []
+
+
+def test_split_layers_disagree_about_an_overflow(tmp_path):
+    variant = (
+        "tp+amp:init_loss_scaling=1e6,decr_every_n_nan_or_inf=1,incr_every_n_steps=1,incr_ratio=1.1,decr_ratio=0.9"
+    )
+    command("run", variant, "--steps", 60, "--no-equivalence", "--device", "cpu", "--out", tmp_path)
+    assert {finding.rule for finding in progdiff.check(tmp_path / variant).errors} == {"overflow-flag", "replica-drift"}
+    assert len(set(record_of(tmp_path / variant)["measured"]["loss_scale_drift"]["scales"])) == 2
+
+
+def test_the_runtime_table_agrees_with_itself_and_verdicts_come_last(trained):
+    out, done = trained
+    for variant in ("baseline", "gm", "pipeline"):
+        run = record_of(out / variant)
+        assert 0 < sum(item["seconds"] for item in run["ranks"][0]["op_seconds"]) <= 1.000001 * stats.step_time(run)
+    assert [line.split()[0] for line in done.stdout.splitlines()[-2:]] == ["sharding+gm", "amp"]
 
 
 def test_both_localsgds(tmp_path):
@@ -104,7 +133,7 @@ def test_bert_learns_and_reports_its_metrics(tmp_path):
     assert rank["metrics"].keys() == {"learning_rate", "perplexity", "next_sentence_accuracy"}
     rates = rank["metrics"]["learning_rate"]
     assert rates[0] < max(rates) > rates[-1]
-    assert (record["replica_drift"], record["equivalence"]["equal"]) == (0, None)
+    assert (record["replica_drift"], record["equivalence"]["equal"]) == (0, True)
 
 
 def test_recompute_saves_memory(tmp_path):
@@ -129,7 +158,7 @@ def test_four_ranks_in_two_pipelines(tmp_path):
 
 
 def test_two_nodes_on_loopback_train_the_users_model(tmp_path):
-    master = f"127.0.0.1:{free_port('127.0.0.1')}"
+    master = f"localhost:{free_port('127.0.0.1')}"
     arguments = [
         "run",
         "gm",
@@ -143,7 +172,10 @@ def test_two_nodes_on_loopback_train_the_users_model(tmp_path):
         "cpu",
     ]
     nodes = [
-        subprocess.Popen([*PROGDIFF, *arguments, "--node-rank", str(node), "--out", tmp_path / str(node)])
+        subprocess.Popen(
+            [*PROGDIFF, *arguments, "--node-rank", str(node), "--out", tmp_path / str(node)],
+            env=os.environ | {"POD_IP": "127.0.0.9"},
+        )
         for node in (0, 1)
     ]
     try:

@@ -129,7 +129,9 @@ def distinct_programs(job: Job) -> list[tuple[Program, list[int]]]:
     for at, program in enumerate(job.programs):
         content = id(program.cache) if program.name == "main" else tuple(op.type for op in program.live_ops())
         groups.setdefault(at if job.is_sequence else (program.name, content), (program, []))[1].append(program.rank)
-    return sorted(groups.values(), key=lambda group: "" if job.is_sequence else group[0].name)
+    return sorted(
+        groups.values(), key=lambda group: 0 if job.is_sequence else {"main": 0, "startup": 1}.get(group[0].name, 2)
+    )
 
 
 def show_document(

@@ -16,7 +16,7 @@ from progdiff.strategies.registry import all_strategies
 
 _STATIC_ON_PADDLE_3 = (
     "Paddle 3 no longer builds this in static mode, because some of its ops take only PIR values. "
-    "Use --mode pir, or point --python at an environment with Paddle 2.6.2"
+    "Use --mode pir for a built-in model, or point --python at an environment with Paddle 2.6.2"
 )
 #: The facts that every rank adds to. Of the others, the lowest rank's count.
 _GATHERED = ("workarounds", "notes", "emulated", "other_programs", "python_rings", "files", "variables")
@@ -91,7 +91,7 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunR
     steps, mode = reader.of_kind("step"), facts.get("mode", "static" if task.mode == "auto" else task.mode)
     if outcome.status == "build failed" and mode == "static" and plan.environment.is_paddle_3:
         reason = f"{reason}. {_STATIC_ON_PADDLE_3}" if "Value" in (reason or "") else reason
-    ran = bool(steps) or task.action == "train" or mode == "eager"
+    ran = bool(steps) or (task.action == "train" and outcome.status != "build failed") or mode == "eager"
     drift: Event = next((event["drift"] for event in reader.of_kind("measured") if event["drift"]), {})
     rings: dict[str, list[list[int]]] = {}
     for ring, members in facts["python_rings"]:

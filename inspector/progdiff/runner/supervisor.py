@@ -29,9 +29,10 @@ def failure_of(reader: EventReader, log_of: Callable[[int], Path]) -> tuple[str,
             raise ProgdiffError(message)
         if event["outcome"] == "built, not run":
             return event["outcome"], message
-        if event["is_exit"]:
-            return event["outcome"], f"rank {event['rank']} {message}: {last_words(log_of(event['rank']))}"
         where = f" in {event['raised_in']}" if event["raised_in"] else ""
+        if event["is_exit"]:
+            said = f"; {last_words(log_of(event['rank']))}" if message.startswith("with status") else ""
+            return event["outcome"], f"rank {event['rank']} exited{where} {message}{said}"
         return event["outcome"], f"rank {event['rank']} raised{where}: {message}"
     return None
 

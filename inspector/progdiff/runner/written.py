@@ -36,7 +36,7 @@ class Written:
         }
         for name in sorted(added):
             if needed := lacking.get(name):
-                raise ProgdiffError(f"{variant.name}: {name} needs {needed}, which {script} does not have")
+                raise ProgdiffError(f"{name} needs {needed}, which {script} does not have")
         strategies = list(dict.fromkeys(self.strategies * variant.keeps_written + variant.strategies))
         # Split layers are in the model itself, and cannot run without their ring.
         needs_ring = self.split > 1 and "tensor_parallel" not in strategies and "sharding" not in strategies

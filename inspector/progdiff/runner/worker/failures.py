@@ -57,7 +57,7 @@ def classify(error: BaseException, is_built: bool, on_cpu: bool) -> tuple[str, s
             f"`{INSTALL_PADDLE_2_4}`, then add `--python ./paddle24 --build-only` to build and check the programs"
         )
     if isinstance(error, SystemExit):
-        return failed, f"exited with status {error.code}" if isinstance(error.code, int) else f"exited: {error.code}"
+        return failed, f"with status {error.code:d}" if isinstance(error.code, int) else f"saying: {error.code}"
     if isinstance(error, CannotRun) and is_built:
         return "built, not run", str(error)
     if is_built and on_cpu and lacks_kernel(error):

@@ -116,12 +116,13 @@ class Rank:
         os._exit(int(kind == "failed"))
 
     def fail(self, error: BaseException) -> NoReturn:
-        traceback.print_exception(error)
+        if not isinstance(error, SystemExit):
+            traceback.print_exception(error)
         outcome, message = failures.classify(error, self.is_built, self.task.device == "cpu")
         self.leave(
             "failed",
             outcome=outcome,
             message=message,
             raised_in=failures.raised_in(error),
-            is_exit=isinstance(error, SystemExit) and isinstance(error.code, int),
+            is_exit=isinstance(error, SystemExit),
         )

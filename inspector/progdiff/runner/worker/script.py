@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 
 from progdiff.runner.worker import hints, inputs, workarounds
-from progdiff.runner.worker.compat import IS_PADDLE_3
+from progdiff.runner.worker.compat import IS_PADDLE_2_4, IS_PADDLE_3
 from progdiff.runner.worker.eager.mode import EagerMode
 from progdiff.runner.worker.pir.mode import PirMode
 from progdiff.runner.worker.rank import Rank
@@ -56,6 +56,8 @@ def perform(rank: Rank) -> None:
     rank.tell(paddle=paddle.__version__)
     if task.device == "cpu" and task.directory:
         workarounds.pretend_to_have_gpus(rank, task.ranks)
+    if task.directory and IS_PADDLE_2_4:
+        workarounds.run_scripts_written_for_paddle_1(rank)
     modes = _modes(watch)
     for mode in modes:
         mode.install()

@@ -154,6 +154,13 @@ def pretend_to_have_gpus(count: int) -> None:
 
 
 @workaround
+def run_scripts_written_for_paddle_1() -> None:
+    """They never ask for static mode, and Paddle 2.4 lacks an attribute that Fleet 1's AMP over recompute needs."""
+    paddle.enable_static()
+    base.optimizer.RecomputeOptimizer._auxiliary_vars = {}
+
+
+@workaround
 def give_cpu_ranks_a_device_id() -> None:
     """Fleet's eager and PIR code reads ParallelEnv's device id, which only accelerators set."""
     paddle.distributed.ParallelEnv._device_id = 0

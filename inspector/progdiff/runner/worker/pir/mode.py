@@ -80,7 +80,7 @@ class PirMode(Mode):
         for parameter in engine._model.parameters():
             name, mesh = hints.plain_names.get(parameter.name, parameter.name), parameter.process_mesh
             if not parameter.stop_gradient and (mesh is None or self.rank.number in mesh.process_ids):
-                place = np.argwhere(mesh.mesh == self.rank.number)[0] if mesh else ()
+                place = np.unravel_index(mesh.process_ids.index(self.rank.number), mesh.shape) if mesh else ()
                 parts = [str(at) for at, placement in zip(place, parameter.placements or ()) if placement.is_shard()]
                 self._sources[name + "#" * bool(parts) + "".join(parts)] = parameter.name
 

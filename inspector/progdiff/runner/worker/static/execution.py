@@ -162,6 +162,9 @@ class Execution:
             call.feed = {name: _widened(values) for name, values in call.feed.items()}
         if program.is_pipeline:
             if call.feed and not program.steps:
+                declared = {flow_of(program.ir).var(name).shape for name in call.feed}
+                if not declared.isdisjoint(np.asarray(values).shape for values in call.feed.values()):
+                    raise CannotRun(_FED_PIPELINE)  # the feed is just one micro-batch
                 self.rank.tell(notes=[f"its feed was divided into micro-batches, though on GPUs {_FED_PIPELINE}"])
             return program.on_cpu.run(call.executor, call.scope, call.micro_batches(program), fetch) or None
         runnable = program.on_cpu.sections[0].program if program.stand_ins else program.own

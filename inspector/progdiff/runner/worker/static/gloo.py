@@ -157,7 +157,7 @@ class OnCpu(Rewrite):
             else:
                 given = np.array(tensors[0]) if tensors and tensors[0] is not None else np.empty(0, "float32")
             result = self._rings.exchange(op, place, given, dtype if dtype in HALF_DTYPES else given.dtype.name)
-            if not outputs or not result.size:
+            if not outputs:
                 return (None,)
             # Writing into the same memory keeps a fused buffer's members aliased.
             return (_as_tensor(result, tensors[0] if inputs == outputs else None),)

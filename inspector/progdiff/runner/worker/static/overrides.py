@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -71,6 +72,18 @@ class Overrides:
         self._wrap("distributed_optimizer", self._distributed_optimizer)
         self._wrap("minimize", self._minimize)
         self._wrap("amp_init", self._amp_init)
+        if self.task.action == "reference":
+            workarounds.wrap(paddle.distributed, "split", self._unsplit)
+
+    def _unsplit(self, split: Any, *arguments: Any, **options: Any) -> Any:
+        """Paddle refuses to split a linear layer into one part."""
+        given = inspect.signature(split).bind(*arguments, **options).arguments
+        if given.get("num_partitions", 1) != 1:
+            self.rank.tell(not_comparable="the script splits its layers even when it runs on one rank")
+            self.rank.leave("finished")
+        if given["operation"] != "linear":
+            return split(*arguments, **options)
+        return paddle.nn.Linear(*given["size"], *map(given.get, ("weight_attr", "bias_attr", "name")))(given["x"])
 
     @staticmethod
     def _wrap(name: str, around: Any) -> None:

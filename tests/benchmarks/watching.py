@@ -1,0 +1,71 @@
+"""What watching adds to a step of bert-tiny, on two CPU ranks."""
+
+import gc
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+STEPS = 200
+
+
+def train(times_file):
+    """The script. Every second step goes round the probes and the meetings, straight to the stand-ins."""
+    import numpy as np
+    import paddle
+    from paddle.distributed import fleet
+
+    from progdiff.runner.worker import meetings
+    from progdiff.runner.worker.models import load_model
+    from progdiff.runner.worker.models.context import ModelContext
+    from progdiff.runner.worker.static.programs import ScriptProgram
+    from progdiff.runner.worker.static.rewriting import plain_run
+
+    paddle.enable_static()
+    fleet.init(is_collective=True)
+    model = load_model("bert-tiny")(ModelContext(8))
+    fleet.distributed_optimizer(paddle.optimizer.Adam(1e-4)).minimize(model.loss)
+    executor, agree = paddle.static.Executor(paddle.CPUPlace()), meetings.agree
+    executor.run(paddle.static.default_startup_program())
+    times = {"unwatched": [], "with checksums": []}
+    for step in range(STEPS):
+        feed = model.batch(np.random.default_rng([step, fleet.worker_index()]), 8)
+        started = time.perf_counter()
+        executor.run(feed=feed, fetch_list=[model.loss])
+        times["with checksums"].append(time.perf_counter() - started)
+        if step == 0:
+            (main,) = (found for found in gc.get_objects() if type(found) is ScriptProgram and found.is_training)
+        meetings.agree, started = lambda *arguments: None, time.perf_counter()
+        plain_run(executor, main.on_cpu.sections[0].program, feed, [model.loss.name])
+        times["unwatched"].append(time.perf_counter() - started)
+        meetings.agree = agree
+    if fleet.is_first_worker():
+        Path(times_file).write_text(json.dumps(times))
+
+
+def measure():
+    from tests.benchmarks.common import report
+    from tests.support.commands import progdiff, record_of
+
+    with tempfile.TemporaryDirectory() as folder:
+        times_file = Path(folder) / "times.json"
+        flags = ("--steps", STEPS + 1, "--device", "cpu", "--no-profile", "--no-equivalence", "--out", folder)
+        progdiff("run", *flags, "--", __file__, times_file)
+        times = {name: median(seconds[1:]) for name, seconds in json.loads(times_file.read_text()).items()}
+        watched = median(record_of(Path(folder) / "as-written")["ranks"][0]["step_seconds"][1:])
+    print(f"with its checksums and its recording, a step takes {times['with checksums'] * 1e3:.1f} ms")
+    ratio = watched / times["unwatched"]
+    report(
+        [
+            (
+                f"a watched step takes {watched * 1e3:.1f} ms, {ratio:.3f} times an unwatched one (at most 1.1)",
+                ratio <= 1.1,
+            )
+        ]
+    )
+
+
+if __name__ == "__main__":
+    train(sys.argv[1]) if sys.argv[1:] else measure()
