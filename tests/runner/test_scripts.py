@@ -116,7 +116,8 @@ def test_an_idle_setting_is_named_and_a_script_that_lingers_is_stopped(tmp_path)
 
 def test_a_failed_assertion_is_shown_as_itself(tmp_path):
     (tmp_path / "test_it.py").write_text(
-        "import unittest\nclass Test(unittest.TestCase):\n    def test(self):\n        self.assertEqual(1, 2)\nunittest.main()"
+        "import unittest\nclass Test(unittest.TestCase):\n    def test(self):\n"
+        "        self.assertEqual(1, 2)\nunittest.main()"
     )
     record, _ = run(tmp_path, "", script="test_it.py")
     assert record["reason"].endswith("raised in test_it.py:4: AssertionError: 1 != 2")
