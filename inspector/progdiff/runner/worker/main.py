@@ -51,6 +51,9 @@ def _perform(task: Task) -> NoReturn:
     os.chdir(work_folder(task.folder))
     if task.device == "cpu":
         os.environ.update(CUDA_VISIBLE_DEVICES="", FLAGS_selected_gpus="0", PADDLE_DISTRI_BACKEND="gloo")
+        if rank.has_peers and hasattr(os, "SCHED_BATCH"):
+            # Gloo's thread spins on a lock. If waking it preempts the lock's holder, a collective costs a time slice.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         _import_paddle()
         rank.report("started", pid=os.getpid())
