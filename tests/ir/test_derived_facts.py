@@ -1,10 +1,11 @@
 import pytest
 
-from progdiff.ir import operands
+from progdiff.ir.catalogue import kind_of
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.inventory import memory_table, traffic_table
-from progdiff.ir.kinds import Kind, kind_of
+from progdiff.ir.kinds import Kind
+from progdiff.ir.names import base_name
 from progdiff.ir.program import role_name
 
 #: The mlp: four blocks of 32 -> 128 -> 32, then 32 -> 4.
@@ -33,7 +34,7 @@ def test_roles_are_bit_sets():
 
 def test_base_names():
     names = ["w@GRAD@GradientMerge", "w.cast_fp16.subprog_2@BroadCast_0", "w.cast_fp16@GRAD"]
-    assert {operands.base_name(name) for name in names} == {"w"}
+    assert {base_name(name) for name in names} == {"w"}
 
 
 def test_a_route_passes_through_its_fused_buffer(jobs):

@@ -36,6 +36,7 @@ class Communicators:
     def __init__(self, job: Job) -> None:
         self.job, self.mains, self.startups = job, job.named("main"), job.named("startup")
         self._known: dict[tuple[int, int], Communicator | None] = {}
+        self._sets: dict[tuple[int, int | None], frozenset[int]] = {}
         self.rank_at: dict[str, int] = {}
         claims: dict[int, Counter[str]] = {}
         for rank, startup in self.startups.items():
@@ -72,6 +73,13 @@ class Communicators:
         if (rank, ring) not in self._known:
             self._known[rank, ring] = self._resolve(rank, ring)
         return self._known[rank, ring]
+
+    def as_set(self, communicator: Communicator) -> frozenset[int]:
+        """One object for all of its members, so that it is hashed once."""
+        key = (communicator.ring, communicator.members[0])
+        if key not in self._sets:
+            self._sets[key] = frozenset(communicator.ranks)
+        return self._sets[key]
 
     def size(self, rank: int, ring: int) -> int | None:
         """The number of members, if a dump states it."""

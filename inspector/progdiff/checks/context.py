@@ -2,16 +2,21 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from progdiff.checks.communicators import Communicators
 from progdiff.checks.findings import Place
+from progdiff.ir import operands
 from progdiff.ir.flow import Flow, flow_of
-from progdiff.ir.gradients import Gradients, gradients_of
+from progdiff.ir.gradients import Gradients, Route, gradients_of
 from progdiff.ir.job import Job, Request
 from progdiff.ir.kinds import SETUP, Kind
-from progdiff.ir.program import Program
+from progdiff.ir.program import Op, Program
 from progdiff.ir.schedule import Schedule, schedules
-from progdiff.ir.traffic import is_pipeline_stage, model_parallel_rings, rings_of
+from progdiff.ir.traffic import is_pipeline_stage, messages_of, model_parallel_rings, rings_of
+
+if TYPE_CHECKING:
+    from progdiff.checks.placement.frame import Arrival, Frame
 
 
 @dataclass(eq=False)
@@ -55,6 +60,36 @@ class RankGroup:
     def uses_graph_executor(self) -> bool:
         return self.startup is not None and any(op.kind is Kind.GRAPH_COMM_INIT for op in self.startup.blocks[0].ops)
 
+    @cached_property
+    def routes_of(self) -> dict[int, list[Route]]:
+        """By update."""
+        found: dict[int, list[Route]] = {at: [] for at in self.flow.of_kind(Kind.UPDATE)}
+        for route in self.gradients.routes:
+            found[route.update].append(route)
+        return found
+
+    def gradient_of(self, arrival: "Arrival") -> str:
+        return next(route.gradient for route in self.routes_of[arrival.update] if route.parameter == arrival.parameter)
+
+    @cached_property
+    def reductions_of(self) -> dict[str, list[int]]:
+        """The reductions that carry each parameter's gradient, whether or not the update waits for them."""
+        found: dict[str, list[int]] = {}
+        for position, parameters in sorted(self.gradients.carried.items()):
+            for parameter in parameters:
+                found.setdefault(parameter, []).append(position)
+        return found
+
+    @cached_property
+    def broadcast_rings(self) -> dict[str, set[int]]:
+        """The rings over which the startup program broadcasts each variable."""
+        found: dict[str, set[int]] = {}
+        flow = flow_of(self.startup) if self.startup else None
+        for op in (flow.ops[at] for at in flow.of_kind(Kind.BROADCAST)) if flow else ():
+            for name in flow.with_members(operands.data_outputs(op)) if flow else ():
+                found.setdefault(name, set()).add(operands.ring_of(op))
+        return found
+
     def at(self, *positions: int) -> list[Place]:
         """These ops of the main program, on every rank of the group."""
         return [Place(rank, "main", self.flow.ops[position]) for rank in self.ranks for position in positions]
@@ -96,6 +131,36 @@ class Context:
             for parameter in sorted(group.gradients.updated | group.gradients.computed.keys()):
                 found.setdefault(parameter, []).append(group)
         return found
+
+    @cached_property
+    def frames(self) -> "dict[RankGroup, Frame]":
+        """Each group's step, as the placement analysis leaves it."""
+        from progdiff.checks.placement.interpreter import interpret
+
+        return interpret(self)
+
+    @cached_property
+    def has_communication(self) -> bool:
+        return any(messages_of(group.main) for group in self.groups)
+
+    @cached_property
+    def _stages(self) -> dict[RankGroup, frozenset[int]]:
+        keys = {group: frozenset(group.gradients.computed) if group.is_stage else None for group in self.groups}
+        ranks: dict[object, list[int]] = {}
+        for group, key in keys.items():
+            ranks.setdefault(key, []).extend(group.ranks)
+        stages = {key: frozenset(found) for key, found in ranks.items()}
+        return {group: stages[key] for group, key in keys.items()}
+
+    def stage_of(self, group: RankGroup) -> frozenset[int]:
+        """The ranks that run the same layers as this group: all of them, unless it is a pipeline."""
+        return self._stages[group]
+
+    def peer_of(self, group: RankGroup, op: Op) -> RankGroup | None:
+        """The other end of a send or a receive."""
+        found, peer = self.communicators.of(group.rank, operands.ring_of(op)), operands.peer_of(op)
+        rank = found.members[peer] if found and peer is not None and 0 <= peer < len(found.members) else None
+        return None if rank is None else self.group_of.get(rank)
 
     def setting(self, strategy: str, name: str) -> object:
         return self.request.strategies.get(strategy, {}).get(name) if self.request else None

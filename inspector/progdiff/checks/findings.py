@@ -46,11 +46,24 @@ class Finding:
 
 
 @dataclass
+class Coverage:
+    """How many parameters the job trains, and why each of those that were not verified was not."""
+
+    parameters: int = 0
+    unverified: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def verified(self) -> int:
+        return self.parameters - len(self.unverified)
+
+
+@dataclass
 class CheckResult:
     job: Job
     findings: list[Finding]
     #: Why checks could not be made, each with the rules that it held back.
     skipped: dict[str, list[str]]
+    coverage: Coverage = field(default_factory=Coverage)
 
     @property
     def errors(self) -> list[Finding]:

@@ -8,6 +8,7 @@ from functools import cache
 
 import progdiff.checks.rules
 from progdiff.checks.context import Context
+from progdiff.checks.coverage import coverage_of
 from progdiff.checks.findings import INFERRED, MEASURED, SEVERITIES, CheckResult, Finding
 from progdiff.checks.rule import Fault, Occurrence, Reports, Rule, Skipped
 from progdiff.errors import unknown_name
@@ -58,6 +59,8 @@ def check(
                 occurrences.setdefault(report.fault, []).append(report)
         result.findings += [_merge(rule, fault, found, job) for fault, found in occurrences.items()]
     result.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    if any(rule.evidence == INFERRED for rule in rules):
+        result.coverage = coverage_of(context, result.findings)
     return result
 
 

@@ -10,8 +10,9 @@ from progdiff.diff.inputs import InputComparer
 from progdiff.diff.pairing import UNPAIRED, Pairing, aligned
 from progdiff.diff.result import Change, Entry, ProgramDiff, VarChange
 from progdiff.ir import operands
+from progdiff.ir.catalogue import plain_name
 from progdiff.ir.inventory import state_kinds
-from progdiff.ir.kinds import COMMUNICATION, Kind, plain_name
+from progdiff.ir.kinds import COMMUNICATION, Kind
 from progdiff.ir.program import LOSS, Op, Var
 
 _VAR_PROPERTIES = ("dtype", "shape", "persistable")

@@ -3,9 +3,10 @@
 from functools import cached_property
 
 from progdiff.diff.attributes import AttributeView
+from progdiff.ir.catalogue import family_of
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of
-from progdiff.ir.kinds import Kind, family_of
+from progdiff.ir.kinds import Kind
 from progdiff.ir.lineage import lineage_of
 from progdiff.ir.program import Program
 from progdiff.strategies.marks import Marks

@@ -6,8 +6,12 @@ from progdiff.diff.causes import Causes
 from progdiff.diff.fingerprint import Side
 from progdiff.diff.pairing import UNPAIRED, Pairing, by_slot
 from progdiff.diff.result import Change
+from progdiff.ir.catalogue import plain_name
 from progdiff.ir.flow import ENTRY
-from progdiff.ir.kinds import MARKERS, UNORDERED, Kind, plain_name
+from progdiff.ir.kinds import MARKERS, UNORDERED, Kind
+from progdiff.ir.names import (
+    is_borrowed,
+)
 
 
 class InputComparer:
@@ -111,7 +115,7 @@ def _describe(side: Side, position: int) -> str:
     op = flow.ops[position]
     if position in side.original:
         return "a recomputed value"
-    if any("@BroadCast" in name for name in op.output_names):
+    if any(is_borrowed(name) for name in op.output_names):
         return "a parameter borrowed from another rank"
     if op.kind in (Kind.ADD, Kind.CONSTANT) and any(name in flow.persistent for name in op.output_names):
         return "an accumulator"

@@ -9,11 +9,13 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from progdiff.ir.kinds import CONTROL, MARKERS, Kind
-from progdiff.ir.operands import conditions, constant_value, data_inputs, second_input
+from progdiff.ir.names import (
+    NO_VARIABLE,
+)
+from progdiff.ir.operands import conditions, constant_value, data_inputs, result, second_input
 from progdiff.ir.program import Op, Program, Slots, Var, derived, variables
 
 ENTRY = -1
-NO_VARIABLE = "@EMPTY@"
 _UNDECLARED = Var("")
 
 
@@ -56,8 +58,8 @@ class Flow:
         if op.kind in MARKERS and set(op.output_names) <= set(op.input_names):
             return op.inputs, {}
         if op.kind is Kind.COALESCE:
-            for buffer in op.outputs.get("FusedOutput", ()):
-                self.members[buffer] = op.outputs.get("Output", ())
+            for buffer in result(op, "buffer"):
+                self.members[buffer] = result(op, "members")
                 self.buffer_of.update(dict.fromkeys(self.members[buffer], buffer))
         return op.inputs, op.outputs
 

@@ -8,6 +8,15 @@ from progdiff.ir import operands
 from progdiff.ir.flow import ENTRY, Flow, flow_of
 from progdiff.ir.kinds import CARRIERS, MARKERS, REDUCTIONS, Kind
 from progdiff.ir.lineage import lineage_of
+from progdiff.ir.names import (
+    Origin,
+    base_name,
+    before_cast,
+    differentiated,
+    has_origin,
+    is_borrowed,
+    is_gradient,
+)
 from progdiff.ir.program import BACKWARD, LOSS, OPTIMIZE, Program, derived
 
 #: Tracing stops here, so that a damaged program cannot make it run for ever.
@@ -123,9 +132,9 @@ class Gradients:
         if kind is Kind.GRADIENT or operands.is_model_parallel(op):
             return None
         if kind is Kind.COALESCE:
-            if not op.attrs.get("copy_data") or name not in op.outputs.get("Output", ()):
+            if not op.attrs.get("copy_data") or name not in operands.result(op, "members"):
                 return None
-            at = op.outputs["Output"].index(name)
+            at = operands.result(op, "members").index(name)
             return list(data[at : at + 1]), member, branch
         if kind is Kind.COMPRESS:
             return list(data[:1]), member, branch
@@ -172,7 +181,7 @@ class Gradients:
     @cached_property
     def _gradient_writes(self) -> list[tuple[int, str, str]]:
         flow = self.flow
-        borrowed = {operands.base_name(name) for name in flow.writers if "@BroadCast" in name}
+        borrowed = {base_name(name) for name in flow.writers if is_borrowed(name)}
         # Old dumps and pipeline stages do not say which persistent variables are parameters.
         known = (
             self.parameters | borrowed | {name for name in flow.persistent if flow.entry.get(name) in flow.consumers}
@@ -188,9 +197,9 @@ class Gradients:
         """Pairs of a gradient op's forward input and the output that holds its gradient."""
         flow = self.flow
         for slot, value in zip(flow.write_slots[position], flow.writes[position]):
-            name, forward_slot = flow.name[value], slot.removesuffix("@GRAD")
-            if "@GRAD" in name:
-                yield name.partition("@GRAD")[0].partition(".cast_")[0], name
+            name, forward_slot = flow.name[value], differentiated(slot)
+            if is_gradient(name):
+                yield before_cast(differentiated(name)), name
             elif flow.read_slots[position].count(forward_slot) == 1:
                 read = flow.reads[position][flow.read_slots[position].index(forward_slot)]
                 if flow.var(flow.name[read]).shape == flow.var(name).shape:
@@ -217,8 +226,8 @@ class Gradients:
         return found
 
     def _accumulated_for(self, name: str) -> str | None:
-        base = operands.base_name(name)
-        return base if "@GRAD" in name and base in self.computed else None
+        base = base_name(name)
+        return base if is_gradient(name) and base in self.computed else None
 
     @cached_property
     def accumulators(self) -> dict[str, Branch]:
@@ -245,7 +254,7 @@ class Gradients:
             if (
                 is_state
                 and op.phase == "forward"
-                and ("loss_scaling" in scale or (op.role == LOSS and scale in flow.writers))
+                and (has_origin(scale, Origin.LOSS_SCALE) or (op.role == LOSS and scale in flow.writers))
             ):
                 return position, scale
         return None

@@ -7,6 +7,11 @@ from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import SYNCS, Kind
+from progdiff.ir.names import (
+    Origin,
+    has_origin,
+    is_gradient,
+)
 from progdiff.ir.program import ROLE_NAMES, Program, derived
 from progdiff.ir.schedule import schedules
 from progdiff.ir.traffic import messages_of
@@ -76,9 +81,9 @@ def state_kinds(program: Program) -> dict[str, str]:
     for name in kinds:
         if name in gradients.parameters:
             kinds[name] = "parameters"
-        elif name in gradients.accumulators or "@GRAD" in name:
+        elif name in gradients.accumulators or is_gradient(name):
             kinds[name] = "accumulators"
-        elif name.endswith("@SNAPSHOT"):
+        elif has_origin(name, Origin.SNAPSHOT):
             kinds[name] = "snapshots"
     return kinds
 

@@ -1,14 +1,19 @@
 """Which tensor each value really is, behind casts, collectives and recomputation."""
 
-import re
 from dataclasses import dataclass, field
 
+from progdiff.ir.catalogue import has_dialect
 from progdiff.ir.flow import ENTRY, Flow, flow_of
 from progdiff.ir.kinds import CARRIERS, COMMUNICATION, CONTROL, MARKERS, Kind
-from progdiff.ir.operands import base_name, carried_input, dropout_seed
+from progdiff.ir.names import (
+    base_name,
+    before_recompute,
+    is_borrowed,
+    is_recomputed,
+)
+from progdiff.ir.operands import carried_input, data_inputs, data_outputs, dropout_seed
 from progdiff.ir.program import BACKWARD, Op, Program, derived
 
-_COPY_SUFFIX = re.compile(r"\.subprog_\d+")
 _NEVER_RECOMPUTED = COMMUNICATION | MARKERS | CONTROL | {Kind.GRADIENT, Kind.COALESCE, Kind.DEPEND, Kind.DECLARE}
 _PLACEMENT_ATTRS = frozenset(
     {
@@ -49,7 +54,7 @@ class _Tracer:
     def __init__(self, flow: Flow) -> None:
         self.flow = flow
         # Sharding receives other ranks' parameters under new names, and never mentions the real ones.
-        self.stand_ins = {name: flow.entry_value(base_name(name)) for name in flow.writers if "@BroadCast" in name}
+        self.stand_ins = {name: flow.entry_value(base_name(name)) for name in flow.writers if is_borrowed(name)}
         self.lineage = Lineage(list(range(len(flow.name))))
         self.forward: dict[tuple[object, ...], list[int]] = {}
         self.constants: dict[int, str] = {}
@@ -79,9 +84,13 @@ class _Tracer:
 
     @staticmethod
     def _may_be_repeated(op: Op) -> bool:
-        if op.kind in _NEVER_RECOMPUTED:
+        if op.kind in _NEVER_RECOMPUTED and op.kind is not Kind.FUSED_COLLECTIVE:
             # A split layer's forward collective is recomputed with the rest of its segment.
-            return op.kind in (Kind.ALL_REDUCE, Kind.ALL_GATHER) and op.inputs.get("X") != op.outputs.get("Out")
+            return (
+                op.kind in (Kind.ALL_REDUCE, Kind.ALL_GATHER)
+                and not has_dialect(op.type)
+                and data_inputs(op) != data_outputs(op)
+            )
         return op.role is None or not op.role & 0xFE
 
     def _find_original(self, position: int, op: Op) -> int | None:
@@ -92,16 +101,16 @@ class _Tracer:
         if not reads:
             if op.kind is Kind.CONSTANT:
                 self.constants[writes[0]] = repr(_settings(op))
-            elif op.kind is Kind.RANDOM and ".subprog_" in flow.name[writes[0]]:
-                writer = flow.last_writer(_COPY_SUFFIX.sub("", flow.name[writes[0]]), position)
+            elif op.kind is Kind.RANDOM and is_recomputed(flow.name[writes[0]]):
+                writer = flow.last_writer(before_recompute(flow.name[writes[0]]), position)
                 return None if writer == ENTRY else writer
             return None
-        if op.kind is Kind.DROPOUT:
+        if op.spec.is_random:
             # A copy that lost its seed is still a copy, and the checks need to find it.
             reads = [value for value in reads if flow.name[value] not in dropout_seed(op)]
         key = (op.type, *[self.constants.get(root[value], root[value]) for value in reads])
         name = flow.name[writes[-1]]
-        if not ((op.role or 0) & BACKWARD or ".subprog_" in name):
+        if not ((op.role or 0) & BACKWARD or is_recomputed(name)):
             self.forward.setdefault(key, []).append(position)
             return None
         twins = self.forward.get(key)
@@ -109,7 +118,7 @@ class _Tracer:
             return None
         settings = _settings(op)
         twins = [twin for twin in twins if _settings(flow.ops[twin]) == settings]
-        plain = _COPY_SUFFIX.sub("", name)
+        plain = before_recompute(name)
         return min(
             twins, key=lambda twin: (flow.name[flow.writes[twin][-1]] != plain, twin in self.repeated), default=None
         )

@@ -3,34 +3,48 @@
 import re
 from typing import Any
 
-from progdiff.ir.kinds import Kind, plain_name
+from progdiff.ir.catalogue import RESULTS
+from progdiff.ir.kinds import REDUCTIONS, Kind
 from progdiff.ir.program import Op
 
 _REDUCE_TYPES = {0: "sum", 1: "max", 2: "min", 3: "prod", 4: "avg"}
-_DERIVED_SUFFIX = re.compile(r"@GRAD.*|(\.cast_(fp16|bf16|fp32)(_\d+)?|\.subprog_\d+|@BroadCast(_\d+)?)+(@GRAD.*)?$")
 
 
-def operand(op: Op, *slots: str) -> tuple[str, ...]:
-    """The names in the first of these input slots that has any. PIR's slots are positions: "0", "1", ..."""
-    for slot in slots:
+def operand(op: Op, meaning: str) -> tuple[str, ...]:
+    """The names in the first input slot of that meaning that has any."""
+    for slot in op.spec.slots(meaning):
         if names := op.inputs.get(slot):
             return names
     return ()
 
 
-def data_inputs(op: Op) -> tuple[str, ...]:
-    return operand(op, "X", "x", "0", "Input", "Grad")
-
-
-def data_outputs(op: Op) -> tuple[str, ...]:
-    for slot in ("Out", "out", "0", "Output", "Grad_out"):
+def result(op: Op, meaning: str) -> tuple[str, ...]:
+    for slot in RESULTS[meaning]:
         if names := op.outputs.get(slot):
             return names
     return ()
 
 
+def data_inputs(op: Op) -> tuple[str, ...]:
+    return operand(op, "data")
+
+
+def data_outputs(op: Op) -> tuple[str, ...]:
+    return result(op, "data")
+
+
+def filled_outputs(op: Op) -> tuple[str, ...]:
+    """Those that have values."""
+    return tuple(name for slot, names in op.outputs.items() if slot not in RESULTS["hollow"] for name in names)
+
+
 def second_input(op: Op) -> str | None:
-    return next(iter(operand(op, "Y", "ScaleTensor", "1")), None)
+    return next(iter(operand(op, "second")), None)
+
+
+def split_weights(op: Op) -> list[str]:
+    """The weights of which each rank of the op's ring has another part."""
+    return [name for slot in op.spec.slots("split") for name in op.inputs.get(slot, ())]
 
 
 def carried_input(op: Op, output: str) -> str | None:
@@ -44,35 +58,44 @@ def carried_input(op: Op, output: str) -> str | None:
 
 
 def updated_parameters(op: Op) -> tuple[str, ...]:
-    return operand(op, "Param", "Params", "0")
+    return operand(op, "parameter")
 
 
 def update_gradients(op: Op) -> tuple[str, ...]:
-    # PIR's sgd takes the learning rate before the gradient.
-    return operand(op, "Grad", "Grads", "2" if plain_name(op.type) == "sgd" else "1")
+    return operand(op, "gradient")
 
 
 def learning_rates(op: Op) -> tuple[str, ...]:
-    positions = {"sgd": "1", "momentum": "3", "merged_momentum": "3"}
-    return operand(op, "LearningRate", positions.get(plain_name(op.type), "2"))
+    return operand(op, "rate")
 
 
 def conditions(op: Op) -> tuple[str, ...]:
-    return operand(op, "Cond", "Condition", "0")
+    return operand(op, "condition")
 
 
 def dropout_seed(op: Op) -> tuple[str, ...]:
-    return operand(op, "Seed", "seed_tensor", "2" if plain_name(op.type) == "fused_dropout_add" else "1")
+    return operand(op, "seed") if op.spec.is_random else ()
 
 
 def draws_random_numbers(op: Op) -> bool:
-    if op.kind is Kind.DROPOUT:
-        return not op.attrs.get("is_test") and op.attrs.get("dropout_prob", op.attrs.get("p")) != 0
-    return op.kind is Kind.RANDOM
+    if not op.spec.is_random or op.attrs.get("is_test"):
+        return False
+    rates = [op.attrs[name] for name in op.spec.rates if name in op.attrs]
+    return not rates or any(rate != 0 for rate in rates)
+
+
+def fixed_seed(op: Op) -> object:
+    """The seed that the op's attributes fix, if they do. A fused op has one for each of its dropouts."""
+    switches = [name for name in op.attrs if name.endswith("fix_seed")]
+    if switches:
+        return all(op.attrs[name] for name in switches) and tuple(
+            op.attrs.get(name.replace("fix_", "")) for name in switches
+        )
+    return op.attrs.get("seed")
 
 
 def has_fixed_seed(op: Op) -> bool:
-    return bool(op.attrs.get("fix_seed") if op.kind is Kind.DROPOUT else op.attrs.get("seed"))
+    return bool(fixed_seed(op))
 
 
 def integer_attr(op: Op, *names: str) -> int | None:
@@ -88,7 +111,7 @@ def ring_of(op: Op) -> int:
 
 def root_of(op: Op) -> int | None:
     """The ring member that a broadcast comes from or a reduce goes to."""
-    return (integer_attr(op, "root", "root_id") or 0) if op.kind in (Kind.BROADCAST, Kind.REDUCE) else None
+    return (integer_attr(op, "root", "root_id") or 0) if op.spec.has_root else None
 
 
 def peer_of(op: Op) -> int | None:
@@ -96,12 +119,9 @@ def peer_of(op: Op) -> int | None:
 
 
 def reduction_of(op: Op) -> str | None:
-    if op.kind not in (Kind.ALL_REDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER):
+    if op.kind not in REDUCTIONS:
         return None
-    suffix = plain_name(op.type).rpartition("_")[2]
-    if suffix in _REDUCE_TYPES.values():
-        return suffix
-    return _REDUCE_TYPES.get(integer_attr(op, "reduce_type") or 0, "other")
+    return op.spec.reduction or _REDUCE_TYPES.get(integer_attr(op, "reduce_type") or 0, "other")
 
 
 def is_asynchronous(op: Op) -> bool:
@@ -110,9 +130,9 @@ def is_asynchronous(op: Op) -> bool:
 
 
 def is_model_parallel(op: Op) -> bool:
-    if op.kind in (Kind.SPLIT_INPUT, Kind.SPLIT_LAYER, Kind.SPLIT_LOSS):
+    if op.kind in (Kind.SPLIT_INPUT, Kind.SPLIT_LAYER, Kind.SPLIT_LOSS, Kind.FUSED_COLLECTIVE):
         return True
-    return op.attrs.get("use_model_parallel") is True or plain_name(op.type) in ("mp_allreduce_sum", "c_concat")
+    return op.attrs.get("use_model_parallel") is True or op.spec.is_model_parallel
 
 
 def as_number(value: Any) -> float | None:
@@ -126,20 +146,15 @@ def as_number(value: Any) -> float | None:
 
 def constant_value(op: Op) -> float | None:
     """The number that a constant op fills its output with."""
-    if op.kind not in (Kind.CONSTANT, Kind.FILL) or operand(op, "ValueTensor"):
+    if op.kind not in (Kind.CONSTANT, Kind.FILL) or operand(op, "value"):
         return None
-    if plain_name(op.type) == "fill_zeros_like":
-        return 0.0
+    if op.spec.fills_with is not None:
+        return op.spec.fills_with
     # Paddle's kernel reads str_value first, because it keeps 64-bit precision.
     for name in ("str_value", "value", "values", "value_float", "fp32_values", "int32_values", "int64_values"):
         if (number := as_number(op.attrs.get(name))) is not None:
             return number
     return None
-
-
-def base_name(name: str) -> str:
-    """The variable that Paddle derived this name from: `w` for `w.cast_fp16@GRAD` or `w@BroadCast_1`."""
-    return _DERIVED_SUFFIX.sub("", name, count=1)
 
 
 def source_line(op: Op) -> str | None:

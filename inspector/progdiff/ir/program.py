@@ -6,7 +6,8 @@ from functools import wraps
 from math import prod
 from typing import Any, TypeVar
 
-from progdiff.ir.kinds import Kind, kind_of
+from progdiff.ir.catalogue import OpSpec, spec_of
+from progdiff.ir.kinds import Kind
 
 Slots = dict[str, tuple[str, ...]]
 
@@ -14,10 +15,10 @@ FORWARD, BACKWARD, OPTIMIZE, RPC, DIST, LR_SCHEDULE, LOSS = 0, 1, 2, 4, 8, 16, 2
 ROLE_NAMES = ("forward", "backward", "optimize", "lr", "rpc", "dist", "none")
 HALF_DTYPES = frozenset({"float16", "bfloat16"})
 _DTYPE_BYTES = {
-    **dict.fromkeys(("bool", "int8", "uint8"), 1),
-    **dict.fromkeys(("int16", "float16", "bfloat16"), 2),
-    **dict.fromkeys(("int32", "float32"), 4),
-    **dict.fromkeys(("int64", "float64", "complex64"), 8),
+    **dict.fromkeys(("bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2"), 1),
+    **dict.fromkeys(("int16", "uint16", "float16", "bfloat16"), 2),
+    **dict.fromkeys(("int32", "uint32", "float32"), 4),
+    **dict.fromkeys(("int64", "uint64", "float64", "complex64"), 8),
     "complex128": 16,
 }
 #: The numbers of `VarType.Type` that stand for element types.
@@ -34,6 +35,11 @@ DTYPE_CODES = {
     22: "bfloat16",
     23: "complex64",
     24: "complex128",
+    32: "float8_e4m3fn",
+    33: "float8_e5m2",
+    36: "uint16",
+    37: "uint32",
+    38: "uint64",
 }
 
 
@@ -61,6 +67,8 @@ class Var:
     persistable: bool = False
     parameter: bool = False
     fed: bool = False
+    #: Whether the dump says that each rank has another part of this parameter.
+    distributed: bool = False
 
     @property
     def elements(self) -> int | None:
@@ -88,10 +96,12 @@ class Op:
     sub_blocks: tuple[int, ...] = ()
     callstack: tuple[str, ...] = ()
     role_inferred: bool = False
+    spec: OpSpec = field(init=False, repr=False)
     kind: Kind = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.kind = kind_of(self.type)
+        self.spec = spec = spec_of(self.type)
+        self.kind = spec.kind_given(self.attrs) if spec.kind_with_ring else spec.kind
 
     @property
     def input_names(self) -> list[str]:

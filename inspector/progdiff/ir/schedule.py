@@ -9,7 +9,7 @@ from math import isfinite
 from progdiff.ir import operands
 from progdiff.ir.flow import ENTRY, Flow, flow_of
 from progdiff.ir.gradients import gradients_of
-from progdiff.ir.kinds import COMMUNICATION, SCALAR_OPERATORS, Kind, plain_name
+from progdiff.ir.kinds import COMMUNICATION, Kind
 from progdiff.ir.program import LOSS, Program, derived
 
 MIN_STEPS, MAX_STEPS = 64, 8192
@@ -154,7 +154,7 @@ def _evaluate(flow: Flow, position: int, state: dict[str, float | None]) -> floa
     values = [value for value in given if value is not None]
     if not values or len(values) < len(given):
         return None
-    name = plain_name(op.type)
+    name = op.spec.operator
     try:
         if op.kind in (Kind.CAST, Kind.COPY):
             return values[0]
@@ -162,9 +162,9 @@ def _evaluate(flow: Flow, position: int, state: dict[str, float | None]) -> floa
             return values[0] + float(op.attrs.get("step", 1))
         if op.kind is Kind.SCALE and len(values) == 1:
             return values[0] * float(op.attrs["scale"]) + float(op.attrs.get("bias", 0))
-        if name in SCALAR_OPERATORS:
-            arguments = [bool(value) for value in values] if name.startswith("logical") else values
-            return float(getattr(operator, SCALAR_OPERATORS[name])(*arguments))
+        if name:
+            arguments = [bool(value) for value in values] if name.endswith("_") else values
+            return float(getattr(operator, name)(*arguments))
     except (ArithmeticError, KeyError, TypeError, ValueError):
         return None
     return None

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from progdiff.ir import operands
+from progdiff.ir.catalogue import has_dialect
 from progdiff.ir.flow import ENTRY, Flow, flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import COMMUNICATION, TRANSFERS, Kind
@@ -112,7 +113,7 @@ def _completes_a_split_layer(flow: Flow, position: int) -> bool:
     op = flow.ops[position]
     if op.kind not in (Kind.ALL_REDUCE, Kind.ALL_GATHER, Kind.REDUCE_SCATTER) or op.phase != "forward":
         return False
-    if op.kind is Kind.ALL_GATHER and "." in op.type:
+    if op.kind is Kind.ALL_GATHER and has_dialect(op.type):
         return True  # PIR gathers a column-split layer's output, after its bias and activation
     return any(flow.ops[supplier].kind is Kind.MATMUL for supplier in flow.suppliers(position))
 

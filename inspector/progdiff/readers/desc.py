@@ -30,7 +30,15 @@ ATTRIBUTE_FIELDS = {
     "SCALARS": "scalars",
 }
 _TYPE_NAMES = list(ATTRIBUTE_FIELDS)
-_DTYPE_NAMES = {"fp16": "float16", "fp32": "float32", "fp64": "float64", "bf16": "bfloat16", "uint16": "bfloat16"}
+_DTYPE_NAMES = {
+    "fp16": "float16",
+    "fp32": "float32",
+    "fp64": "float64",
+    "bf16": "bfloat16",
+    "uint16": "bfloat16",
+    "fp8_e4m3fn": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+}
 _FIRST_VERSION_WITH_NEW_EXECUTOR = 2_005_000
 
 

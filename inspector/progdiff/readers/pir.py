@@ -6,7 +6,8 @@ and keyword arguments take their real names, and an in-place op's result takes t
 
 from typing import Any
 
-from progdiff.ir.kinds import Kind, kind_of
+from progdiff.ir.catalogue import kind_of
+from progdiff.ir.kinds import Kind
 from progdiff.ir.program import BACKWARD, FORWARD, OPTIMIZE, Block, Op, Program, Var
 from progdiff.readers.limits import MAX_NESTING
 
@@ -22,6 +23,11 @@ _DTYPES = {
     "i8": "int8",
     "u8": "uint8",
     "ui8": "uint8",
+    "f8e4m3fn": "float8_e4m3fn",
+    "f8e5m2": "float8_e5m2",
+    "ui16": "uint16",
+    "ui32": "uint32",
+    "ui64": "uint64",
     "i16": "int16",
     "i32": "int32",
     "i64": "int64",
@@ -103,7 +109,9 @@ class PirBuilder:
                 is_parameter = op_type != "pd_op.data"
                 persistable = is_parameter or _is_set(attrs.get("persistable"))
                 is_parameter = is_parameter and _is_set(attrs.get("is_parameter", True))
-                var = Var(name, *value_type, persistable, is_parameter, fed=not persistable)
+                var = Var(
+                    name, *value_type, persistable, is_parameter, not persistable, _is_set(attrs.get("is_distributed"))
+                )
                 outputs[str(at)] = (self._declare(value, var),)
             else:
                 outputs[str(at)] = (self._declare(value, Var(value, *value_type)),)

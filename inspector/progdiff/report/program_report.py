@@ -9,6 +9,9 @@ from progdiff.ir.flow import flow_of
 from progdiff.ir.inventory import MEMORY_KINDS, TrafficRow, memory_table, role_counts, traffic_table
 from progdiff.ir.job import Job
 from progdiff.ir.kinds import Kind
+from progdiff.ir.names import (
+    is_recomputed,
+)
 from progdiff.ir.program import Program
 from progdiff.report import check_report, stats, words
 from progdiff.report.document import Document, Line, Span, Table, line
@@ -60,7 +63,7 @@ def never_run(program: Program | None, whose: str = "") -> list[Line]:
     if program is None or not dead:
         return []
     listed = " and ".join(", ".join(str(block.index) for block in part) for part in (dead[:-1], dead[-1:]) if part)
-    is_leftover = any(".subprog_" in name for block in dead for op in block.ops for name in op.output_names)
+    is_leftover = any(is_recomputed(name) for block in dead for op in block.ops for name in op.output_names)
     ops = words.count(sum(len(block.ops) for block in dead), "op")
     return [
         line(
@@ -75,7 +78,7 @@ def buffer_lines(program: Program) -> list[Line]:
     flow, lines = flow_of(program), []
     for position in flow.of_kind(Kind.COALESCE):
         op = flow.ops[position]
-        members, buffer = op.outputs.get("Output", ()), next(iter(op.outputs.get("FusedOutput", ())), "")
+        members, buffer = operands.result(op, "members"), next(iter(operands.result(op, "buffer")), "")
         used, whole = sum(flow.var(name).bytes or 0 for name in members), flow.var(buffer).bytes or 0
         padding = f", of which {words.size(whole - used)} padding" if whole >= used else ""
         listed = ", ".join(members[:3]) + ", …" * (len(members) > 3)

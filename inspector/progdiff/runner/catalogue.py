@@ -14,8 +14,3 @@ MODELS = {
     "tied-embedding": ("eager",),
 }
 OPTIMIZERS = ("adam", "adamw", "momentum", "sgd")
-#: The strategies that each mode but static has.
-STRATEGIES_OF_MODE = {
-    "pir": ("gradient_merge", "recompute", "amp", "sharding", "tensor_parallel", "pipeline"),
-    "eager": ("pipeline", "tensor_fusion", "amp", "recompute"),
-}

@@ -9,7 +9,7 @@ from typing import Any
 
 from progdiff.errors import ProgdiffError, unknown_name
 from progdiff.ir.run import Settings
-from progdiff.runner.catalogue import MODELS, STRATEGIES_OF_MODE
+from progdiff.runner.catalogue import MODELS
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.devices import choose_device
 from progdiff.runner.environment import Environment, find_environment
@@ -137,7 +137,7 @@ def _mode(options: Options, variants: list[Variant], environment: Environment) -
     if mode is None:
         mode = (
             "eager"
-            if "tensor_fusion" in strategies
+            if any(list(all_strategies()[name].modes) == ["eager"] for name in strategies)
             else "pir"
             if environment.is_paddle_3 and "pir" in modes
             else modes[0]
@@ -149,10 +149,10 @@ def _mode(options: Options, variants: list[Variant], environment: Environment) -
         raise ProgdiffError(
             f"--mode pir needs Paddle 3, and this is {environment.paddle}; install the paddle3 extra, or use --python"
         )
-    available = STRATEGIES_OF_MODE.get(mode, [name for name in all_strategies() if name != "tensor_fusion"])
+    available = [name for name, found in all_strategies().items() if mode in found.modes and found.requestable]
     for name in sorted(strategies - set(available)):
-        if name == "tensor_fusion":
-            raise ProgdiffError("tensor_fusion exists only in eager mode; use --mode eager")
+        if "static" not in all_strategies()[name].modes:
+            raise ProgdiffError(f"{name} exists only in eager mode; use --mode eager")
         if not environment.is_paddle_3:
             raise ProgdiffError(f"{mode} mode has no {name}, only {', '.join(available)}; use --mode static")
         raise ProgdiffError(

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from progdiff.ir.names import (
+    Origin,
+)
 from progdiff.ir.program import Program
 from progdiff.ir.schedule import initial_values
 from progdiff.strategies.base import Claim, Strategy
@@ -12,7 +15,7 @@ from progdiff.strategies.localsgd import adapts_its_period, averaging_claims
 class AdaptiveLocalSgd(Strategy):
     name, order, meta_optimizer, optimizer = "adaptive_localsgd", 20, "AdaptiveLocalSGDOptimizer", "momentum"
     preserves_training = False
-    state = r"@SNAPSHOT$|^(@STEP_COUNTER@|k_steps|begin_step|last_step|loss_0|lr_0|avg_loss)$"
+    state, ring_order = Origin.LOCALSGD_STATE | Origin.ADAPTIVE_STATE, 4
 
     def defaults(self, ranks: int) -> dict[str, Any]:
         return {"init_k_steps": 4}

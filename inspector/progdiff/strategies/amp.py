@@ -6,6 +6,10 @@ from typing import Any
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import MARKERS, Kind
+from progdiff.ir.names import (
+    Origin,
+    has_origin,
+)
 from progdiff.ir.program import HALF_DTYPES, Op, Program
 from progdiff.ir.schedule import initial_values
 from progdiff.strategies.base import Claim, Strategy
@@ -26,7 +30,8 @@ def _half_casts(program: Program) -> list[int]:
 
 class Amp(Strategy):
     name, order, meta_optimizer = "amp", 30, "AMPOptimizer"
-    state = r"^(loss_scaling|num_good_steps|num_bad_steps)|fp32_master"
+    state, is_half_precision = Origin.AMP_STATE, True
+    modes = {"static": (), "pir": ("init_loss_scaling", "level", "dtype"), "eager": ("dtype",)}
 
     def claims(self, program: Program) -> Iterator[Claim]:
         flow, gradients = flow_of(program), gradients_of(program)
@@ -38,7 +43,7 @@ class Amp(Strategy):
         for position in _half_casts(program):
             op = flow.ops[position]
             # A model may cast by itself; only AMP casts parameters, or names the result so.
-            if op.input_names[0] in gradients.parameters or ".cast_" in "".join(op.output_names):
+            if op.input_names[0] in gradients.parameters or has_origin("".join(op.output_names), Origin.CAST):
                 yield position, "casts to and from half precision"
 
     def also_claims(self, program: Program) -> Iterator[Claim]:

@@ -1,8 +1,11 @@
 """What every strategy file provides."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from progdiff.ir.names import (
+    Origin,
+)
 from progdiff.ir.program import Op, Program
 
 #: The position of an op that a strategy inserted, and what the op is for.
@@ -22,8 +25,14 @@ class Strategy:
     optimizer: str | None = None
     #: Whether training should still equal the plain model in one process.
     preserves_training: bool = True
-    #: A pattern for the names of the persistent variables that it adds.
-    state: str | None = None
+    #: Whether it computes or sends in half precision.
+    is_half_precision: bool = False
+    #: How the persistent variables that it adds are named.
+    state: Origin | None = None
+    #: If it creates rings: the lowest of those applied owns a ring that no op uses.
+    ring_order: int | None = None
+    #: The modes that the built-in models have it in, each with the settings that progdiff reads itself.
+    modes: Mapping[str, tuple[str, ...]] = {"static": ()}
 
     def defaults(self, ranks: int) -> dict[str, Any]:
         """The settings that `run` gives it, where Fleet's own would switch it off."""

@@ -18,6 +18,7 @@ def gradient_all_reduces(program: Program) -> list[int]:
 
 class DataParallel(Strategy):
     name, order, meta_optimizer, requestable = "data_parallel", 90, "RawProgramOptimizer", False
+    ring_order = 6
 
     def claims(self, program: Program) -> Iterator[Claim]:
         for position in gradient_all_reduces(program):

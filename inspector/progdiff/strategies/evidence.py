@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from progdiff.ir import operands
 from progdiff.ir.flow import Flow, flow_of
 from progdiff.ir.gradients import gradients_of, steps_of_kind
-from progdiff.ir.kinds import Kind, plain_name
+from progdiff.ir.kinds import Kind
 from progdiff.ir.program import Program, derived
 from progdiff.ir.traffic import rings_of
 
 
-def updates_named(program: Program, name: str) -> list[int]:
+def updates_of(program: Program, strategy: str) -> list[int]:
     flow = flow_of(program)
-    return [at for at in flow.of_kind(Kind.UPDATE) if plain_name(flow.ops[at].type) == name]
+    return [at for at in flow.of_kind(Kind.UPDATE) if flow.ops[at].spec.strategy == strategy]
 
 
 def users_of_state(flow: Flow, names: Iterable[str]) -> list[int]:

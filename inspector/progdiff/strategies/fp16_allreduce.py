@@ -23,6 +23,7 @@ def round_trips(program: Program) -> set[int]:
 
 class Fp16AllReduce(Strategy):
     name, order, meta_optimizer = "fp16_allreduce", 25, "FP16AllReduceOptimizer"
+    is_half_precision = True
 
     def claims(self, program: Program) -> Iterator[Claim]:
         for position in round_trips(program):

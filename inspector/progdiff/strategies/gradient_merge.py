@@ -3,9 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from progdiff.ir.catalogue import has_dialect
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import SYNCS, Kind
+from progdiff.ir.names import (
+    Origin,
+    has_origin,
+)
 from progdiff.ir.program import Op, Program, derived
 from progdiff.ir.schedule import condition_ops, schedules
 from progdiff.ir.traffic import is_pipeline_stage
@@ -24,7 +29,7 @@ def merge_accumulators(program: Program) -> list[str]:
 
 class GradientMerge(Strategy):
     name, order, aliases, meta_optimizer = "gradient_merge", 40, ("gm",), "GradientMergeOptimizer"
-    state = r"@GradientMerge|@GradiantMerge|@GRAD@MERGE$|^gradient_merge_"
+    state, modes = Origin.MERGE_STATE, {"static": (), "pir": ("k_steps", "avg")}
 
     def defaults(self, ranks: int) -> dict[str, Any]:
         return {"k_steps": 4}
@@ -40,7 +45,7 @@ class GradientMerge(Strategy):
         for position in flow.of_kind(*SYNCS):
             if guards.intersection(flow.guards_of(position)):
                 yield position, "stream syncs"
-        yield from accumulation_ops(program, [name for name in flow.persistent if name.endswith("@GradientMerge")])
+        yield from accumulation_ops(program, [name for name in flow.persistent if has_origin(name, Origin.MERGED)])
 
     def settings(self, main: Program, startup: Program | None) -> dict[str, Any]:
         flow, route = flow_of(main), gradients_of(main).routes[0]
@@ -54,7 +59,7 @@ class GradientMerge(Strategy):
 
     def explains_change(self, aspect: str, subject: str, op: Op) -> bool:
         if subject == "shape":
-            return "." in op.type  # in PIR it splits each batch
+            return has_dialect(op.type)  # in PIR it splits each batch
         return aspect == "fusion" and op.kind is Kind.ALL_REDUCE and op.block != 0
 
 

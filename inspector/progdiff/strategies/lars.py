@@ -5,7 +5,6 @@ from progdiff.strategies.lamb import Lamb
 
 class Lars(Lamb):
     name, order, meta_optimizer, optimizer = "lars", 57, "LarsOptimizer", "momentum"
-    update = "lars_momentum"
 
 
 STRATEGY = Lars()

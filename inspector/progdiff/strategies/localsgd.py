@@ -6,6 +6,10 @@ from typing import Any
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import Kind
+from progdiff.ir.names import (
+    Origin,
+    snapshot_name,
+)
 from progdiff.ir.program import Program, derived
 from progdiff.ir.schedule import condition_ops, initial_values, schedules
 from progdiff.strategies.base import Claim, Strategy
@@ -19,7 +23,7 @@ def averaging_blocks(program: Program) -> dict[int, set[str]]:
     for route in gradients.routes:
         for writer in flow.writers.get(route.parameter, ()):
             op = flow.ops[writer]
-            from_snapshot = op.kind is Kind.SUBTRACT and route.parameter + "@SNAPSHOT" in op.input_names
+            from_snapshot = op.kind is Kind.SUBTRACT and snapshot_name(route.parameter) in op.input_names
             if writer > route.update and (op.kind is Kind.ALL_REDUCE or from_snapshot):
                 blocks.setdefault(op.block, set()).add(route.parameter)
     return blocks
@@ -49,7 +53,7 @@ def averaging_claims(program: Program) -> Iterator[Claim]:
 class LocalSgd(Strategy):
     name, order, meta_optimizer, optimizer = "localsgd", 21, "LocalSGDOptimizer", "momentum"
     preserves_training = False
-    state = r"@SNAPSHOT$|^(@STEP_COUNTER@|k_steps|begin_step|last_step)$"
+    state, ring_order = Origin.LOCALSGD_STATE, 5
 
     def defaults(self, ranks: int) -> dict[str, Any]:
         return {"k_steps": 4}

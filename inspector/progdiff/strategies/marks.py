@@ -1,6 +1,5 @@
 """Which strategies shaped a program, and which of its ops each one inserted."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,11 +7,11 @@ from progdiff.ir import operands
 from progdiff.ir.flow import Flow, flow_of
 from progdiff.ir.job import Job
 from progdiff.ir.kinds import COMMUNICATION, SETUP, SYNCS, Kind
+from progdiff.ir.names import (
+    has_origin,
+)
 from progdiff.ir.program import LOSS, Program, derived
 from progdiff.strategies.registry import all_strategies
-
-#: The strategies that create rings, the most particular first.
-_RING_OWNERS = ("pipeline", "sharding", "tensor_parallel", "adaptive_localsgd", "localsgd", "data_parallel")
 
 
 @dataclass
@@ -74,12 +73,13 @@ def startup_marks(startup: Program, main: Program | None) -> Marks:
     """Set-up has the cause of whatever uses its ring or variable in the main program."""
     flow, in_main = flow_of(startup), marks_of(main) if main else Marks()
     marks = Marks(set(in_main.strategies))
-    owners = [name for name in _RING_OWNERS if name in in_main.strategies]
+    order = {name: found.ring_order for name, found in all_strategies().items() if found.ring_order}
+    owners = sorted(order.keys() & in_main.strategies, key=order.__getitem__)
     ring_owners: dict[int, list[str]] = {}
     for position, claims in in_main.claims.items():
         if main and (op := flow_of(main).ops[position]).kind in COMMUNICATION:
-            ring_owners.setdefault(operands.ring_of(op), []).extend(name for name in claims if name in _RING_OWNERS)
-    patterns = [(re.compile(found.state), name) for name, found in all_strategies().items() if found.state]
+            ring_owners.setdefault(operands.ring_of(op), []).extend(name for name in claims if name in order)
+    states = [(found.state, name) for name, found in all_strategies().items() if found.state]
     for position, op in reversed(list(enumerate(flow.ops))):
         if op.kind is Kind.GRAPH_COMM_INIT:
             marks.add(position, "data_parallel", "communicator set-up")
@@ -88,8 +88,8 @@ def startup_marks(startup: Program, main: Program | None) -> Marks:
             for name in (*ring_owners.get(operands.ring_of(op), ()), *owners):
                 marks.add(position, name, purpose)
         elif stored := [name for name in op.output_names if name in flow.persistent]:
-            for pattern, name in patterns:
-                if pattern.search(stored[0]) and (main is None or name in in_main.strategies):
+            for state, name in states:
+                if has_origin(stored[0], state) and (main is None or name in in_main.strategies):
                     marks.add(position, name, "initial values of its state")
         elif (users := flow.users(position)) and users[0] in marks.claims:
             marks.claims[position] = dict(marks.claims[users[0]])

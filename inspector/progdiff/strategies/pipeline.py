@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of, steps_of_kind
 from progdiff.ir.kinds import TRANSFERS, Kind
+from progdiff.ir.names import (
+    Origin,
+)
 from progdiff.ir.program import BACKWARD, LOSS, Op, Program
 from progdiff.strategies.base import Claim, Strategy
 from progdiff.strategies.evidence import accumulation_ops, scalar_reductions
@@ -12,7 +15,12 @@ from progdiff.strategies.evidence import accumulation_ops, scalar_reductions
 
 class Pipeline(Strategy):
     name, order, aliases, meta_optimizer = "pipeline", 45, ("pp",), "PipelineOptimizer"
-    state = r"@MERGED|@GRAD@MERGE$"
+    state, ring_order = Origin.PIPELINE_STATE, 1
+    modes = {
+        "static": ("stages",),
+        "pir": ("stages", "accumulate_steps", "schedule_mode"),
+        "eager": ("stages", "accumulate_steps", "sync_param", "sync_moment"),
+    }
 
     def claims(self, program: Program) -> Iterator[Claim]:
         for position in flow_of(program).of_kind(*TRANSFERS):

@@ -6,6 +6,10 @@ from typing import Any
 from progdiff.ir.flow import flow_of
 from progdiff.ir.kinds import Kind
 from progdiff.ir.lineage import lineage_of
+from progdiff.ir.names import (
+    Origin,
+    has_origin,
+)
 from progdiff.ir.program import Op, Program
 from progdiff.strategies.base import Claim, Strategy
 
@@ -26,6 +30,7 @@ def segments(program: Program) -> list[list[int]]:
 
 class Recompute(Strategy):
     name, order, meta_optimizer = "recompute", 10, "RecomputeOptimizer"
+    modes = {"static": (), "pir": (), "eager": ()}
 
     def claims(self, program: Program) -> Iterator[Claim]:
         flow = flow_of(program)
@@ -39,7 +44,7 @@ class Recompute(Strategy):
     def also_claims(self, program: Program) -> Iterator[Claim]:
         flow = flow_of(program)
         for position in flow.of_kind(Kind.COPY):
-            if any("@Pinned" in name or "@Fetch" in name for name in flow.ops[position].output_names):
+            if any(has_origin(name, Origin.OFFLOADED) for name in flow.ops[position].output_names):
                 yield position, "checkpoints offloaded to host memory"
 
     def settings(self, main: Program, startup: Program | None) -> dict[str, Any]:

@@ -6,6 +6,9 @@ from typing import Any
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import Kind
+from progdiff.ir.names import (
+    is_borrowed,
+)
 from progdiff.ir.program import BACKWARD, LOSS, Op, Program
 from progdiff.strategies.base import Claim, Strategy
 from progdiff.strategies.evidence import ring_size, scalar_reductions
@@ -18,6 +21,7 @@ def _reductions(program: Program) -> list[int]:
 
 class Sharding(Strategy):
     name, order, meta_optimizer = "sharding", 35, "ShardingOptimizer"
+    ring_order, modes = 2, {"static": (), "pir": ("sharding_degree", "stage")}
 
     def defaults(self, ranks: int) -> dict[str, Any]:
         return {"sharding_degree": ranks}
@@ -27,7 +31,7 @@ class Sharding(Strategy):
         for position in _reductions(program):
             yield position, "gradients reduced to the rank that owns the parameter"
         for name, writers in flow.writers.items():
-            if "@BroadCast" in name and flow.ops[writers[0]].kind is Kind.CONSTANT:
+            if is_borrowed(name) and flow.ops[writers[0]].kind is Kind.CONSTANT:
                 yield writers[0], "room for other ranks' parameters"
 
     def also_claims(self, program: Program) -> Iterator[Claim]:

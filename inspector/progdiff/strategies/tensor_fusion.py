@@ -18,6 +18,7 @@ def _updated_buffers(program: Program) -> set[str]:
 
 class TensorFusion(Strategy):
     name, order = "tensor_fusion", 60
+    modes = {"eager": ("fuse_before_cast",)}
 
     def claims(self, program: Program) -> Iterator[Claim]:
         for buffer in _updated_buffers(program):

@@ -24,6 +24,7 @@ def _split_ops(program: Program) -> list[int]:
 
 class TensorParallel(Strategy):
     name, order, aliases, meta_optimizer = "tensor_parallel", 46, ("tp",), "TensorParallelOptimizer"
+    ring_order, modes = 3, {"static": (), "pir": ("tensor_parallel_degree",)}
 
     def defaults(self, ranks: int) -> dict[str, Any]:
         return {"tensor_parallel_degree": ranks}

@@ -1,11 +1,12 @@
 """The global norm for clipping counts every gradient of the whole model exactly once."""
 
-from progdiff.checks import replicas, scalars
 from progdiff.checks.context import Context, RankGroup
 from progdiff.checks.findings import ERROR
-from progdiff.checks.rule import Fault, Reports, Rule
+from progdiff.checks.placement.factors import is_close
+from progdiff.checks.placement.summaries import Tally, read_early
+from progdiff.checks.placement.values import Summary
+from progdiff.checks.rule import Fault, Reports, Rule, Skipped
 from progdiff.ir import operands
-from progdiff.ir.kinds import Kind
 from progdiff.strategies.localsgd import averaging_blocks
 
 NOT_REDUCED = Fault(
@@ -34,60 +35,65 @@ TAKEN_EARLY = Fault(
     "Compute the norm after the all-reduce.",
 )
 
-
-def _norm(group: RankGroup) -> tuple[int, scalars.Summary, dict[int, str]] | None:
-    """The square root that yields the global norm, how its input is made, and each square's parameter."""
-    flow = group.flow
-    roots = [at for at in flow.of_kind(Kind.SQRT) if flow.ops[at].phase == "optimize" and flow.reads[at]]
-    owners = {form: route.parameter for route in group.gradients.routes for form in route.forms} if roots else {}
-    for position in roots:
-        summary = scalars.summarise(group, flow.name[flow.reads[position][0]], position, Kind.SQUARE)
-        read = {at: (flow.producer[value], flow.name[value]) for at in summary.leaves for value in flow.reads[at]}
-        squared = {at: owners[form] for at, form in read.items() if form in owners}
-        if len(squared) > 1 and not summary.received:
-            return position, summary, squared
-    return None
+LEFT_OUT = Fault(
+    ERROR,
+    "The global norm leaves out some ranks' parts of the gradients that it clips",
+    "The norm is too small, so gradients are clipped too little.",
+    "Let every rank add the squares of its split gradients. For Fleet's sharding with mp_degree, set is_distributed on "
+    "those gradients.",
+)
 
 
-def _counts_again(
-    context: Context, group: RankGroup, parameter: str, ring: int, counted: dict[RankGroup, set[str]]
-) -> bool:
-    """Whether another member of the ring adds the same gradient to the sum."""
-    communicator = context.communicators.of(group.rank, ring)
-    if ring in group.split_rings:
-        is_copy = parameter not in replicas.split_parameters(group.main)
-    else:
-        reductions = replicas.reductions_by_parameter(group.main).get(parameter, ())
-        shared = {
-            operands.ring_of(group.flow.ops[at]) for at in reductions if group.flow.ops[at].kind is Kind.ALL_REDUCE
-        }
-        if ring in shared and communicator is None:
-            return True
-        is_copy = bool(shared) or parameter not in replicas.split_parameters(group.main)
-    others = [context.group_of.get(rank) for rank in communicator.ranks if rank != group.rank] if communicator else []
-    return is_copy and any(other and parameter in counted.get(other, ()) for other in others)
+def _check_norm(context: Context, norms: dict[RankGroup, tuple[int, Summary]]) -> Reports:
+    """`norms` has one norm of the job as each group computes it."""
+    tally = Tally(context, context.frames, {group: summary for group, (_, summary) in norms.items()})
+    clipped = {
+        arrival.parameter
+        for group, (root, _) in norms.items()
+        for arrival in context.frames[group].outcome.arrivals
+        if any(term.clipped_by == root for term in arrival.terms)
+    }
+    counted = {part.parameter for _, summary in norms.values() for part in summary.parts}
+    if len(counted) < 2 or not clipped:
+        return  # a tensor's own norm, or one that is only logged
+    for group, (root, summary) in norms.items():
+        reductions = sorted({at for part in summary.parts for at in part.reductions})
+        wrong = [at for at in reductions if operands.reduction_of(group.flow.ops[at]) != "sum"]
+        if early := read_early(summary):
+            if any(group.reductions_of.get(part.parameter, [-1])[-1] > part.reader for part in early):
+                yield TAKEN_EARLY.at(group.at(early[0].reader, root), early[0].parameter)
+            continue
+        if wrong:
+            yield WRONG_REDUCTION.at(group.at(*wrong), reduction=operands.reduction_of(group.flow.ops[wrong[0]]))
+            continue
+        for parameter, count, wanted, has_all_slices in tally.counts(group):
+            if count > wanted and not is_close(count, wanted):
+                yield COUNTED_REPEATEDLY.at(group.at(*reductions[::-1], root), parameter)
+            elif not (has_all_slices and is_close(count, wanted)):
+                is_reduced = (
+                    has_all_slices
+                    and count
+                    and any(part.reductions for _, found in norms.values() for part in found.parts)
+                )
+                yield (LEFT_OUT if is_reduced else NOT_REDUCED).at(group.at(root, *reductions), parameter)
+        for parameter in sorted(clipped - counted):
+            yield LEFT_OUT.at(group.at(root), parameter)
 
 
 def check(context: Context) -> Reports:
-    norms = {group: norm for group in context.groups if not averaging_blocks(group.main) and (norm := _norm(group))}
-    counted = {group: set(squared.values()) for group, (_, _, squared) in norms.items()}
-    rings = {group: frozenset().union(*summary.leaves.values()) for group, (_, summary, _) in norms.items()}
-    is_whole = not rings or scalars.covers_different_gradients(context, rings)
-    for group, (root, summary, squared) in norms.items():
-        ops = group.flow.ops
-        if not is_whole and len(rings[group]) == min(map(len, rings.values())):
-            yield NOT_REDUCED.at(group.at(root), ops[root].input_names[0])
-        for position in summary.reductions:
-            if (reduction := operands.reduction_of(ops[position])) != "sum":
-                yield WRONG_REDUCTION.at(group.at(position), ops[position].input_names[0], reduction=reduction)
-        for square, parameter in squared.items():
-            reductions = replicas.reductions_by_parameter(group.main).get(parameter)
-            if reductions and square < reductions[0] < root:
-                yield TAKEN_EARLY.at(group.at(square, reductions[0]), parameter)
-            for position in summary.reductions if not summary.rescaled else ():
-                ring = operands.ring_of(ops[position])
-                if ring in summary.leaves[square] and _counts_again(context, group, parameter, ring, counted):
-                    yield COUNTED_REPEATEDLY.at(group.at(position, square), parameter)
+    turns: dict[int, dict[RankGroup, tuple[int, Summary]]] = {}
+    for group, frame in context.frames.items():
+        for turn, found in enumerate(frame.outcome.norms.items() if not averaging_blocks(group.main) else ()):
+            turns.setdefault(turn, {})[group] = found
+    for norms in turns.values():
+        if any(summary.is_incomplete for _, summary in norms.values()):
+            yield Skipped("part of a norm was not followed")
+        elif not context.communicators.is_whole_job and any(
+            part.reductions for _, found in norms.values() for part in found.parts
+        ):
+            yield Skipped("a norm is reduced over ranks whose dumps are absent")
+        else:
+            yield from _check_norm(context, norms)
 
 
 RULE = Rule("global-norm", check)

@@ -1,11 +1,11 @@
 """Accumulated gradients are added in full precision, applied once and then reset."""
 
-from progdiff.checks import replicas
 from progdiff.checks.context import Context, RankGroup
 from progdiff.checks.findings import ERROR, WARNING
+from progdiff.checks.placement.frame import Arrival
+from progdiff.checks.placement.values import Term
 from progdiff.checks.rule import Fault, Reports, Rule
-from progdiff.ir.gradients import Branch, Route
-from progdiff.ir.kinds import Kind
+from progdiff.ir.kinds import REDUCTIONS, Kind
 from progdiff.ir.program import HALF_DTYPES
 
 UNMERGED = Fault(
@@ -51,7 +51,7 @@ SCALED_AGAIN = SUMMED_AGAIN._replace(
 )
 
 
-def _check_reset(group: RankGroup, route: Route, branch: Branch, accumulator: str, accumulation: int) -> Reports:
+def _check_reset(group: RankGroup, update: int, accumulator: str, accumulation: int) -> Reports:
     flow = group.flow
     aliases = {*flow.with_members((accumulator,)), flow.buffer_of.get(accumulator, accumulator)}
     writers = [at for name in aliases for at in flow.writers.get(name, ())]
@@ -63,57 +63,49 @@ def _check_reset(group: RankGroup, route: Route, branch: Branch, accumulator: st
         if flow.ops[at].attrs.get("set_constant") or (flow.ops[at].kind is Kind.SCALE and flow.scale_factor(at) == 0)
     ]
     if not resets:
-        yield NEVER_RESET.at(group.at(*fills, accumulation, route.update), accumulator)
+        yield NEVER_RESET.at(group.at(*fills, accumulation, update), accumulator)
     elif group.runs_by_role:
         if wrong := [at for at in resets if flow.ops[at].phase in ("forward", "backward")]:
             yield RESET_WRONGLY.at(group.at(*wrong), accumulator)
     elif wrong := [
-        at for at in resets if flow.guards_of(at) != flow.guards_of(route.update)[: len(flow.guards_of(at)) or None]
+        at for at in resets if flow.guards_of(at) != flow.guards_of(update)[: len(flow.guards_of(at)) or None]
     ]:
-        yield RESET_WRONGLY.at(group.at(*wrong, route.update), accumulator)
+        yield RESET_WRONGLY.at(group.at(*wrong, update), accumulator)
 
 
-def _check_accumulation(group: RankGroup, route: Route, branch: Branch) -> Reports:
+def _check_accumulation(group: RankGroup, arrival: Arrival, term: Term) -> Reports:
     flow = group.flow
-    if branch.accumulator is None or branch.accumulation is None:
-        return
-    yield from _check_reset(group, route, branch, branch.accumulator, branch.accumulation)
-    if (dtype := flow.var(branch.accumulator).dtype) in HALF_DTYPES:
-        yield HALF_PRECISION.at(group.at(branch.accumulation), branch.accumulator, dtype=dtype)
-    for step in branch.steps:
-        op = flow.ops[step]
-        if group.runs_by_role:
-            per_micro_step = op.phase in ("forward", "backward") and not op.block
-        else:
-            per_micro_step = flow.ops[route.update].block != 0 and not op.block
-        changes_the_sum = step > branch.accumulation and branch.accumulator in op.output_names
-        if per_micro_step and op.kind is Kind.ALL_REDUCE:
-            yield (SUMMED_AGAIN if changes_the_sum else EVERY_STEP).at(group.at(step), route.parameter)
-        elif per_micro_step and op.kind is Kind.SCALE and changes_the_sum:
-            yield SCALED_AGAIN.at(group.at(step), route.parameter)
+    for accumulation, accumulator in term.accumulations[-1:]:
+        yield from _check_reset(group, arrival.update, accumulator, accumulation)
+        if (dtype := flow.var(accumulator).dtype) in HALF_DTYPES:
+            yield HALF_PRECISION.at(group.at(accumulation), accumulator, dtype=dtype)
+        for step in term.trail:
+            op = flow.ops[step]
+            if group.runs_by_role:
+                per_micro_step = op.phase in ("forward", "backward") and not op.block
+            else:
+                per_micro_step = flow.ops[arrival.update].block != 0 and not op.block
+            changes_the_sum = step > accumulation and accumulator in op.output_names
+            if per_micro_step and op.kind is Kind.ALL_REDUCE:
+                yield (SUMMED_AGAIN if changes_the_sum else EVERY_STEP).at(group.at(step), arrival.parameter)
+            elif per_micro_step and op.kind is Kind.SCALE and changes_the_sum:
+                yield SCALED_AGAIN.at(group.at(step), arrival.parameter)
 
 
 def check(context: Context) -> Reports:
-    for group in context.groups:
-        flow, gradients = group.flow, group.gradients
+    for group, frame in context.frames.items():
+        flow = group.flow
         if group.main.dialect == "eager":
-            continue  # a trace holds one step, and gradients are cleared outside it
-        accumulating = {
-            name
-            for at in flow.of_kind(Kind.ADD)
-            if flow.ops[at].phase == "backward"
-            for name in flow.ops[at].output_names
-        }
-        merges = bool(gradients.accumulators or accumulating & flow.persistent)
-        for route in gradients.routes:
-            period = group.schedules[flow.ops[route.update].block].period
-            for branch in route.branches:
-                yield from _check_accumulation(group, route, branch)
-                is_fresh = (
-                    branch.source >= 0 and flow.ops[branch.source].kind is Kind.GRADIENT and not branch.accumulator
-                )
-                if is_fresh and (merges or (period or 1) > 1):
-                    yield UNMERGED.at(group.at(route.update, *replicas.reductions_on(group, branch)), route.parameter)
+            continue  # a trace holds one update's steps, and gradients are cleared outside it
+        adding = (flow.ops[at] for at in flow.of_kind(Kind.ADD) if flow.ops[at].phase == "backward")
+        merges = any(name in flow.persistent and name in op.input_names for op in adding for name in op.output_names)
+        for arrival in frame.outcome.arrivals:
+            period = group.schedules[flow.ops[arrival.update].block].period
+            for term in arrival.terms:
+                yield from _check_accumulation(group, arrival, term)
+                if term.owner and not term.accumulations and (merges or (period or 1) > 1):
+                    reductions = (at for at in term.trail if flow.ops[at].kind in REDUCTIONS)
+                    yield UNMERGED.at(group.at(arrival.update, *reductions), arrival.parameter)
 
 
 RULE = Rule("gradient-merge", check)

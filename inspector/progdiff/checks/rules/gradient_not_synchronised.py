@@ -1,14 +1,12 @@
-"""Ranks that hold the same parameter must combine its gradient before they apply it."""
+"""An update must leave its parameter placed as it found it, so a replica's gradient must be whole."""
 
-from progdiff.checks import replicas
-from progdiff.checks.context import Context, RankGroup
+from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, WARNING
+from progdiff.checks.placement.frame import Arrival, Frame
+from progdiff.checks.placement.values import OWNED, PARTIAL, Term
 from progdiff.checks.rule import GRAPH_EXECUTOR, Fault, Reports, Rule, Skipped
-from progdiff.ir import operands
-from progdiff.ir.flow import flow_of
-from progdiff.ir.gradients import Route
+from progdiff.ir.kinds import Kind
 from progdiff.ir.run import RunRecord
-from progdiff.ir.traffic import messages_of
 from progdiff.strategies.fp16_allreduce import round_trips
 from progdiff.strategies.localsgd import averaging_blocks
 
@@ -38,70 +36,100 @@ POINTLESS_CAST = Fault(
     "On more than one rank, the replicas drift apart.",
     "Switch fp16_allreduce off.",
 )
+LEFT_PARTIAL = Fault(
+    ERROR,
+    "A replicated weight's gradient is left partial: each rank of {axis} holds only its part of the sum",
+    _DRIFT,
+    "All-reduce this gradient over those ranks too, as the weights outside the split layers of sequence or expert "
+    "parallelism need.",
+)
+NOT_SHARED_OUT = Fault(
+    ERROR,
+    "Only one rank updates a parameter, and it is never sent to the others",
+    "They keep computing with its initial value.",
+    "Broadcast the parameter from the rank that updates it.",
+)
 
 
-def _broadcast_as_a_replica(context: Context, group: RankGroup, parameter: str) -> bool:
-    if group.startup is None:
-        return False
-    ops = flow_of(group.startup).ops
-    rings = {operands.ring_of(ops[at]) for at in replicas.broadcasts(group.startup).get(parameter, ())}
-    return any((context.communicators.size(group.rank, ring) or 0) > 1 for ring in rings - group.split_rings)
-
-
-def _lacks_sync(context: Context, group: RankGroup, route: Route, joined: dict[object, bool]) -> bool:
-    own = replicas.synchronising_rings(group.main)[route.parameter]
-    if len(own) < replicas.usual_reduction_count(group.main) and not (
-        own == frozenset() and group.split_rings and group.main.dialect != "desc"
-    ):
-        return True
-    rings = {
-        holder: replicas.synchronising_rings(holder.main).get(route.parameter, frozenset()) | holder.split_rings
-        for holder in context.holders[route.parameter]
-    }
-    key = tuple(rings.items())
-    if key not in joined:
-        joined[key] = replicas.are_joined(context, dict(rings))
-    if not joined[key]:
-        # Blame the ranks that lack a reduction which another has.
-        return len(rings[group]) == min(map(len, rings.values()))
-    return not own and _broadcast_as_a_replica(context, group, route.parameter)
-
-
-def _not_checkable(context: Context, group: RankGroup) -> Skipped | None:
-    silent = not any(messages_of(other.main) for other in context.groups)
+def why_not_checkable(frame: Frame) -> Skipped | None:
+    context, group = frame.context, frame.group
+    silent = not context.has_communication
     if group.uses_graph_executor or (silent and group.startup is None and group.main.legacy):
         return GRAPH_EXECUTOR
     if silent and group.startup is None and group.main.legacy is None:
         return Skipped("no startup program, and the dump does not say which Paddle wrote it")
     if silent and group.main.dialect == "pir" and len(context.mains) > 1:
         return Skipped("the PIR programs hold no communication, and do not say whether their data is sharded")
+    if len(context.mains) == 1 and not frame.mesh.axes and (context.job.run or {}).get("world_size") != 1:
+        return Skipped("only one rank's dump is here, and one process needs no all-reduce")
     return None
 
 
+def partial_terms(frame: Frame, arrival: Arrival) -> list[Term]:
+    """Under LocalSGD each rank applies its own gradient on purpose."""
+    if averaging_blocks(frame.group.main) or why_not_checkable(frame):
+        return []
+    return [t for t in arrival.terms if PARTIAL in t.places and not t.flaw and not (t.doubt and t.doubt.is_total)]
+
+
+def early_reductions(frame: Frame, arrival: Arrival, term: Term) -> list[int]:
+    """The reductions that were meant for this gradient, but ran before this contribution was there."""
+    meant = [at for at in frame.group.reductions_of.get(arrival.parameter, ()) if at not in term.trail]
+    others = {at for other in arrival.terms for at in other.trail if frame.flow.ops[at].kind is Kind.ALL_REDUCE}
+    last_write = max(
+        (
+            at
+            for at in frame.flow.writers.get(frame.group.gradient_of(arrival), ())
+            if at < arrival.update and frame.flow.ops[at].kind is Kind.ADD
+        ),
+        default=-1,
+    )
+    return [at for at in meant if at < max(term.source, last_write) or at in others]
+
+
+def _check_arrival(context: Context, frame: Frame, arrival: Arrival) -> Reports:
+    group, parameter = frame.group, arrival.parameter
+    reductions = group.reductions_of.get(parameter, [])
+    for term in partial_terms(frame, arrival)[:1]:
+        axis = term.places.index(PARTIAL)
+        if early_reductions(frame, arrival, term):
+            return
+        if unused := [at for at in reductions if at not in term.trail and axis in frame.axes_of(group.flow.ops[at])]:
+            yield UNUSED.at(group.at(arrival.update, unused[0]), parameter)
+        elif frame.uses[axis].split:
+            yield LEFT_PARTIAL.at(group.at(arrival.update, term.origin), parameter, axis=frame.mesh.axes[axis].name)
+        else:
+            yield NEVER.at(group.at(arrival.update), parameter)
+        return
+    holders = context.holders[parameter]
+    if any(
+        context.stage_of(holder) != context.stage_of(group) and parameter in holder.gradients.updated
+        for holder in holders
+    ):
+        if any(not term.crosses_stages and not (term.doubt and term.doubt.is_total) for term in arrival.terms):
+            yield SHARED_WEIGHT.at(group.at(arrival.update), parameter)
+    elif any(OWNED in term.places for term in arrival.terms):
+        for holder in holders:
+            is_kept = parameter in holder.flow.persistent and parameter not in holder.gradients.updated
+            is_read = holder.flow.entry.get(parameter) in holder.flow.consumers
+            if is_kept and is_read and parameter not in holder.flow.writers and holder.main.dialect == "desc":
+                yield NOT_SHARED_OUT.at(group.at(arrival.update), parameter)
+    elif not reductions and round_trips(group.main):
+        yield POINTLESS_CAST.at(group.at(arrival.update), parameter)
+
+
 def check(context: Context) -> Reports:
-    joined: dict[object, bool] = {}
-    for group in context.groups:
-        if not group.gradients.routes or averaging_blocks(group.main):
+    for group, frame in context.frames.items():
+        if not frame.outcome.arrivals or averaging_blocks(group.main):
             continue
-        if skipped := _not_checkable(context, group):
+        skipped = why_not_checkable(frame)
+        if skipped:
             yield skipped
-            continue
-        if len(context.mains) == 1 and not group.gradients.carried:
-            yield Skipped("only one rank's dump is here, and one process needs no all-reduce")
-        for route in group.gradients.routes:
-            elsewhere = replicas.reductions_by_parameter(group.main).get(route.parameter, [])
-            if not all(branch.understood for branch in route.branches):
-                yield Skipped("some gradients pass through ops whose effect is unknown")
-            elif _lacks_sync(context, group, route, joined):
-                stages = {frozenset(holder.gradients.computed) for holder in context.holders[route.parameter]}
-                if unused := [at for at in elsewhere if at not in route.steps]:
-                    if unused[0] > min((branch.source for branch in route.branches), default=0):  # else: early-sync
-                        yield UNUSED.at(group.at(route.update, unused[0]), route.parameter)
-                else:
-                    fault = SHARED_WEIGHT if group.is_stage and len(stages) > 1 else NEVER
-                    yield fault.at(group.at(route.update), route.parameter)
-            elif not elsewhere and not round_trips(group.main).isdisjoint(route.steps):
-                yield POINTLESS_CAST.at(group.at(route.update), route.parameter)
+        for arrival in (
+            frame.outcome.arrivals if not skipped or context.has_communication or round_trips(group.main) else ()
+        ):
+            if not group.uses_graph_executor:
+                yield from _check_arrival(context, frame, arrival)
 
 
 def _stayed_equal(run: RunRecord, parameter: str | None) -> bool:

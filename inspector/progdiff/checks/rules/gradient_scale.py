@@ -1,26 +1,29 @@
 """The constant factors between the loss and each update must make the gradient an average."""
 
 from collections import Counter
-from math import isclose
+from math import prod
 
-from progdiff.checks import replicas
-from progdiff.checks.context import Context, RankGroup
-from progdiff.checks.findings import ERROR, NOTE
+from progdiff.checks.context import Context
+from progdiff.checks.findings import ERROR, NOTE, WARNING, Place
+from progdiff.checks.placement.factors import Net, is_close, net_of
+from progdiff.checks.placement.frame import Arrival, Frame
+from progdiff.checks.placement.values import PARTIAL, Gradient, Term
 from progdiff.checks.rule import NO_STARTUP, Fault, Reports, Rule
+from progdiff.checks.rules.gradient_reduction import is_summed_again
 from progdiff.ir import operands
-from progdiff.ir.gradients import Branch, Route, steps_of_kind
 from progdiff.ir.kinds import Kind
 from progdiff.ir.schedule import initial_values
+from progdiff.strategies.localsgd import averaging_blocks
 
 UNLIKE_SIBLINGS = Fault(
     ERROR,
-    "A gradient is scaled by {own:.4g} where the others are scaled by {usual:.4g}",
+    "A gradient is scaled by {ratio:.4g} relative to the others",
     "This parameter trains at another rate than the rest.",
     "Give every gradient the same 1/N and 1/k factors.",
 )
 UNLIKE_RANKS = Fault(
     ERROR,
-    "The loss gradient starts at {own:.4g} here and at {usual:.4g} on rank {other}",
+    "The loss gradient is {ratio:.4g} times as large here as on rank {other}",
     "The ranks' batches are weighted unequally.",
     "Build every rank with the same degrees and settings.",
 )
@@ -43,108 +46,150 @@ UNSCALED_WRONGLY = Fault(
     "The update is off by the loss scale.",
     "Pass every gradient through check_finite_and_unscale exactly once.",
 )
-_TOLERANCE = 1e-3
+ZERO = Fault(
+    ERROR,
+    "A gradient is multiplied by zero",
+    "The parameter does not learn.",
+    "Remove that factor, or freeze the parameter.",
+)
+AVERAGED_LATE = Fault(
+    ERROR,
+    "The merged gradients are divided by {passes:.4g} only after the update",
+    "The optimizer gets their sum, so the effective learning rate is that much too high.",
+    "Put the division before the update. Paddle 3.3 does this with Momentum; SGD and AdamW are not affected.",
+)
+MAYBE_TWICE = Fault(
+    WARNING,
+    "The loss is multiplied by 1/{ranks}, and its gradients are averaged over the {ranks} ranks as well",
+    "If that factor is meant for the ranks and is no weight of the model's, the gradients are {ranks} times too small.",
+    "Divide by the number of ranks in one place only.",
+)
+_SCALING = (Kind.SCALE, Kind.MULTIPLY, Kind.DIVIDE)
 
 
-def _scale_ops(group: RankGroup, route: Route, branch: Branch) -> list[int]:
-    return [*steps_of_kind(group.flow, branch.steps, Kind.SCALE)[::-1], route.update]
+def is_averaged_twice(term: Term, net: Net) -> bool:
+    """A loss times 1/N cannot be told from a model's own weight, so this is only a suspicion."""
+    seed = term.seed
+    has_own_share = (
+        seed is not None and seed.ranks > 1 and not seed.is_sum and is_close(prod(seed.tail) * seed.ranks, 1)
+    )
+    return has_own_share and net.passes == 1 and is_close(net.factor, 1)
 
 
-def _ranks_summed(context: Context, group: RankGroup, branch: Branch) -> int | None:
-    """Over how many batches of other ranks the branch is summed; None if a ring's size is not stated."""
-    sizes: dict[object, int | None] = {}
-    for position in replicas.reductions_on(group, branch):
-        op = group.flow.ops[position]
-        if operands.ring_of(op) not in group.split_rings and operands.reduction_of(op) == "sum":
-            members = replicas.members_of(context, group.rank, operands.ring_of(op))
-            sizes[members] = context.communicators.size(group.rank, operands.ring_of(op))
-    total = 1
-    for size in sizes.values():
-        if size is None:
-            return None
-        total *= size
-    return total
+def _culprits(frame: Frame, arrival: Arrival, term: Term, blames_seed: bool) -> list[Place]:
+    ops = frame.flow.ops
+    scales = [at for at in reversed(term.trail) if ops[at].kind in _SCALING or operands.reduction_of(ops[at]) == "avg"]
+    seed = term.seed.group.at(*term.seed.positions[::-1]) if term.seed else []
+    own = frame.group.at(*scales)
+    return (seed + own if blames_seed or not own else own + seed) + frame.group.at(arrival.update)
 
 
-def _check_net(context: Context, group: RankGroup, route: Route, branch: Branch) -> Reports:
-    seed, reduced = group.gradients.seed_factor, replicas.reductions_on(group, branch)
-    chosen = context.setting("data_parallel", "gradient_scale_configs.scale_strategy") not in (None, "avg")
-    if seed is None or branch.factor is None or chosen or not (reduced or branch.accumulator):
-        return
-    ranks = _ranks_summed(context, group, branch)
-    schedule = group.schedules[group.flow.ops[route.update].block]
-    steps = schedule.period if branch.accumulator else 1
-    if group.runs_by_role:
-        given = context.setting("pipeline", "accumulate_steps")
-        steps = given if isinstance(given, int) else None
-    if ranks is None or steps is None or (group.startup is None and branch.accumulator and not group.runs_by_role):
-        if group.startup is None:
-            yield NO_STARTUP
-        return
-    net = seed * branch.factor * ranks * steps
-    if isclose(net, 1, rel_tol=_TOLERANCE) or (
-        not reduced and isclose(branch.factor * steps, 1, rel_tol=_TOLERANCE) and not group.runs_by_role
-    ):
-        return
-    unaveraged = steps > 1 and branch.factor == 1 and isclose(net, steps, rel_tol=_TOLERANCE) and not group.runs_by_role
-    seed_is_right = isclose(seed * ranks, 1, rel_tol=_TOLERANCE) and not group.runs_by_role
-    culprits = _scale_ops(group, route, branch) if seed_is_right else [*group.gradients.seed_steps[::-1], route.update]
-    if not unaveraged or context.setting("gradient_merge", "avg") is True:
-        yield NOT_AN_AVERAGE.at(group.at(*culprits), route.parameter, net=net)
-    elif context.setting("gradient_merge", "avg") is None:
-        yield SUMMED.at(group.at(route.update), route.parameter, steps=steps)
+def _late_average(frame: Frame, arrival: Arrival, term: Term) -> tuple[int, float] | None:
+    flow = frame.flow
+    for _, accumulator in term.accumulations:
+        for at in flow.writers.get(accumulator, ()):
+            factor = flow.scale_factor(at) if at > arrival.update and flow.ops[at].kind is Kind.SCALE else None
+            if factor and factor < 1 and not any(flow.ops[step].kind is Kind.SCALE for step in term.trail):
+                return at, 1 / factor
+    return None
 
 
-def _check_unscaling(group: RankGroup, branches: list[tuple[Route, Branch]]) -> Reports:
-    gradients = group.gradients
-    unscalings = [[step for step in branch.steps if gradients.unscales(step)] for _, branch in branches]
-    scaling = gradients.loss_scaling
+def _check_net(context: Context, frame: Frame, arrival: Arrival, term: Term, net: Net) -> Reports:
+    group, parameter = frame.group, arrival.parameter
+    if late := _late_average(frame, arrival, term):
+        yield AVERAGED_LATE.at(group.at(late[0], arrival.update), parameter, passes=late[1])
+    elif net.is_right:
+        if term.seed and is_averaged_twice(term, net):
+            is_by_hand = group.main.dialect == "desc" and any(frame.flow.ops[at].kind in _SCALING for at in term.trail)
+            fault = (
+                MAYBE_TWICE.graded(ERROR)
+                if is_by_hand and term.clipped_by is None and not term.unscalings
+                else MAYBE_TWICE
+            )
+            yield fault.at(_culprits(frame, arrival, term, False), parameter, ranks=term.seed.ranks)
+    elif net.passes and net.passes > 1 and is_close(net.total, net.passes) and not group.runs_by_role:
+        if context.setting("gradient_merge", "avg") is True:
+            yield NOT_AN_AVERAGE.at(_culprits(frame, arrival, term, False), parameter, net=net.total)
+        elif context.setting("gradient_merge", "avg") is None:
+            yield SUMMED.at(group.at(arrival.update), parameter, steps=net.passes)
+    # With a ring or a count of passes that is larger than it seems, too large a gradient is only larger still.
+    elif (net.is_certain and net.passes) or (min(net.readings) > 1 and not is_close(min(net.readings), 1)):
+        has_scale = any(frame.flow.ops[at].kind in _SCALING for at in term.trail)
+        yield NOT_AN_AVERAGE.at(_culprits(frame, arrival, term, not has_scale), parameter, net=net.total)
+    elif group.startup is None and group.main.dialect == "desc":
+        yield NO_STARTUP
+
+
+def _check_factors(context: Context, frame: Frame) -> Reports:
+    is_local = bool(averaging_blocks(frame.group.main))
+    followed = [
+        (arrival, term, net)
+        for arrival in frame.outcome.arrivals
+        for term in arrival.terms
+        if not term.flaw and (is_local or PARTIAL not in term.places) and not is_summed_again(frame, arrival, term)
+        if (net := net_of(frame, arrival, term))
+    ]
+    by_seed = Counter((term.seed, round(net.factor, 6)) for _, term, net in followed if net.factor)
+    usual = {seed: factor for (seed, factor), _ in reversed(by_seed.most_common())}
+    is_chosen = context.setting("fleet", "gradient_scale_configs.scale_strategy") not in (None, "avg")
+    for arrival, term, net in followed:
+        if not net.factor:
+            zeros = [
+                at
+                for at in range(len(frame.flow.ops))
+                if frame.flow.ops[at].kind is Kind.SCALE and frame.flow.scale_factor(at) == 0
+            ]
+            yield ZERO.at(frame.group.at(*zeros[:1]) + _culprits(frame, arrival, term, False), arrival.parameter)
+        elif not is_close(net.factor, usual[term.seed]) and not (net.is_right and net.passes):
+            yield UNLIKE_SIBLINGS.at(
+                _culprits(frame, arrival, term, False), arrival.parameter, ratio=net.factor / usual[term.seed]
+            )
+        elif not is_chosen:
+            yield from _check_net(context, frame, arrival, term, net)
+
+
+def _check_unscaling(frame: Frame) -> Reports:
+    group, scaling = frame.group, frame.group.gradients.loss_scaling
     start = initial_values(group.startup).get(scaling[1]) if group.startup and scaling else None
-    if any(unscalings) or start not in (None, 1) or group.flow.of_kind(Kind.LOSS_SCALE_UPDATE):
-        for (route, _), found in zip(branches, unscalings):
-            if len(found) != 1:
-                times = "twice" if found else "nowhere"
-                yield UNSCALED_WRONGLY.at(group.at(*found[::-1], route.update), route.parameter, times=times)
+    arrivals = [
+        arrival for arrival in frame.outcome.arrivals if not frame.flow.ops[arrival.update].spec.reduces_gradients
+    ]
+    terms = [
+        (arrival, term) for arrival in arrivals for term in arrival.terms if not (term.doubt and term.doubt.is_total)
+    ]
+    if (
+        any(term.unscalings for _, term in terms)
+        or start not in (None, 1)
+        or frame.flow.of_kind(Kind.LOSS_SCALE_UPDATE)
+    ):
+        for arrival, term in terms:
+            if len(term.unscalings) != 1:
+                places = group.at(*term.unscalings[::-1], arrival.update)
+                yield UNSCALED_WRONGLY.at(places, arrival.parameter, times="twice" if term.unscalings else "nowhere")
+
+
+def _first_weight(frame: Frame) -> tuple[float, list[Place]] | None:
+    """How much this group's samples weigh, by the start of its first backward pass."""
+    for arrival in frame.outcome.arrivals:
+        for term in arrival.terms:
+            if term.seed and term.seed.group is frame.group:
+                results = frame.outcome.results
+                values = (value for at in term.seed.positions for value in results.get(at, {}).values())
+                factors = [value.terms[0].factor for value in values if isinstance(value, Gradient)]
+                if factors and factors[-1] is not None:
+                    return factors[-1] * prod(term.seed.tail), frame.group.at(*term.seed.positions[::-1])
+    return None
 
 
 def check(context: Context) -> Reports:
-    seeded = [group for group in context.groups if group.gradients.seed_factor is not None]
-    for group in seeded[1:]:
-        own, usual = group.gradients.seed_factor or 0, seeded[0].gradients.seed_factor or 0
-        if not isclose(own, usual, rel_tol=_TOLERANCE):
-            places = [place for found in (group, seeded[0]) for place in found.at(*found.gradients.seed_steps[::-1])]
-            yield UNLIKE_RANKS.at(places, own=own, usual=usual, other=seeded[0].rank)
-    for group in context.groups:
-        ops = group.flow.ops
-        branches = [
-            (route, branch)
-            for route in group.gradients.routes
-            for branch in route.branches
-            if branch.factor is not None
-            and branch.source >= 0
-            and ops[branch.source].kind not in (Kind.CONSTANT, Kind.FILL, Kind.COALESCE)
-        ]
-        if not branches:
-            continue
-        usual = Counter(branch.factor or 0 for _, branch in branches).most_common(1)[0][0]
-        checked: set[object] = set()
-        for route, branch in branches:
-            if not isclose(branch.factor or 0, usual, rel_tol=_TOLERANCE):
-                yield UNLIKE_SIBLINGS.at(
-                    group.at(*_scale_ops(group, route, branch)), route.parameter, own=branch.factor, usual=usual
-                )
-                continue
-            way = (
-                ops[route.update].block,
-                bool(branch.accumulator),
-                *(operands.ring_of(ops[at]) for at in replicas.reductions_on(group, branch)),
-            )
-            if way not in checked:
-                reports = list(_check_net(context, group, route, branch))
-                yield from reports
-                if not reports:
-                    checked.add(way)
-        yield from _check_unscaling(group, branches)
+    weights = [(group, found) for group, frame in context.frames.items() if (found := _first_weight(frame))]
+    for _, (own, places) in weights[1:]:
+        first, (usual, theirs) = weights[0]
+        if usual and not is_close(own, usual):
+            yield UNLIKE_RANKS.at(places + theirs, ratio=own / usual, other=first.rank)
+    for frame in context.frames.values():
+        yield from _check_factors(context, frame)
+        yield from _check_unscaling(frame)
 
 
 RULE = Rule("gradient-scale", check)

@@ -1,11 +1,9 @@
 """A gradient must be complete before it is reduced, also when it is part of a fused buffer."""
 
-from progdiff.checks import replicas
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR
 from progdiff.checks.rule import Fault, Reports, Rule
-from progdiff.ir import operands
-from progdiff.ir.kinds import Kind
+from progdiff.checks.rules.gradient_not_synchronised import early_reductions, partial_terms
 
 EARLY = Fault(
     ERROR,
@@ -16,35 +14,11 @@ EARLY = Fault(
 
 
 def check(context: Context) -> Reports:
-    for group in context.groups:
-        flow, reported = group.flow, set[tuple[int, str]]()
-        for position, parameters in sorted(group.gradients.carried.items()):
-            for name in flow.with_members(operands.data_inputs(flow.ops[position])):
-                later = [
-                    writer
-                    for writer in flow.writers.get(name, ())
-                    if writer > position
-                    and flow.ops[writer].phase == "backward"
-                    and (flow.ops[writer].kind in (Kind.GRADIENT, Kind.ADD) or not flow.works_in_place(writer))
-                    and flow.ops[writer].kind not in (Kind.CONSTANT, Kind.FILL)
-                ]
-                parameter = group.gradients.owner.get(name) or (parameters[0] if len(parameters) == 1 else name)
-                reduced_again = (
-                    later and replicas.reductions_by_parameter(group.main).get(parameter, [0])[-1] > later[-1]
-                )
-                if later and not reduced_again:
-                    reported.add((position, parameter))
-                    yield EARLY.at(group.at(position, later[-1]), parameter)
-        for route in group.gradients.routes:
-            reduced = [replicas.reductions_on(group, branch) for branch in route.branches]
-            if any(reduced) and not all(reduced):
-                position, missed = next(filter(None, reduced))[0], route.branches[reduced.index([])]
-                if (
-                    (position, route.parameter) not in reported
-                    and missed.source >= 0
-                    and flow.ops[missed.source].phase == "backward"
-                ):
-                    yield EARLY.at(group.at(position, missed.source), route.parameter)
+    for group, frame in context.frames.items():
+        for arrival in frame.outcome.arrivals:
+            for term in partial_terms(frame, arrival)[:1]:
+                for reduction in early_reductions(frame, arrival, term)[:1]:
+                    yield EARLY.at(group.at(reduction, term.source), arrival.parameter)
 
 
 RULE = Rule("gradient-synchronised-early", check)

@@ -3,7 +3,6 @@
 from collections import Counter
 from math import isclose
 
-from progdiff.checks import replicas
 from progdiff.checks.context import Context, RankGroup
 from progdiff.checks.findings import ERROR, WARNING
 from progdiff.checks.rule import NO_STARTUP, Fault, Reports, Rule
@@ -16,7 +15,7 @@ PER_STEP = Fault(
     WARNING,
     "LocalSGD is on, but gradients are still all-reduced on every step",
     "No communication is saved: the averaging only adds to it.",
-    "Use adaptive_localsgd, or set without_graph_optimization=False so that Fleet leaves the all-reduce out.",
+    "Set strategy.without_graph_optimization = False, so that Fleet leaves the all-reduce out; or use adaptive_localsgd.",
 )
 NEVER_AVERAGED = Fault(
     ERROR,
@@ -144,7 +143,9 @@ def check(context: Context) -> Reports:
                 yield NO_SNAPSHOT.at(
                     group.at(*flow.consumers[flow.entry[snapshot]][:1]), parameter, problem="never taken"
                 )
-            elif writers[snapshot][-1] < replicas.broadcasts(group.startup).get(parameter, [-1])[0]:
+            elif writers[snapshot][-1] < next(
+                (at for at in writers.get(parameter, ()) if flow_of(group.startup).ops[at].kind is Kind.BROADCAST), -1
+            ):
                 yield NO_SNAPSHOT.at(
                     group.at_startup(writers[snapshot][-1]), parameter, problem="taken before the broadcast"
                 )

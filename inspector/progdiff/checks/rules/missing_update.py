@@ -1,8 +1,9 @@
 """Every parameter with a gradient is updated, once, from that gradient."""
 
-from progdiff.checks import replicas
-from progdiff.checks.context import Context, RankGroup
+from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, WARNING
+from progdiff.checks.placement.frame import Frame
+from progdiff.checks.placement.values import Tensor
 from progdiff.checks.rule import Fault, Reports, Rule, Skipped
 from progdiff.ir.flow import ENTRY
 from progdiff.ir.kinds import Kind
@@ -39,30 +40,29 @@ NEVER_RUNS = Fault(
 )
 
 
-def _check_routes(group: RankGroup) -> Reports:
-    flow, gradients = group.flow, group.gradients
+def _check_arrivals(frame: Frame) -> Reports:
+    group, flow = frame.group, frame.flow
     first_update: dict[tuple[str, str, int], int] = {}
-    for route in gradients.routes:
-        block = flow.ops[route.update].block
+    for arrival in frame.outcome.arrivals:
+        parameter, block, gradient = arrival.parameter, flow.ops[arrival.update].block, group.gradient_of(arrival)
         if group.schedules[block].steps == ():
-            yield NEVER_RUNS.at(group.at(flow.guards_of(route.update)[-1]), route.parameter)
-        earlier = first_update.setdefault((route.parameter, route.gradient, block), route.update)
-        if earlier != route.update:
-            yield TWICE.at(group.at(route.update, earlier), route.parameter)
-        owners = {gradients.owner.get(branch.name) for branch in route.branches}
-        sources = [branch.source for branch in route.branches]
-        if route.parameter not in gradients.computed or not all(branch.understood for branch in route.branches):
+            yield NEVER_RUNS.at(group.at(flow.guards_of(arrival.update)[-1]), parameter)
+        earlier = first_update.setdefault((parameter, gradient, block), arrival.update)
+        if earlier != arrival.update:
+            yield TWICE.at(group.at(arrival.update, earlier), parameter)
+        if parameter not in group.gradients.computed:
             continue
-        if all(
-            source == ENTRY or flow.ops[source].kind in (Kind.CONSTANT, Kind.FILL, Kind.COALESCE) for source in sources
+        owners, writer = {term.owner for term in arrival.terms}, flow.last_writer(gradient, arrival.update)
+        if (
+            isinstance(arrival.given, Tensor)
+            and not arrival.given.doubt
+            and not (arrival.given.has_weights and writer != ENTRY)
         ):
-            overwrites = [
-                source for source in sources if source != ENTRY and flow.ops[source].kind is not Kind.COALESCE
-            ]
-            found = "a constant" if overwrites else "a variable that backward has not written"
-            yield NO_GRADIENT.at(group.at(route.update, *overwrites), route.parameter, found=found)
-        elif None not in owners and route.parameter not in owners:
-            yield WRONG_GRADIENT.at(group.at(route.update, *route.steps[:1]), route.parameter)
+            is_constant = writer != ENTRY and flow.ops[writer].kind in (Kind.CONSTANT, Kind.FILL)
+            found = "a constant" if is_constant else "a variable that backward has not written"
+            yield NO_GRADIENT.at(group.at(arrival.update, *[writer] * is_constant), parameter, found=found)
+        elif owners and None not in owners and parameter not in owners:
+            yield WRONG_GRADIENT.at(group.at(arrival.update), parameter)
 
 
 def check(context: Context) -> Reports:
@@ -70,8 +70,8 @@ def check(context: Context) -> Reports:
         if any(group.flow.of_kind(Kind.GRADIENT) for group in context.groups):
             yield Skipped("the program has a backward pass but no optimizer op")
         return
-    for group in context.groups:
-        yield from _check_routes(group)
+    for group, frame in context.frames.items():
+        yield from _check_arrivals(frame)
         flow = group.flow
         if any(
             flow.ops[route.update].kind is Kind.UPDATE and route.parameter not in flow.persistent
@@ -82,7 +82,7 @@ def check(context: Context) -> Reports:
         for parameter, writers in group.gradients.computed.items():
             if parameter in group.gradients.updated:
                 continue
-            reductions = replicas.reductions_by_parameter(group.main).get(parameter, [])
+            reductions = group.reductions_of.get(parameter, [])
             updated_elsewhere = any(parameter in holder.gradients.updated for holder in context.holders[parameter])
             is_handed_over = any(flow.ops[at].kind is not Kind.ALL_REDUCE for at in reductions)
             is_borrowed = parameter not in flow.persistent or any(

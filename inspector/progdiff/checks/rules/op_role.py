@@ -46,7 +46,12 @@ def _misplaced(group: RankGroup) -> dict[int, str]:
     wrong = {at: "An optimizer op" for at in flow.of_kind(Kind.UPDATE) if flow.ops[at].phase != "optimize"}
     trains = bool(group.gradients.seed_steps or group.runs_by_role)
     wrong |= {at: "A gradient op" for at in flow.of_kind(Kind.GRADIENT) if flow.ops[at].phase != "backward" and trains}
-    wrong |= {at: "A gradient's reduction" for at in group.gradients.carried if flow.ops[at].phase in ("forward", "lr")}
+    # A reduction that the user wrote has the forward role, which matters only where ops run by role.
+    wrong |= {
+        at: "A gradient's reduction"
+        for at in group.gradients.carried
+        if flow.ops[at].phase in ("forward", "lr") and group.runs_by_role
+    }
     accumulations = (branch.accumulation for branch in group.gradients.accumulators.values())
     wrong |= {
         at: "A gradient's accumulation"

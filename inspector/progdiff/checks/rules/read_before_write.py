@@ -1,12 +1,15 @@
 """A temporary must be written before it is read."""
 
-import re
-
 from progdiff.checks.context import Context, RankGroup
 from progdiff.checks.findings import ERROR
 from progdiff.checks.rule import Fault, Reports, Rule
-from progdiff.ir.flow import NO_VARIABLE
 from progdiff.ir.kinds import MARKERS, Kind
+from progdiff.ir.names import (
+    NO_VARIABLE,
+    Origin,
+    gradient_name,
+    has_origin,
+)
 
 UNWRITTEN = Fault(
     ERROR,
@@ -14,8 +17,6 @@ UNWRITTEN = Fault(
     "The op finds an empty tensor and the job crashes, or it computes with stale memory.",
     "Restore the op that produces the variable, before its first reader.",
 )
-#: Text dumps do not mark fed variables, but nobody feeds one that Paddle named.
-_GENERATED = re.compile(r"\.tmp_\d|^tmp_\d|@GRAD|\.cast_|\.subprog_|@BroadCast|^_generated_var|^%|^FusedOutput")
 _READS_NO_DATA = MARKERS | {Kind.COALESCE, Kind.DECLARE, Kind.FEED}
 
 
@@ -25,12 +26,12 @@ def _problem(group: RankGroup, name: str, readers: list[int]) -> str | None:
         return None  # a loop carries values over, and a gradient block reads its forward scope
     if name in flow.writers:
         is_fed_then_changed = flow.writers[name][0] == readers[0] and flow.ops[readers[0]].phase == "forward"
-        return None if is_fed_then_changed and not _GENERATED.search(name) else "only written later"
-    has_gradient = f"{name}@GRAD" in flow.writers
+        return None if is_fed_then_changed and not has_origin(name, Origin.GENERATED) else "only written later"
+    has_gradient = gradient_name(name) in flow.writers
     if group.gradients.routes or group.main.dialect == "pir" or flow.of_kind(Kind.FEED):
         return (
             "never written"
-            if _GENERATED.search(name) or name not in flow.vars or (has_gradient and group.is_stage)
+            if has_origin(name, Origin.GENERATED) or name not in flow.vars or (has_gradient and group.is_stage)
             else None
         )
     return None

@@ -10,7 +10,7 @@ NO_SHARED_SEED = Fault(
     ERROR,
     "A random op and its recomputed copy share no seed",
     "Backward uses another mask than forward did, so the gradients are wrong.",
-    "Feed both from one `seed` op that is not recomputed, or end the segment after this op.",
+    "Feed both from one `seed` op that is not recomputed, fix the seeds of a fused op, or keep this op out of the recomputed segments.",
 )
 
 
@@ -18,7 +18,7 @@ def _seed(group: RankGroup, position: int) -> object:
     flow, op = group.flow, group.flow.ops[position]
     values = [value for value in flow.reads[position] if flow.name[value] in operands.dropout_seed(op)]
     if not values:
-        return op.attrs.get("seed") if operands.has_fixed_seed(op) else None
+        return operands.fixed_seed(op) or None
     maker = flow.producer[values[0]]
     return (
         flow.ops[maker].attrs["seed"]

@@ -5,6 +5,7 @@ from progdiff.checks.findings import ERROR
 from progdiff.checks.rule import Fault, Reports, Rule
 from progdiff.ir import operands
 from progdiff.ir.kinds import COMMUNICATION, CONTROL, MARKERS, Kind
+from progdiff.ir.names import is_borrowed
 from progdiff.ir.program import Op
 from progdiff.ir.traffic import rings_of
 from progdiff.strategies.gradient_merge import merge_accumulators
@@ -26,14 +27,16 @@ _NO_DATA = MARKERS | CONTROL | {Kind.DEPEND, Kind.COALESCE}
 
 
 def _is_by_hand(group: RankGroup, position: int) -> bool:
-    """From 2.5 the executor orders streams itself, except in gradient merge's block and in a pipeline."""
+    """From 2.5 the executor orders streams for one op only, and not in gradient merge's block or a pipeline."""
     is_merged = group.flow.ops[position].block and merge_accumulators(group.main)
-    return bool(group.main.legacy or group.runs_by_role or is_merged)
+    return bool(
+        group.main.legacy or group.runs_by_role or is_merged or not group.flow.ops[position].spec.is_ordered_by_executor
+    )
 
 
 def _changes_its_tensor(group: RankGroup, op: Op) -> bool:
     """The root of a broadcast only reads."""
-    if op.kind is not Kind.BROADCAST or any("@BroadCast" in name for name in op.output_names):
+    if op.kind is not Kind.BROADCAST or any(is_borrowed(name) for name in op.output_names):
         return True
     created = rings_of(group.startup).get(operands.ring_of(op)) if group.startup else None
     return created is not None and created.place != operands.root_of(op)

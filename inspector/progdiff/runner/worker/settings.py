@@ -13,22 +13,10 @@ from progdiff.runner.worker.models import load_model
 from progdiff.runner.worker.rank import Rank
 from progdiff.strategies.registry import all_strategies
 
-#: Settings that progdiff reads itself, by mode and strategy.
-_OWN = {
-    "static": {"pipeline": ["stages"]},
-    "pir": {
-        "gradient_merge": ["k_steps", "avg"],
-        "pipeline": ["stages", "accumulate_steps", "schedule_mode"],
-        "tensor_parallel": ["tensor_parallel_degree"],
-        "sharding": ["sharding_degree", "stage"],
-        "amp": ["init_loss_scaling", "level", "dtype"],
-    },
-    "eager": {
-        "pipeline": ["stages", "accumulate_steps", "sync_param", "sync_moment"],
-        "tensor_fusion": ["fuse_before_cast"],
-        "amp": ["dtype"],
-    },
-}
+
+def _own(strategy: str, mode: str) -> tuple[str, ...]:
+    """The settings that progdiff reads itself."""
+    return all_strategies()[strategy].modes.get(mode, ()) if strategy in all_strategies() else ()
 
 
 def _fields(descriptor: Any, prefix: str = "") -> Iterator[str]:
@@ -42,7 +30,7 @@ def _fields(descriptor: Any, prefix: str = "") -> Iterator[str]:
 def _known(task: Task) -> dict[str, list[str]]:
     """The settings that this variant can take, by strategy."""
     mode = "static" if task.mode == "auto" else task.mode
-    known = {name: list(_OWN[mode].get(name, ())) for name in (*task.strategies, GENERAL)}
+    known = {name: list(_own(name, mode)) for name in (*task.strategies, GENERAL)}
     if mode == "static":
         for path in _fields(fleet.DistributedStrategy().strategy.DESCRIPTOR):
             owner, _, name = path.partition("_configs.")
@@ -109,7 +97,7 @@ def _assign(strategy: Any, owner: str, name: str, value: Any) -> None:
 def apply(strategy: Any, settings: Settings) -> None:
     for owner, given in settings.items():
         for name, value in given.items():
-            if name not in _OWN["static"].get(owner, ()):
+            if name not in _own(owner, "static"):
                 _assign(strategy, owner, name, value)
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from progdiff.ir.kinds import Kind, kind_of
+from progdiff.ir.catalogue import kind_of
+from progdiff.ir.kinds import Kind
 from progdiff.ir.program import BACKWARD, FORWARD, OPTIMIZE
 from progdiff.readers.trace import FORMAT, VERSION
 from progdiff.runner.worker.eager.log import LoggedOp, LoggedSlots, LoggedTensor

@@ -9,6 +9,9 @@ import numpy as np
 import paddle
 from paddle.distributed import fleet
 
+from progdiff.ir.names import (
+    copies_of,
+)
 from progdiff.runner.worker import hints
 from progdiff.runner.worker.compat import base
 from progdiff.runner.worker.models import load_model
@@ -92,7 +95,7 @@ class Training:
     def load(self, weights: Arrays, place: Any) -> None:
         scope, part = paddle.static.global_scope(), hints.rank.number % self.recipe.layout.split
         for name, whole in weights.items():
-            for copy in filter(None, (tensor_in(scope, name + end) for end in ("", "@SNAPSHOT", "_fp32_master_0"))):
+            for copy in filter(None, (tensor_in(scope, held) for held in copies_of(name))):
                 if list((own := part_of(whole, copy.shape(), part)).shape) == copy.shape():
                     copy.set(np.ascontiguousarray(own), place)
 

@@ -28,8 +28,8 @@ class PinDropout(Rewrite):
             op, first = flow.ops[position], flow.ops[original.get(position, position)]
             shared = operands.dropout_seed(op) or (op.attrs.get("seed") if operands.has_fixed_seed(op) else None)
             is_repeatable = shared is not None and shared in (operands.dropout_seed(first), first.attrs.get("seed"))
-            if operands.draws_random_numbers(op) and "Mask" in op.outputs and (op is first or is_repeatable):
-                self._seed_of[op] = f"{first.outputs['Mask'][0]}@SEED"
+            if operands.draws_random_numbers(op) and operands.result(op, "mask") and (op is first or is_repeatable):
+                self._seed_of[op] = f"{operands.result(first, 'mask')[0]}@SEED"
         self.has_dropout = bool(self._seed_of)
 
     def begin(self, desc: Any) -> None:

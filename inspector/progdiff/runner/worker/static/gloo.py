@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from progdiff.ir import operands
-from progdiff.ir.kinds import COMMUNICATION, MARKERS, SETUP, TRANSFERS, Kind, plain_name
+from progdiff.ir.kinds import COMMUNICATION, MARKERS, SETUP, TRANSFERS, Kind
 from progdiff.ir.program import DTYPE_CODES, HALF_DTYPES, Op, Program, variables
 from progdiff.ir.run import OpPlace
 from progdiff.ir.traffic import rings_of
@@ -94,7 +94,7 @@ class Rings:
             ring.group.all_gather_into_tensor(gathered, tensor, True).wait()
             parts = list(gathered.numpy().view(values.dtype))
             parts = [np.split(part, size)[ring.place] for part in parts] if op.kind is Kind.ALL_TO_ALL else parts
-            return np.concatenate(parts, axis=-1 if plain_name(op.type) == "c_concat" else 0)
+            return np.concatenate(parts, axis=-1 if op.spec.on_last_dimension else 0)
         if op.kind is Kind.BROADCAST:
             ring.group.broadcast(tensor, operands.root_of(op), True).wait()
         elif op.kind in TRANSFERS:
@@ -111,9 +111,8 @@ class Rings:
 
 
 def _has_no_stand_in(op: Op) -> bool:
-    name = plain_name(op.type)
-    is_uneven = op.kind is Kind.ALL_TO_ALL and name not in ("alltoall", "all_to_all")
-    return is_uneven or op.kind is Kind.SPLIT_LOSS or name.startswith("partial_") or bool(op.attrs.get("dynamic_shape"))
+    is_fused = op.kind in (Kind.SPLIT_LOSS, Kind.FUSED_COLLECTIVE)
+    return is_fused or not op.spec.is_even or bool(op.attrs.get("dynamic_shape"))
 
 
 def _as_tensor(values: Any, target: Any = None) -> Any:
@@ -134,9 +133,9 @@ class OnCpu(Rewrite):
             return []
         if op.kind in COMMUNICATION:
             return [self._collective(op, inputs, outputs)]
-        if op.type == "c_identity":
+        if op.kind is Kind.SPLIT_INPUT and not op.spec.on_last_dimension:
             return [op_desc("assign", {"X": inputs}, {"Out": outputs})]
-        if op.type == "c_split":
+        if op.kind is Kind.SPLIT_INPUT:
             parts, own = op.attrs["nranks"], op.attrs["rank"]
             return [python_op(lambda whole: (_as_tensor(np.split(np.array(whole), parts, -1)[own]),), inputs, outputs)]
         for attr in descs[0].attrs:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from progdiff.ir import operands
 from progdiff.ir.kinds import Kind
 from progdiff.ir.program import DTYPE_CODES, HALF_DTYPES, Op, Program, variables
 from progdiff.runner.worker.compat import core
@@ -15,8 +16,6 @@ from progdiff.runner.worker.static.rewriting import Rewrite, declare, op_desc, t
 _CODES = {name: code for code, name in DTYPE_CODES.items()}
 _HALF_CODES, _FLOAT32 = {_CODES[name] for name in HALF_DTYPES}, _CODES["float32"]
 _DTYPE_ATTRS = ("dtype", "in_dtype", "out_dtype")
-#: These outputs have a shape but no values.
-HOLLOW_SLOTS = ("XShape", "ReserveSpace")
 
 
 def half_variables(program: Program) -> dict[str, int]:
@@ -49,11 +48,11 @@ class EmulateHalf(Rewrite):
         for attr in descs[0].attrs:
             if attr.name in _DTYPE_ATTRS and attr.i in _HALF_CODES:
                 attr.i = _FLOAT32
-        if op.kind is Kind.UPDATE and op.inputs.get("MasterParam"):
+        if op.kind is Kind.UPDATE and operands.operand(op, "master"):
             descs += _update_master_weights(op, descs[0])
         if op.sub_blocks or op.kind in (Kind.COALESCE, Kind.DEPEND, Kind.FEED):
             return descs
-        written = (name for slot, names in op.outputs.items() if slot not in HOLLOW_SLOTS for name in names)
+        written = operands.filled_outputs(op)
         for name in dict.fromkeys(name for name in written if name in self._dense):
             narrow, code = f"{name}@HALF{op.block}.{op.index}", self._half[name]
             declare(block, narrow, code, [-1])
@@ -64,11 +63,14 @@ class EmulateHalf(Rewrite):
 
 def _update_master_weights(op: Op, desc: Any) -> list[Any]:
     """CPU kernels ignore master weights. So the op updates those, and the parameters are copied from them."""
-    masters = op.inputs["MasterParam"]
+    masters = operands.operand(op, "master")
     for slot in (*desc.inputs, *desc.outputs):
         if slot.parameter in ("Param", "ParamOut", "MasterParam", "MasterParamOut"):
             slot.arguments[:] = [] if slot.parameter.startswith("Master") else masters
     for attr in desc.attrs:
         if attr.name == "multi_precision":
             attr.b = False
-    return [op_desc("assign", {"X": [master]}, {"Out": [name]}) for master, name in zip(masters, op.inputs["Param"])]
+    return [
+        op_desc("assign", {"X": [master]}, {"Out": [name]})
+        for master, name in zip(masters, operands.updated_parameters(op))
+    ]

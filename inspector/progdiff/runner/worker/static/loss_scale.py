@@ -15,16 +15,16 @@ class LossScale:
         assert program.loss_scaling is not None
         self._op, self._scope = program.loss_scaling, scope
         # With a fixed scale, only the optimizer's count of its steps shows a skip.
-        counts = [name for op in program.update_of.values() for name in op.inputs.get("Beta1Pow", ())]
-        self._counters = self._op.inputs.get("InBadSteps") or counts[:1]
+        counts = [name for op in program.update_of.values() for name in operands.operand(op, "step count")]
+        self._counters = operands.operand(self._op, "bad steps") or counts[:1]
         self.scale, self._counts = self._read()
 
     def _read(self) -> tuple[float, list[Any]]:
-        scale = number_in(self._scope, operands.operand(self._op, "PrevLossScaling", "Scale")[0])
+        scale = number_in(self._scope, operands.operand(self._op, "loss scale")[0])
         return scale, [np.array(tensor_in(self._scope, name)).ravel()[0] for name in self._counters]
 
     def was_skipped(self) -> bool:
         scale, counts = self._read()
-        if "InBadSteps" in self._op.inputs:
+        if operands.operand(self._op, "bad steps"):
             return bool(scale < self.scale or counts > self._counts)
         return bool(counts and counts == self._counts)

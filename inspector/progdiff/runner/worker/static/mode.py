@@ -8,8 +8,12 @@ from typing import Any
 import numpy as np
 import paddle
 
+from progdiff.ir.catalogue import kind_of
 from progdiff.ir.flow import flow_of
-from progdiff.ir.kinds import Kind, kind_of
+from progdiff.ir.kinds import Kind
+from progdiff.ir.names import (
+    LOCALSGD_COUNTERS,
+)
 from progdiff.runner.worker import hints, workarounds
 from progdiff.runner.worker.failures import CannotRun
 from progdiff.runner.worker.source_lines import line_of_frame
@@ -197,9 +201,7 @@ class StaticMode(Mode):
             if (name in labels or not labels) and flow_of(program.ir).var(name).dtype and np.asarray(values).size == 1:
                 step.metrics[labels.get(name, name)] = as_float(values)
         if program.strategies & {"localsgd", "adaptive_localsgd"}:
-            counter, last, period = (
-                number_in(parameters.scope, name) for name in ("@STEP_COUNTER@", "last_step", "k_steps")
-            )
+            counter, last, period = (number_in(parameters.scope, name) for name in LOCALSGD_COUNTERS)
             step.details["averaged"] = counter == last
             step.details |= {"k_steps": int(period)} if "adaptive_localsgd" in program.strategies else {}
         return step

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.kinds import COMMUNICATION, MARKERS, Kind
 from progdiff.ir.program import Op, Program
 from progdiff.runner.worker.source_lines import line_of_op
-from progdiff.runner.worker.static.half import HOLLOW_SLOTS
 from progdiff.runner.worker.static.rewriting import Feed, Rewrite, python_op, tensor_type
 
 
@@ -72,7 +72,7 @@ class FollowOrigins(Rewrite):
 
     def op(self, op: Op, descs: list[Any], block: Any) -> list[Any]:
         flow = self._flow
-        written = tuple(name for slot, names in op.outputs.items() if slot not in HOLLOW_SLOTS for name in names)
+        written = operands.filled_outputs(op)
         # A fused buffer's padding holds anything, so its members are looked at in its place.
         outputs = [
             name

@@ -5,18 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from progdiff.checks.replicas import split_parameters
+from progdiff.checks.placement.splits import split_by_use
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import Kind
+from progdiff.ir.names import (
+    base_name,
+)
 from progdiff.runner.worker.static.programs import ScriptProgram, tensor_in
 from progdiff.runner.worker.watch import Arrays
 
 #: A weight behind one that starts at zero has no gradient at first, and a warm-up starts from a rate of zero.
 _UPDATES_NEEDED = 3
-#: The optimizer state that is zero for as long as every gradient was.
-_GRADIENT_MEMORY = ("Moment1", "Velocity", "Moment")
 
 
 class Parameters:
@@ -34,10 +35,10 @@ class Parameters:
             and name not in computed
             and (name in program.inputs or not program.is_pipeline)
         ]
-        split = split_parameters(program.ir) | {name for name, found in self._declared.items() if found.is_distributed}
+        split = split_by_use(program.ir) | {name for name, found in self._declared.items() if found.is_distributed}
         self._sources: dict[str, str] = {}
         for name in dict.fromkeys([*program.update_of, *without_gradient]):
-            masters = program.update_of[name].inputs.get("MasterParam", ()) if name in program.update_of else ()
+            masters = operands.operand(program.update_of[name], "master") if name in program.update_of else ()
             self._sources[f"{name}#{part}" if name in split else name] = masters[0] if len(masters) == 1 else name
         self.largest_rate: float | None = None
 
@@ -54,7 +55,7 @@ class Parameters:
         for op in reversed(flow_of(self.program.ir).ops):
             if op.phase == "forward" and (op.kind is Kind.SEND or not needed.isdisjoint(op.output_names)):
                 needed.update(op.input_names)
-        return set(map(operands.base_name, needed))
+        return set(map(base_name, needed))
 
     def _is_zero(self, names: tuple[str, ...]) -> bool:
         tensors = [tensor_in(self.scope, name) for name in names]
@@ -76,4 +77,4 @@ class Parameters:
             return updates, "own rate is zero"
         if self.largest_rate == 0 or (self.largest_rate is None and self._is_zero(operands.learning_rates(update))):
             return updates, "rate is zero"
-        return updates, "zero gradient" if self._is_zero(operands.operand(update, *_GRADIENT_MEMORY)) else "too small"
+        return updates, "zero gradient" if self._is_zero(operands.operand(update, "gradient memory")) else "too small"

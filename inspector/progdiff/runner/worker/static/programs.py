@@ -9,6 +9,9 @@ from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import Kind
+from progdiff.ir.names import (
+    differentiated,
+)
 from progdiff.ir.program import BACKWARD, LOSS, Op, Program
 from progdiff.ir.schedule import schedules
 from progdiff.runner.worker.rank import Rank
@@ -77,7 +80,7 @@ class ScriptProgram:
         flow, gradients = flow_of(self.ir), gradients_of(self.ir)
         seeds = [name for op in flow.ops if op.role == BACKWARD | LOSS for name in op.output_names]
         unscaled = operands.data_inputs(flow.ops[gradients.loss_scaling[0]]) if gradients.loss_scaling else ()
-        found = (*unscaled, *(name.partition("@GRAD")[0] for name in seeds), *reversed(self._losses))
+        found = (*unscaled, *map(differentiated, seeds), *reversed(self._losses))
         return next((name for name in found if name in flow.writers), None)
 
     @cached_property
@@ -87,7 +90,7 @@ class ScriptProgram:
     @cached_property
     def reader(self) -> str | None:
         """The DataLoader that it pulls its batches from, if they are not fed."""
-        return next((op.inputs["Reader"][0] for op in self.ir.blocks[0].ops if "Reader" in op.inputs), None)
+        return next((name for op in self.ir.blocks[0].ops for name in operands.operand(op, "reader")), None)
 
     @cached_property
     def loss_scaling(self) -> Op | None:

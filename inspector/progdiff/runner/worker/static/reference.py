@@ -9,9 +9,13 @@ from typing import Any
 import numpy as np
 import paddle
 
+from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.kinds import COMMUNICATION, MARKERS, Kind
-from progdiff.ir.operands import base_name
+from progdiff.ir.names import (
+    base_name,
+    is_gradient,
+)
 from progdiff.ir.program import Op
 from progdiff.runner.protocol import work_folder
 from progdiff.runner.worker.static import recording
@@ -114,9 +118,9 @@ def train(watch: Watch, program: ScriptProgram, executor: Any, scope: Any) -> No
     dropout = (NoDropout if request["dropout"] == "off" else PinDropout)(program.ir)
     paddle.set_flags({"FLAGS_new_executor_sequential_run": True})
     copy = Copy(program.own, program.ir, [dropout, _DenseGradients(), *program.stand_ins], _sections(program))
-    gradients = [name for name in copy.handed_on if "@GRAD" in name]
+    gradients = [name for name in copy.handed_on if is_gradient(name)]
     # After an overflow Adam skips its update, and the other optimizers apply a gradient of zero.
-    can_skip = all("Beta1Pow" in op.inputs for op in program.update_of.values())
+    can_skip = all(operands.operand(op, "step count") for op in program.update_of.values())
     _load_state(program, scope, place, recorded)
     totals: Arrays = {}
     losses: list[float] = []

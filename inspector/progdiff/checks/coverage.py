@@ -1,0 +1,48 @@
+"""How far the analysis got: which parameters were followed to their update, and found right."""
+
+from progdiff.checks.context import Context
+from progdiff.checks.findings import ERROR, Coverage, Finding
+from progdiff.checks.placement.factors import net_of
+from progdiff.checks.placement.frame import Arrival, Frame
+from progdiff.checks.rules.gradient_not_synchronised import why_not_checkable
+from progdiff.checks.rules.gradient_scale import is_averaged_twice
+
+
+def _why_not(frame: Frame, arrival: Arrival) -> str | None:
+    if skipped := why_not_checkable(frame):
+        return skipped.reason
+    if not arrival.terms:
+        return "its update reads no gradient that was followed"
+    for term in arrival.terms:
+        if term.flaw:
+            return "a value on the way to its gradient is placed wrongly"
+        if term.doubt:
+            return term.doubt.reason
+        net = net_of(frame, arrival, term)
+        if net is None or not net.is_right:
+            is_known = net and net.is_certain and net.passes
+            return (
+                "its gradient is not the mean"
+                if is_known
+                else "the dumps do not say over how many ranks or steps it is averaged"
+            )
+        if is_averaged_twice(term, net):
+            return "its loss may be divided by the number of ranks twice"
+    return None
+
+
+def coverage_of(context: Context, findings: list[Finding]) -> Coverage:
+    reasons: dict[str, str | None] = {}
+    for group, frame in context.frames.items():
+        for arrival in frame.outcome.arrivals:
+            reasons[arrival.parameter] = reasons.get(arrival.parameter) or _why_not(frame, arrival)
+    for group in context.groups:
+        trains = bool(group.gradients.computed)
+        for name in sorted(
+            group.gradients.computed.keys() & (group.gradients.parameters or group.gradients.computed.keys())
+        ):
+            reasons.setdefault(name, "no update of it is in these dumps" if trains else None)
+    for finding in findings:
+        for name in reasons.keys() & finding.variables if finding.severity == ERROR else ():
+            reasons[name] = f"it has an error ({finding.rule})"
+    return Coverage(len(reasons), {name: reason for name, reason in reasons.items() if reason})

@@ -1,0 +1,1 @@
+"""One abstract interpretation of where each value lives. docs/rules.md explains it."""

@@ -1,0 +1,301 @@
+"""Runs each group's step on placements in place of numbers."""
+
+from collections import Counter
+from collections.abc import Generator
+from dataclasses import replace
+
+from progdiff.checks.context import Context, RankGroup
+from progdiff.checks.exchanges import phase_order
+from progdiff.checks.placement import backward, forward, gradient_ops
+from progdiff.checks.placement.collectives import communicate
+from progdiff.checks.placement.frame import Arrival, Frame, Outcome, flattened
+from progdiff.checks.placement.values import PARTIAL, REPLICATED, Doubt, Gradient, Summary, Tensor, Term, Value, placed
+from progdiff.ir import operands
+from progdiff.ir.catalogue import Transfer
+from progdiff.ir.kinds import COLLECTIVES, CONTROL, MARKERS, SETUP, Kind
+from progdiff.ir.names import NO_VARIABLE, is_borrowed, is_gradient
+
+_NO_EFFECT = MARKERS | SETUP | {Kind.DECLARE, Kind.ALIAS, Kind.BARRIER}
+#: Who sends, on which ring, and how many sends it made there before.
+_Channel = tuple[RankGroup, int, int]
+_Results = dict[str, Value]
+
+
+def _ordered_inputs(frame: Frame, position: int) -> list[Value]:
+    op = frame.flow.ops[position]
+    data = operands.data_inputs(op)
+    names = data if op.kind is Kind.DEPEND else (*data, *(name for name in op.input_names if name not in data))
+    return [frame.read(name) for name in names]
+
+
+def _local(frame: Frame, position: int, output: str, inputs: list[Value]) -> Value:
+    op = frame.flow.ops[position]
+    members = frame.members.get(output)
+    buffers = [value for value in inputs if isinstance(value, list)]
+    if members and buffers and all(len(buffer) == len(members) for buffer in buffers):
+        return [
+            _local(frame, position, member, [value[at] if isinstance(value, list) else value for value in inputs])
+            for at, member in enumerate(members)
+        ]
+    inputs = flattened(inputs)
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    if len(tensors) == len(inputs) or op.spec.transfer is Transfer.SHAPE:
+        return forward.compute(frame, position, tensors)
+    if any(isinstance(value, Gradient) for value in inputs):
+        if (
+            len(buffers) == 1
+            and op.kind in (Kind.SQUARE, Kind.MULTIPLY)
+            and all(isinstance(v, Gradient) for v in inputs)
+        ):
+            return gradient_ops.summarised(inputs, position)
+        if buffers and op.spec.transfer is not Transfer.ADDITIVE:
+            terms = [term for value in inputs if isinstance(value, Gradient) for term in value.terms]
+            inputs = [backward.joined(terms), *(value for value in inputs if not isinstance(value, Gradient))]
+        found = gradient_ops.apply(frame, position, output, inputs)
+        is_named = isinstance(found, Gradient) and is_gradient(output)
+        return (
+            backward.named_after_parameter(frame, position, output, found)
+            if is_named and isinstance(found, Gradient)
+            else found
+        )
+    return gradient_ops.on_summaries(frame, position, inputs)
+
+
+def _fill(frame: Frame, position: int) -> _Results:
+    op = frame.flow.ops[position]
+    if (loss := backward.loss_of(frame, position)) is not None:
+        return {op.output_names[0]: backward.start(frame, position, loss)}
+    inputs = [value for value in flattened(_ordered_inputs(frame, position)) if isinstance(value, Tensor)]
+    constant = frame.flow.filled_value(position)
+    value = Tensor(frame.whole, constant=constant) if constant is not None else forward.compute(frame, position, inputs)
+    if op.phase == "optimize" and any(
+        frame.flow.ops[user].kind is Kind.ALL_REDUCE for user in frame.flow.users(position)
+    ):
+        return dict.fromkeys(op.output_names, Summary(()) if constant == 0 else value)  # a norm with nothing in it
+    # A gradient that is zeroed after an overflow is still that gradient on every other step.
+    guards = frame.flow.guards_of(position)
+    later_updates = [at for at in frame.flow.of_kind(Kind.UPDATE) if at > position] if guards else []
+    if later_updates and guards != frame.flow.guards_of(later_updates[0])[: len(guards)]:
+        return {name: value for name in op.output_names if not isinstance(frame.read(name), Gradient)}
+    return {name: value for name in op.output_names if not is_borrowed(name)}
+
+
+def _update(frame: Frame, position: int) -> _Results:
+    op, flow = frame.flow.ops[position], frame.flow
+    rate = next(iter(flattened([frame.read(name) for name in operands.learning_rates(op)])), None)
+    given = flattened([frame.read(name) for name in operands.update_gradients(op)])
+    parameters = [route.parameter for route in frame.group.routes_of[position]]
+    for parameter, value in zip(parameters, given if len(given) == len(parameters) else given[:1] * len(parameters)):
+        terms = value.terms if isinstance(value, Gradient) else ()
+        terms = tuple(term for term in terms if term.owner == parameter) or terms
+        if op.spec.reduces_gradients:
+            terms = tuple(_reduced_inside(frame, position, term) for term in terms)
+        frame.outcome.arrivals.append(Arrival(parameter, position, terms, value, rate))
+    _note_flag(frame, position)
+    return {name: frame.read(name) for name in operands.updated_parameters(op) if name in flow.persistent}
+
+
+def _reduced_inside(frame: Frame, position: int, term: Term) -> Term:
+    attrs = frame.flow.ops[position].attrs
+    rings = attrs.get("ring_ids", attrs.get("ring_id", 0))
+    axes = frame.mesh.spans.get(rings[0] if isinstance(rings, list) and rings else rings, ())
+    for axis in axes if attrs.get("nranks") != 1 else ():
+        size = frame.mesh.axes[axis].size
+        factor = (1 if term.places[axis] is PARTIAL else size) / (1 if attrs.get("is_grad_scaled_by_nranks") else size)
+        term = replace(term, places=placed(term.places, axis, REPLICATED), factor=term.factor and term.factor * factor)
+    return replace(term, trail=(*term.trail, position))
+
+
+def _note_flag(frame: Frame, position: int) -> None:
+    for name in operands.operand(frame.flow.ops[position], "overflow"):
+        if isinstance(flag := frame.read(name), Summary) and flag not in frame.outcome.flags.values():
+            frame.outcome.flags[position] = flag
+
+
+def _amp(frame: Frame, position: int) -> _Results:
+    op = frame.flow.ops[position]
+    given = [frame.read(name) for name in operands.data_inputs(op)]
+    if op.kind is Kind.LOSS_SCALE_UPDATE:
+        _note_flag(frame, position)
+        return dict(zip(operands.data_outputs(op), given))
+
+    def unscaled(value: Value) -> Value:
+        if isinstance(value, list):
+            return [unscaled(member) for member in value]
+        return gradient_ops.unscaled(value, position) if isinstance(value, Gradient) else value
+
+    flags: _Results = dict.fromkeys(operands.result(op, "overflow"), gradient_ops.summarised(given, position))
+    return dict(zip(operands.data_outputs(op), map(unscaled, given))) | flags
+
+
+def _collective(frame: Frame, position: int) -> _Results:
+    op, inputs = frame.flow.ops[position], _ordered_inputs(frame, position)
+    if not inputs:
+        return {}
+    value = inputs[0]
+    if op.kind in (Kind.SPLIT_LOSS, Kind.FUSED_COLLECTIVE):
+        tensors = [found for found in flattened(inputs) if isinstance(found, Tensor)]
+        value = replace(tensors[0], has_weights=any(found.has_weights for found in tensors), parameter=None)
+    elif op.kind is Kind.SPLIT_INPUT and isinstance(value, Gradient) and op.spec.on_last_dimension:
+        return dict.fromkeys(op.output_names, gradient_ops.sliced(frame, position, value, frame.axes_of(op)))
+    result = communicate(frame, position, value, frame.axes_of(op))
+    results = dict.fromkeys(op.output_names, result)
+    if op.kind is Kind.SPLIT_LOSS:  # its softmax stays split
+        results |= {
+            name: inputs[0]
+            for name in op.output_names
+            if frame.flow.var(name).shape == frame.flow.var(operands.data_inputs(op)[0]).shape
+        }
+    return results
+
+
+def _structure(frame: Frame, position: int) -> _Results:
+    op, inputs = frame.flow.ops[position], _ordered_inputs(frame, position)
+    if op.kind is Kind.PACK:
+        return dict.fromkeys(op.output_names, [frame.read(name) for name in op.input_names])
+    if op.kind is Kind.UNPACK:
+        members = inputs[0] if isinstance(inputs[0], list) else [inputs[0]] * len(op.output_names)
+        index = operands.integer_attr(op, "index")
+        return dict(zip(op.output_names, members if index is None or index >= len(members) else members[index:]))
+    if op.kind is Kind.COALESCE:
+        members_written = operands.result(op, "members")
+        if op.attrs.get("copy_data"):
+            return dict(zip(members_written, inputs))
+        return {name: Tensor(frame.whole, constant=0.0) for name in members_written if name not in frame.parameters}
+    if op.kind is Kind.FEED:
+        return dict.fromkeys(op.output_names, Tensor(frame.batch, has_data=True))
+    condition = next(iter(flattened([frame.read(name) for name in operands.conditions(op)])), None)
+    if isinstance(condition, Tensor):
+        frame.outcome.conditions[position] = condition
+    if frame.group.main.dialect == "desc":
+        return {}
+    # A region's results come from ops that have not been looked at yet.
+    doubt = Doubt(
+        f"it depends on what {op.type} returns",
+        frame.batch != (frame.batch[:1] * len(frame.batch)) or any(use.split for use in frame.uses),
+    )
+    return dict.fromkeys(op.output_names, Tensor(frame.batch, doubt=doubt, has_data=True, has_weights=True))
+
+
+def _execute(frame: Frame, position: int) -> _Results:
+    op = frame.flow.ops[position]
+    kind = op.kind
+    if op.spec.forward is not None:
+        return backward.differentiate(frame, position)
+    if kind is Kind.UPDATE:
+        return _update(frame, position)
+    if kind in COLLECTIVES or kind is Kind.SPLIT_INPUT:
+        return _collective(frame, position)
+    if kind in (Kind.CONSTANT, Kind.FILL):
+        return _fill(frame, position)
+    if kind in (Kind.UNSCALE, Kind.LOSS_SCALE_UPDATE):
+        return _amp(frame, position)
+    if kind in CONTROL or kind in (Kind.PACK, Kind.UNPACK, Kind.COALESCE, Kind.FEED):
+        return _structure(frame, position)
+    outputs = [name for name in op.output_names if name != NO_VARIABLE]
+    if kind is Kind.DEPEND:
+        return {name: frame.read(operands.carried_input(op, name) or name) for name in outputs}
+    if not outputs:
+        return {}
+    main_output = next(iter(operands.data_outputs(op)), outputs[0])
+    value = _local(frame, position, main_output, _ordered_inputs(frame, position))
+    # A gradient's op also writes state of its own, which is no gradient.
+    return dict.fromkeys(operands.data_outputs(op) if kind is Kind.COMPRESS else outputs, value)
+
+
+def _received(frame: Frame, position: int, sent: Value | None) -> Value:
+    """Stages number their axes in their own ways, so only what holds on any mesh is kept unless they agree."""
+    op = frame.flow.ops[position]
+    if isinstance(sent, Summary):
+        return replace(sent, parts=(), is_incomplete=True)
+    if isinstance(sent, Tensor) and len(sent.places) == len(frame.batch):
+        return replace(sent, origin=position, missed=(), overcount=None, parameter=None)
+    if isinstance(sent, Gradient) and all(len(term.places) == len(frame.batch) for term in sent.terms):
+        terms = (
+            replace(t, origin=position, source=position, trail=(), repeated=None, accumulations=(), unscalings=())
+            for t in sent.terms
+        )
+        return Gradient(tuple(terms))
+    if op.phase == "forward":
+        return Tensor(frame.batch, has_data=True, has_weights=True)
+    doubt = Doubt("its gradient comes from a stage that was not followed", any(use.split for use in frame.uses))
+    return (
+        Gradient((Term(frame.batch, None, None, doubt=doubt),)) if op.phase == "backward" else Summary((), None, True)
+    )
+
+
+def _step(frame: Frame, sent: dict[_Channel, Value]) -> Generator[_Channel, None, None]:
+    """Yields whenever it needs what another stage sends."""
+    flow, group, context = frame.flow, frame.group, frame.context
+    order = (
+        sorted(range(len(flow.ops)), key=lambda at: phase_order(flow.ops[at]))
+        if group.runs_by_role
+        else range(len(flow.ops))
+    )
+    turns: Counter[tuple[Kind, int]] = Counter()
+    for position in order:
+        op = flow.ops[position]
+        if op.kind in _NO_EFFECT:
+            continue
+        if op.kind in (Kind.SEND, Kind.RECV):
+            ring, peer = operands.ring_of(op), context.peer_of(group, op)
+            key = peer.rank if peer else -1
+            turns[op.kind, key] += 1
+            if op.kind is Kind.SEND:
+                sent[group, key, turns[op.kind, key]] = (
+                    frame.read(op.input_names[0]) if op.input_names else Tensor(frame.batch)
+                )
+                continue
+            channel = (peer, group.rank, turns[op.kind, key]) if peer and ring >= 0 else None
+            if channel and channel not in sent:
+                yield channel
+            results = dict.fromkeys(op.output_names, _received(frame, position, sent.get(channel) if channel else None))
+        else:
+            results = _execute(frame, position)
+        for guard in flow.guards_of(position) if op.block else ():
+            if (condition := frame.outcome.conditions.get(guard)) and condition.places != frame.whole:
+                results = {
+                    n: forward.under_condition(v, condition) if isinstance(v, Tensor) else v for n, v in results.items()
+                }
+        for name, value in results.items():
+            if name in frame.parameters and not isinstance(value, list):
+                value = frame.parameter(name)
+            frame.write(name, value)
+        frame.outcome.results[position] = results
+
+
+def _run_together(frames: list[Frame]) -> None:
+    sent: dict[_Channel, Value] = {}
+    waiting: dict[Generator[_Channel, None, None], _Channel | None] = {_step(frame, sent): None for frame in frames}
+    while waiting:
+        # Where stages wait for each other in vain, another rule says so.
+        ready = [step for step, channel in waiting.items() if channel is None or channel in sent] or [
+            next(iter(waiting))
+        ]
+        for step in ready:
+            if (channel := next(step, None)) is None:
+                del waiting[step]
+            else:
+                waiting[step] = channel
+
+
+def _carry_over(frame: Frame) -> bool:
+    """Note the state that a step leaves different between ranks, where a condition or a rate could read it."""
+    flow, before = frame.flow, len(frame.carried)
+    if not frame.outcome.conditions:
+        return False
+    for name in flow.persistent & flow.entry.keys() - frame.parameters - frame.carried.keys():
+        value = frame.values.get(name)
+        if isinstance(value, Tensor) and value.places != frame.whole and flow.entry[name] in flow.consumers:
+            frame.carried[name] = replace(value, constant=None, flaw=None)
+    return len(frame.carried) > before
+
+
+def interpret(context: Context) -> dict[RankGroup, Frame]:
+    frames = [Frame(context, group) for group in context.groups]
+    _run_together(frames)
+    while any([_carry_over(frame) for frame in frames]):  # noqa: C419  every frame must be looked at
+        for frame in frames:
+            frame.values, frame.outcome = {}, Outcome()
+        _run_together(frames)
+    return {frame.group: frame for frame in frames}

@@ -1,0 +1,71 @@
+"""Ranks that hold one parameter must update it in the same way."""
+
+from progdiff.checks.context import Context, RankGroup
+from progdiff.checks.findings import ERROR
+from progdiff.checks.placement.factors import is_close
+from progdiff.checks.placement.frame import Arrival
+from progdiff.checks.placement.values import REPLICATED, Tensor
+from progdiff.checks.rule import Fault, Reports, Rule
+from progdiff.ir.kinds import Kind
+from progdiff.strategies.localsgd import averaging_blocks
+
+_DRIFT = "The same gradient moves each copy differently, so the replicas drift apart."
+DIFFERS = Fault(
+    ERROR,
+    "The {setting} is {own} here and {usual} on rank {other}",
+    _DRIFT,
+    "Give every rank the same optimizer and settings.",
+)
+OWN_RATE = Fault(
+    ERROR,
+    "The learning rate is computed from each rank's own data",
+    _DRIFT,
+    "All-reduce what the rate is computed from.",
+)
+
+
+def _settings(group: RankGroup, arrival: Arrival) -> dict[str, float | str]:
+    op, flow, rate = group.flow.ops[arrival.update], group.flow, arrival.rate
+    found: dict[str, float | str] = {"optimizer": op.spec.name}
+    found |= {f"optimizer's {name}": value for name, value in op.attrs.items() if isinstance(value, float)}
+    if isinstance(rate, Tensor) and rate.constant is not None:
+        found["learning rate"] = rate.constant
+    decays = (
+        at for at in flow.consumers.get(flow.entry.get(arrival.parameter, -1), ()) if flow.ops[at].phase == "optimize"
+    )
+    return found | {
+        "weight decay": flow.scale_factor(at) or 0
+        for at in decays
+        if flow.ops[at].kind is Kind.SCALE and at < arrival.update
+    }
+
+
+def _shown(value: float | str) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else value
+
+
+def check(context: Context) -> Reports:
+    first: dict[tuple[str, int], tuple[RankGroup, Arrival]] = {}
+    for group, frame in context.frames.items():
+        turns: dict[str, int] = {}
+        for arrival in frame.outcome.arrivals:
+            rate, turns[arrival.parameter] = arrival.rate, turns.get(arrival.parameter, 0) + 1
+            if isinstance(rate, Tensor) and rate.has_data and not rate.doubt and not averaging_blocks(group.main):
+                if any(place is not REPLICATED for place in rate.places):
+                    yield OWN_RATE.at(group.at(arrival.update), arrival.parameter)
+            other, theirs = first.setdefault((arrival.parameter, turns[arrival.parameter]), (group, arrival))
+            own, usual = (_settings(group, arrival), _settings(other, theirs)) if other is not group else ({}, {})
+            for name in [name for name in own if name in usual and own[name] != usual[name]][:1]:
+                if not (isinstance(a := own[name], float) and isinstance(b := usual[name], float) and is_close(a, b)):
+                    places = group.at(arrival.update) + other.at(theirs.update)
+                    yield DIFFERS.at(
+                        places,
+                        arrival.parameter,
+                        setting=name,
+                        own=_shown(a),
+                        usual=_shown(usual[name]),
+                        other=other.rank,
+                    )
+
+
+RULE = Rule("update-mismatch", check)
