@@ -4,13 +4,16 @@ EXTRA ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),gpu,cpu
 BIN := .venv/bin
 BENCHMARKS ?= speed matching faults many_ranks matrix watching tui
 
-.PHONY: demo test lint benchmarks fixtures picture
+.PHONY: demo test test-quick lint benchmarks fixtures picture
 
 demo: .venv/.ready
 	$(BIN)/progdiff run gm gm+recompute --steps 12 --out runs/demo --overwrite -- examples/train.py
 
 test: .venv/.ready .venv-paddle3/.ready
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-quick: .venv-quick/.ready
+	PROGDIFF_CORPUS=none .venv-quick/bin/pytest --quick --numprocesses 2 $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -25,6 +28,7 @@ fixtures: .venv/.ready
 	$(BIN)/progdiff run gm gm+recompute --model mlp --build-only --out runs/fixtures --overwrite
 	cp runs/fixtures/gm/main_program.txt.0 fixtures/gm.txt
 	cp runs/fixtures/gm+recompute/main_program.txt.0 fixtures/gm_recompute.txt
+	$(BIN)/python -c 'import tests.support.jobs as jobs; jobs.commit_sound_jobs()'
 
 picture: .venv/.ready
 	$(BIN)/python docs/make_picture.py
@@ -37,4 +41,9 @@ picture: .venv/.ready
 .venv-paddle3/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-paddle3
 	.venv-paddle3/bin/pip install --quiet --editable '.[paddle3]'
+	touch $@
+
+.venv-quick/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-quick
+	.venv-quick/bin/pip install --quiet --editable '.[dev]'
 	touch $@

@@ -1,14 +1,30 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 
 import progdiff
 from progdiff.cli.main import run
 from tests.support.commands import progdiff as command
-from tests.support.jobs import build_sound_jobs
+from tests.support.jobs import committed_jobs
 from tests.support.paths import CORPUS, FIXTURES, PADDLE_3
 
 os.environ["PROGDIFF_DEBUG"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip the tests that are slow or need Paddle")
+
+
+def pytest_collection_modifyitems(config, items):
+    is_quick, has_paddle = config.getoption("--quick"), find_spec("paddle") is not None
+    for item in items:
+        if {"trained", "paddle3"} & set(item.fixturenames) or item.path.parent.name == "runner":
+            item.add_marker(pytest.mark.paddle)
+        if item.get_closest_marker("paddle") and (is_quick or not has_paddle):
+            item.add_marker(pytest.mark.skip("needs Paddle"))
+        elif item.get_closest_marker("slow") and is_quick:
+            item.add_marker(pytest.mark.skip("slow"))
 
 
 @pytest.fixture
@@ -42,9 +58,9 @@ def gm_text():
 
 
 @pytest.fixture(scope="session")
-def built(tmp_path_factory):
-    """Job folders by "model/variant", as real Fleet builds them."""
-    return build_sound_jobs(tmp_path_factory.mktemp("built"))
+def built():
+    """Job folders by "model/variant", as real Fleet built them."""
+    return committed_jobs()
 
 
 @pytest.fixture(scope="session")

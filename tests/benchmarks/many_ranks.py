@@ -1,4 +1,4 @@
-"""Checking 64 ranks of BERT-large against checking one, as whole processes."""
+"""Checking 64 ranks of BERT-large against checking one, and 2,048 of a small hybrid against 256."""
 
 import re
 import shutil
@@ -12,34 +12,79 @@ from tests.support.commands import PROGDIFF, build
 RANKS = 64
 
 
-def widen(source, target):
-    """Building 64 ranks takes minutes, and they differ from two only in their place and in the factor 1/N."""
+def _endpoint(rank):
+    return f"127.0.0.1:{6170 + rank}"
+
+
+def _in_larger_ring(line, members, rank):
+    endpoints = [_endpoint(member) for member in members]
+    values = {
+        "endpoint": _endpoint(rank),
+        "other_endpoints": [other for other in endpoints if other != _endpoint(rank)],
+        "endpoints": ",".join(endpoints),
+        "nranks": len(members),
+        "rank": members.index(rank),
+    }
+    return re.sub(
+        r"\b(\w+) = (\[.*?\]|\S+(?=, ))", lambda found: f"{found[1]} = {values.get(found[1], found[2])}", line
+    )
+
+
+def widen(source, target, ranks, split=1):
+    """Building many ranks takes long, and more replicas differ from two only in their place and in the factor 1/N.
+
+    `split` ranks in a row split the layers between them.
+    """
     target.mkdir()
-    endpoints = [f"127.0.0.1:{6170 + rank}" for rank in range(RANKS)]
-    main, startup = ((source / f"{name}_program.txt.0").read_text() for name in ("main", "startup"))
-    for rank, endpoint in enumerate(endpoints):
-        own = re.sub(
-            r"other_endpoints = \[.*?\]",
-            f"other_endpoints = {[other for other in endpoints if other != endpoint]}",
-            startup,
-        )
-        own = own.replace("endpoint = 127.0.0.1:6170", f"endpoint = {endpoint}").replace(
-            ", rank = 0", f", rank = {rank}"
-        )
-        own = own.replace("nranks = 2", f"nranks = {RANKS}").replace(",".join(endpoints[:2]), ",".join(endpoints))
-        (target / f"startup_program.txt.{rank}").write_text(own)
-        (target / f"main_program.txt.{rank}").write_text(main.replace("scale = 0.5,", f"scale = {1 / RANKS},"))
+    for rank in range(ranks):
+        main, startup = ((source / f"{name}_program.txt.{rank % split}").read_text() for name in ("main", "startup"))
+        lines, first = startup.splitlines(), rank - rank % split
+        for at, line in enumerate(lines):
+            if "c_gen_nccl_id(" in line:
+                peers = [int(port) - 6170 for port in re.findall(r"'127.0.0.1:(\d+)'", line)]
+                is_split, is_world = max(peers) < split, len(peers) == 2 * split - 1
+                members = (
+                    range(first, first + split)
+                    if is_split
+                    else range(*((ranks,) if is_world else (rank % split, ranks, split)))
+                )
+            if "c_gen_nccl_id(" in line or "c_comm_init(" in line:
+                lines[at] = _in_larger_ring(line, members, rank)
+        (target / f"startup_program.txt.{rank}").write_text("\n".join(lines))
+        (target / f"main_program.txt.{rank}").write_text(main.replace("scale = 0.5,", f"scale = {split / ranks},"))
+
+
+def hybrid_goals(folder):
+    variant = "tp:tensor_parallel_degree=2"
+    source, jobs = build(folder / "hybrid", "mlp", [variant], "--ranks", "4")[variant], {}
+    for ranks in (256, 2048):
+        widen(source, jobs.setdefault(ranks, folder / str(ranks)), ranks, split=2)
+    few, many = (sum(path.stat().st_size for path in job.iterdir()) / 1e6 for job in jobs.values())
+    (short, _), (long, peak) = time_in_turns([[*PROGDIFF, "check", job] for job in jobs.values()], 3)
+    result = progdiff.check(jobs[2048])
+    return [
+        (
+            f"2,048 ranks, {many:.0f} MB of dumps: {long:.1f} s and {peak:.0f} MB, {long / short:.1f} times the "
+            f"{short:.1f} s of 256 ranks, for {many / few:.1f} times the bytes",
+            long / short <= many / few,
+        ),
+        (
+            f"{len(result.findings)} findings on them, {result.coverage.verified} parameters verified",
+            not result.findings and not result.coverage.unverified,
+        ),
+    ]
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
         whole, one = Path(folder) / "whole", Path(folder) / "one"
-        widen(build(Path(folder), "bert-large", ["gm"], "--timeout", "900")["gm"], whole)
+        widen(build(Path(folder), "bert-large", ["gm"], "--timeout", "900")["gm"], whole, RANKS)
         one.mkdir()
         for path in whole.glob("*.0"):
             shutil.copy(path, one)
         (single, _), (many, peak) = time_in_turns([[*PROGDIFF, "check", one], [*PROGDIFF, "check", whole]], 3)
         findings = progdiff.check(whole).findings
+        hybrid = hybrid_goals(Path(folder))
     report(
         [
             (
@@ -48,6 +93,7 @@ def main():
                 many <= 15 * single,
             ),
             (f"{len(findings)} findings on the 64 sound ranks", not findings),
+            *hybrid,
         ]
     )
 

@@ -113,7 +113,7 @@ def exercise(tmp_path, clean, data):
         diff, result = progdiff.diff(clean, job), progdiff.check(job)
         progdiff.to_json(diff)
         as_markdown.render(check_document(result))
-        as_html.render(diff_document(diff, result.findings, with_ops=True), [], diff)
+        as_html.render(diff_document(diff, result, with_ops=True), [], diff)
         return True
     return False
 

@@ -1,7 +1,12 @@
 """The sound jobs that faults are planted in."""
 
+import lzma
+import re
+import shutil
+from pathlib import Path
+
 from tests.support.commands import build
-from tests.support.paths import CORPUS
+from tests.support.paths import BUILT, CORPUS
 
 MLP = [
     "baseline",
@@ -27,6 +32,22 @@ def build_sound_jobs(out):
         for model, variants, flags in groups
         for name, folder in build(out / model, model, variants, *flags).items()
     }
+
+
+def committed_jobs():
+    return {str(path.relative_to(BUILT)).replace(",", ":"): path for path in sorted(BUILT.glob("*/*"))}
+
+
+def commit_sound_jobs():
+    """`make fixtures` keeps the text dumps and run.json. Binary dumps and logs name the machine's folders."""
+    shutil.rmtree(BUILT, ignore_errors=True)
+    for folder in build_sound_jobs(BUILT.relative_to(Path.cwd())).values():
+        for path in list(folder.iterdir()):
+            if re.match(r"(main|startup)_program\.txt", path.name):
+                Path(f"{path}.xz").write_bytes(lzma.compress(path.read_bytes()))
+            if path.name != "run.json":
+                path.unlink()
+        folder.rename(str(folder).replace(":", ","))  # Windows cannot check out a colon
 
 
 def sound_in_corpus():

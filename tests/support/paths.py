@@ -6,6 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "fixtures"
 SAMPLES = ROOT / "tests" / "samples"
+BUILT = ROOT / "tests" / "built"
 SCRIPTS = ROOT / "tests" / "scripts"
 #: Dumps from many Paddle releases and from public repositories. They are not part of the project.
 CORPUS = Path(os.environ.get("PROGDIFF_CORPUS", ROOT.parent / "shared" / "corpus"))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from progdiff.ir.operands import base_name
+from progdiff.ir.names import base_name
 
 
 def _identities(program):

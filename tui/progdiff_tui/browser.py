@@ -53,7 +53,10 @@ class Browser(Navigator, inherit_bindings=False):
 
         def show(_: None = None) -> None:
             if self.dialog is None and self.view == "diff" and self.diff_view.target() is row:
-                self.ask(op_report.op_document(job, program, row.op, entry), is_about_op=True)
+                self.ask(
+                    op_report.op_document(self.workspace.comparison.check_of(job), program, row.op, entry),
+                    is_about_op=True,
+                )
 
         if (program.name, program.rank) in job.callstack_files or self.is_waiting:
             self.in_background(read_source_lines, show)

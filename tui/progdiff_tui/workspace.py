@@ -1,9 +1,9 @@
 """What is open, and which part of it is selected."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from progdiff.checks.findings import CheckResult, Finding
+from progdiff.checks.findings import CheckResult
 from progdiff.checks.run import check, introduced
 from progdiff.diff.align import align, foldable_spans
 from progdiff.diff.compare import compare
@@ -54,6 +54,9 @@ class Comparison:
     def jobs(self) -> list[Job]:
         return [result.job for result in self.checks]
 
+    def check_of(self, job: Job) -> CheckResult:
+        return next(result for result in self.checks if result.job is job)
+
     def program(self, name: str, rank: int) -> ProgramDiff | None:
         for found in self.diff.programs:
             if any(side and (side.name, side.rank) == (name, rank) for side in (found.a, found.b)):
@@ -78,18 +81,18 @@ class Comparison:
                 lanes_of(job, program.program.name)
             for job, side in ((self.diff.a, program.a), (self.diff.b, program.b)):
                 if side is not None:
-                    _derive_facts(job, side)
+                    _derive_facts(self.check_of(job), side)
             rows = align(program)
             self._listings[id(program.entries)] = Listing(program, rows, [] if self.is_single else foldable_spans(rows))
         return self._listings[id(program.entries)]
 
 
-def _derive_facts(job: Job, program: Program) -> None:
+def _derive_facts(result: CheckResult, program: Program) -> None:
     """Each of these is kept with the program once it has been asked for."""
     role_counts(program)
-    traffic_of(job, program)
+    traffic_of(result.job, program)
     for op in flow_of(program).ops[:1]:
-        op_document(job, program, op, None)
+        op_document(result, program, op, None)
 
 
 def _against_itself(job: Job) -> Diff:
@@ -125,8 +128,11 @@ class Workspace:
             for index in set(pair) - self._checks.keys():
                 self._checks[index] = check(self.jobs[index])
             checks = [self._checks[index] for index in dict.fromkeys(pair)]
-            findings: list[Finding] = checks[0].findings if a is b else introduced(*checks)
-            overview = show_document(a, findings=findings) if a is b else diff_document(diff, findings)
+            overview = (
+                show_document(a, result=checks[0])
+                if a is b
+                else diff_document(diff, replace(checks[1], findings=introduced(*checks)))
+            )
             comparison = self._comparisons[pair] = Comparison(diff, checks, overview)
             on_progress("Aligning the programs")
             comparison.listing(diff.programs[0])

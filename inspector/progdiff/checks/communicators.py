@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from progdiff.ir import operands
 from progdiff.ir.job import Job
@@ -11,17 +11,23 @@ from progdiff.ir.program import LOSS, Program, derived
 from progdiff.ir.traffic import Message, is_pipeline_stage, messages_of, rings_of
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Communicator:
+    """All of its members share one object."""
+
     ring: int
     #: The rank at each place on the ring; None where that rank's dump is absent.
     members: tuple[int | None, ...]
     #: True if no dump says who the members are, so that they are taken to be the ranks that use the ring.
     assumed: bool = False
 
-    @property
+    @cached_property
     def ranks(self) -> list[int]:
         return [rank for rank in self.members if rank is not None]
+
+    @cached_property
+    def as_set(self) -> frozenset[int]:
+        return frozenset(self.ranks)
 
 
 @derived
@@ -36,7 +42,7 @@ class Communicators:
     def __init__(self, job: Job) -> None:
         self.job, self.mains, self.startups = job, job.named("main"), job.named("startup")
         self._known: dict[tuple[int, int], Communicator | None] = {}
-        self._sets: dict[tuple[int, int | None], frozenset[int]] = {}
+        self._listed, self._assume = cache(self._list_members), cache(self._assume_members)
         self.rank_at: dict[str, int] = {}
         claims: dict[int, Counter[str]] = {}
         for rank, startup in self.startups.items():
@@ -50,9 +56,8 @@ class Communicators:
     def world_size(self) -> int:
         """The most ranks that any evidence speaks of."""
         sizes = [ring.size for startup in self.startups.values() for ring in rings_of(startup).values()]
-        listed = {
-            end for startup in self.startups.values() for ring in rings_of(startup).values() for end in ring.endpoints
-        }
+        lists = {ring.endpoints for startup in self.startups.values() for ring in rings_of(startup).values()}
+        listed = set[str]().union(*lists)
         recorded = int((self.job.run or {}).get("world_size") or 0)
         return max(*sizes, len(listed), recorded, max(self.job.ranks, default=0) + 1)
 
@@ -74,13 +79,6 @@ class Communicators:
             self._known[rank, ring] = self._resolve(rank, ring)
         return self._known[rank, ring]
 
-    def as_set(self, communicator: Communicator) -> frozenset[int]:
-        """One object for all of its members, so that it is hashed once."""
-        key = (communicator.ring, communicator.members[0])
-        if key not in self._sets:
-            self._sets[key] = frozenset(communicator.ranks)
-        return self._sets[key]
-
     def size(self, rank: int, ring: int) -> int | None:
         """The number of members, if a dump states it."""
         if rank in self.startups and ring in rings_of(self.startups[rank]):
@@ -93,22 +91,25 @@ class Communicators:
         groups = (self.job.run or {}).get("python_rings", {}).get(str(ring), ())
         return next((members for members in groups if rank in members), None)
 
+    def _list_members(self, ring: int, members: tuple[int | str, ...]) -> Communicator:
+        """`members` are ranks or endpoints."""
+        ranks = (self.rank_at.get(at) if isinstance(at, str) else at if at in self.mains else None for at in members)
+        return Communicator(ring, tuple(ranks))
+
     def _resolve(self, rank: int, ring: int) -> Communicator | None:
         if members := self.made_in_python(rank, ring):
-            return Communicator(ring, tuple(member if member in self.mains else None for member in members))
+            return self._listed(ring, tuple(members))
         created = rings_of(self.startups[rank]) if rank in self.startups else {}
         if ring in created and created[ring].endpoints:
-            return Communicator(ring, tuple(self.rank_at.get(endpoint) for endpoint in created[ring].endpoints))
+            return self._listed(ring, created[ring].endpoints)
         messages = messages_by_ring(self.mains[rank]).get(ring) if rank in self.mains else None
         if messages and isinstance(listed := messages[0].op.attrs.get("ranks"), list):
-            return Communicator(ring, tuple(member if member in self.mains else None for member in listed))
-        if not messages or any(
-            ring in rings_of(startup) and rings_of(startup)[ring].endpoints for startup in self.startups.values()
-        ):
-            return None
-        return self._assume(rank, ring)
+            return self._listed(ring, tuple(member if isinstance(member, int) else -1 for member in listed))
+        return self._assume(ring) if messages else None
 
-    def _assume(self, rank: int, ring: int) -> Communicator | None:
+    def _assume_members(self, ring: int) -> Communicator | None:
+        if any(ring in rings_of(startup) and rings_of(startup)[ring].endpoints for startup in self.startups.values()):
+            return None
         users = {
             user: messages_by_ring(main)[ring] for user, main in self.mains.items() if ring in messages_by_ring(main)
         }

@@ -99,15 +99,26 @@ class RankGroup:
         return [Place(rank, "startup", ops[position]) for rank in self.ranks for position in positions]
 
 
-def _startup_signature(startup: Program | None) -> object:
+class _Numbers(dict[Op, int]):
+    """Equal numbers for ops that are alike but for a rank's own address."""
+
+    def __init__(self) -> None:
+        self._seen: dict[object, int] = {}
+
+    def __missing__(self, op: Op) -> int:
+        # The reader gives equal attributes one dict, so their identity stands for their content.
+        content = op.type if op.kind in SETUP else (op.type, id(op.attrs), *op.inputs.values(), *op.outputs.values())
+        self[op] = self._seen.setdefault(content, len(self._seen))
+        return self[op]
+
+
+def _startup_signature(startup: Program | None, numbers: _Numbers) -> object:
     if startup is None:
         return None
-    # The reader gives equal attributes one dict, so their identity stands for their content.
-    ops = [
-        (op.type,) if op.kind in SETUP else (op.type, id(op.attrs), *op.inputs.values(), *op.outputs.values())
-        for op in startup.live_ops()
-    ]
-    return (*ops, *((ring.id, ring.size) for ring in rings_of(startup).values()))
+    return (
+        *map(numbers.__getitem__, startup.live_ops()),
+        *((ring.id, ring.size) for ring in rings_of(startup).values()),
+    )
 
 
 class Context:
@@ -115,9 +126,10 @@ class Context:
         self.job, self.request = job, request
         self.mains, self.startups = job.named("main"), job.named("startup")
         groups: dict[object, RankGroup] = {}
+        numbers = _Numbers()
         for rank, main in self.mains.items():
             startup = self.startups.get(rank)
-            signature = _startup_signature(startup) if len(self.mains) > 1 else None
+            signature = _startup_signature(startup, numbers) if len(self.mains) > 1 else None
             groups.setdefault((id(main.cache), signature), RankGroup([], main, startup)).ranks.append(rank)
         self.groups = list(groups.values())
         self.group_of = {rank: group for group in self.groups for rank in group.ranks}
@@ -138,6 +150,10 @@ class Context:
         from progdiff.checks.placement.interpreter import interpret
 
         return interpret(self)
+
+    def placements(self, program: Program, op: Op) -> dict[str, str]:
+        group = self.group_of.get(program.rank)
+        return self.frames[group].placements(op) if group and op in group.flow.position else {}
 
     @cached_property
     def has_communication(self) -> bool:

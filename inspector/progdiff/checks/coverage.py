@@ -4,7 +4,7 @@ from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, Coverage, Finding
 from progdiff.checks.placement.factors import net_of
 from progdiff.checks.placement.frame import Arrival, Frame
-from progdiff.checks.rules.gradient_not_synchronised import why_not_checkable
+from progdiff.checks.rules.gradient_not_synchronised import partial_terms, why_not_checkable
 from progdiff.checks.rules.gradient_scale import is_averaged_twice
 
 
@@ -13,6 +13,8 @@ def _why_not(frame: Frame, arrival: Arrival) -> str | None:
         return skipped.reason
     if not arrival.terms:
         return "its update reads no gradient that was followed"
+    if partial_terms(frame, arrival):
+        return "each rank has only its part of its gradient"
     for term in arrival.terms:
         if term.flaw:
             return "a value on the way to its gradient is placed wrongly"
@@ -33,15 +35,13 @@ def _why_not(frame: Frame, arrival: Arrival) -> str | None:
 
 def coverage_of(context: Context, findings: list[Finding]) -> Coverage:
     reasons: dict[str, str | None] = {}
-    for group, frame in context.frames.items():
+    for frame in context.frames.values():
         for arrival in frame.outcome.arrivals:
             reasons[arrival.parameter] = reasons.get(arrival.parameter) or _why_not(frame, arrival)
     for group in context.groups:
-        trains = bool(group.gradients.computed)
-        for name in sorted(
-            group.gradients.computed.keys() & (group.gradients.parameters or group.gradients.computed.keys())
-        ):
-            reasons.setdefault(name, "no update of it is in these dumps" if trains else None)
+        computed = group.gradients.computed.keys()
+        for name in sorted(computed & (group.gradients.parameters or computed)):
+            reasons.setdefault(name, "no update of it is in these dumps")
     for finding in findings:
         for name in reasons.keys() & finding.variables if finding.severity == ERROR else ():
             reasons[name] = f"it has an error ({finding.rule})"

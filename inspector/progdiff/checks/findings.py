@@ -1,11 +1,12 @@
 """What the rules report, as plain data."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from progdiff.ir.job import Job
-from progdiff.ir.program import Op
+from progdiff.ir.program import Op, Program
+from progdiff.ir.run import CoverageRecord
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
 MEASURED, INFERRED = "measured", "inferred"
@@ -56,6 +57,10 @@ class Coverage:
     def verified(self) -> int:
         return self.parameters - len(self.unverified)
 
+    def as_record(self) -> CoverageRecord:
+        unverified = [{"name": name, "reason": reason} for name, reason in self.unverified.items()]
+        return {"parameters": self.parameters, "verified": self.verified, "unverified": unverified}
+
 
 @dataclass
 class CheckResult:
@@ -64,6 +69,8 @@ class CheckResult:
     #: Why checks could not be made, each with the rules that it held back.
     skipped: dict[str, list[str]]
     coverage: Coverage = field(default_factory=Coverage)
+    #: How each of an op's results lies on the ranks, in words.
+    placements: Callable[[Program, Op], dict[str, str]] = field(default=lambda program, op: {}, repr=False)
 
     @property
     def errors(self) -> list[Finding]:

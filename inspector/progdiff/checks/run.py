@@ -60,7 +60,7 @@ def check(
         result.findings += [_merge(rule, fault, found, job) for fault, found in occurrences.items()]
     result.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     if any(rule.evidence == INFERRED for rule in rules):
-        result.coverage = coverage_of(context, result.findings)
+        result.coverage, result.placements = coverage_of(context, result.findings), context.placements
     return result
 
 

@@ -1,13 +1,14 @@
 """progdiff diff"""
 
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import click
 
-from progdiff.checks.findings import Finding
-from progdiff.checks.run import check, introduced, measured_findings
+from progdiff.checks.findings import CheckResult
+from progdiff.checks.run import check, introduced
 from progdiff.cli import output
 from progdiff.diff.compare import compare
 from progdiff.diff.fold import filtered
@@ -31,10 +32,14 @@ def _pairs_within(job: Job, ranks: tuple[int, int] | None) -> list[tuple[Job, Jo
     return [(only_rank(job, job.ranks[0]), only_rank(job, rank)) for rank in others]
 
 
-def _new_findings(diffs: list[Diff]) -> list[list[Finding]]:
-    """What each diff's B introduces. The diffs share their A, which is checked only if a B has findings."""
+def _what_each_introduces(diffs: list[Diff]) -> list[CheckResult]:
+    """The diffs share their A, which is checked only if a B has findings."""
     checked = cache(check)
-    return [introduced(checked(diff.a), checked(diff.b)) if checked(diff.b).findings else [] for diff in diffs]
+    return [
+        replace(result, findings=introduced(checked(diff.a), result)) if result.findings else result
+        for diff in diffs
+        for result in [checked(diff.b)]
+    ]
 
 
 @click.command("diff")
@@ -84,7 +89,11 @@ def command(
 
         output.print_documents(output_format, [comparison_document(diffs, [check(job) for job in jobs])], jobs)
     else:
-        findings = _new_findings(diffs) if len(jobs) > 1 else [measured_findings(jobs[0])] + [[]] * len(diffs)
+        if len(jobs) > 1:
+            findings = _what_each_introduces(diffs)
+        else:
+            whole = CheckResult(jobs[0], [], {}) if jobs[0].is_sequence else check(jobs[0])
+            findings = [whole, *(replace(whole, findings=[]) for _ in diffs[1:])]
         if output_format == "json":
             from progdiff.report import as_json
 

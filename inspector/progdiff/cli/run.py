@@ -66,7 +66,7 @@ def command(
             {"runs": [*map(running.as_printed, records)], "diffs": [as_json.diff_document(diff) for diff in diffs]}
         )
     else:
-        documents = [run_document(records, jobs), *(diff_document(diff, [], with_runtime=False) for diff in diffs)]
+        documents = [run_document(records, jobs), *(diff_document(diff, None, with_runtime=False) for diff in diffs)]
         documents += [verdicts_document(records)] * (len(records) > 2)
         output.print_documents(output_format, documents, jobs, diffs[0] if len(diffs) == 1 else None)
     return int(any(record["problems"] for record in records))

@@ -23,7 +23,7 @@ def command(
 ) -> None:
     """Describe one dump or job folder. `progdiff PATH` opens it in the TUI."""
     keep, job = output.make_filter(**filters), Loader(partial).load(path)
-    findings = check(job).findings if job.run else []
+    result = None if job.is_sequence else check(job)
     if rank is not None:
         job = only_rank(job, rank)
     for program in job.programs if with_ops or keep else ():
@@ -31,6 +31,6 @@ def command(
     if output_format == "json":
         from progdiff.report import as_json
 
-        output.print_json(as_json.show_document(job))
+        output.print_json(as_json.show_document(job, result))
     else:
-        output.print_documents(output_format, [show_document(job, with_ops or bool(keep), keep, findings)], [job])
+        output.print_documents(output_format, [show_document(job, with_ops or bool(keep), keep, result)], [job])

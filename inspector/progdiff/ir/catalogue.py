@@ -230,7 +230,8 @@ _define("elementwise_mul multiply", Kind.MULTIPLY, Transfer.PRODUCT)
 _define("elementwise_div divide", Kind.DIVIDE, Transfer.QUOTIENT)
 _define("matmul matmul_v2 mul", Kind.MATMUL)
 _define(
-    "matmul matmul_v2 mul matmul_with_flatten bmm linear linear_v2 fc fused_gemm_epilogue conv2d conv3d conv2d_transpose",
+    "matmul matmul_v2 mul matmul_with_flatten bmm linear linear_v2 fc fused_gemm_epilogue "
+    "conv2d conv3d conv2d_transpose",
     transfer=Transfer.CONTRACTION,
 )
 _define("lookup_table lookup_table_v2 embedding", transfer=Transfer.LOOKUP)
@@ -310,7 +311,7 @@ def has_dialect(op_type: str) -> bool:
 @cache
 def spec_of(op_type: str) -> OpSpec:
     name = plain_name(op_type)
-    spec = _TABLE.get(op_type.rstrip("_")) or _TABLE.get(name)
+    spec = _TABLE.get(op_type.rstrip("_")) or _TABLE.get(name.removesuffix("_sr"))  # its form for selected rows
     if not name.endswith(("_grad", "_grad2")):
         return spec or OpSpec(name, transfer=Transfer.UNKNOWN)
     forward = spec_of(op_type.rpartition("_grad")[0].removesuffix("_double").removesuffix("_triple"))

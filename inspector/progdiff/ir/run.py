@@ -136,6 +136,13 @@ class Measured(TypedDict, total=False):
     hang: Hang
 
 
+class CoverageRecord(TypedDict):
+    parameters: int
+    verified: int
+    #: Each with its `name` and `reason`.
+    unverified: list[dict[str, str]]
+
+
 class Problem(TypedDict):
     verdict: str
     key: str
@@ -170,6 +177,7 @@ class RunRecord(TypedDict, total=False):
     verdict: str
     problems: list[Problem]
     warnings: list[str]
+    coverage: CoverageRecord
     notes: list[str]
     strategies: Strategies
     ranks: list[RankRecord]

@@ -1,11 +1,13 @@
 """Python's printed literals, read without running anything."""
 
 import re
+from sys import intern
 from typing import Any
 
 _STRING = r"""[ub]?(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 STRING = re.compile(_STRING)
 _ITEM = re.compile(rf"""\s*({_STRING}|[^,'"\[\]()]+(?:\([^()]*(?:\([^()]*\))?\))?)\s*(?:,|$)""")
+_PLAIN_STRINGS = re.compile(r"\['[^'\\]*'(?:, '[^'\\]*')*\]")
 _INTEGER = re.compile(r"-?\d{1,30}L?")
 _FLOAT = re.compile(r"-?(?:\d+\.\d*(?:e[-+]?\d+)?|\d+e[-+]?\d+|inf)|-?nan")
 _SCALAR = re.compile(r"Scalar\((?:\w+\((.*)\)|(.*))\)")
@@ -38,6 +40,8 @@ def parse_number(text: str) -> Any:
 
 def parse_value(text: str) -> Any:
     """An attribute as `str(program)` prints it. Anything unrecognised is an unquoted string."""
+    if _PLAIN_STRINGS.fullmatch(text):  # endpoints come in thousands
+        return list(map(intern, text.split("'")[1::2]))
     if text.startswith("[") and text.endswith("]"):
         items, at, end = [], 1, len(text) - 1
         while at < end:

@@ -82,6 +82,7 @@ class Loader:
         job = Job([], run=run, is_folder=pick is None)
         if run is not None and not folder.has_dumps(path):
             raise ProgdiffError(f"{path}: this run wrote no program: {run.get('reason') or 'no reason is recorded'}")
+        self._parser.shared_ops = {}
         for (name, rank), files in sorted(folder.find_dumps(path, pick).items(), key=lambda item: item[0][::-1]):
             programs = self._read(str(files[0].path))
             if len(programs) > 1:
@@ -90,6 +91,7 @@ class Loader:
             for other in files[1:]:
                 if other.extension in folder.WITH_CALLSTACKS:
                     job.callstack_files.setdefault((name, rank), str(other.path))
+        self._parser.shared_ops = None
         if pick is None:
             job.programs += self._other_programs(job, path)
             job.programs.sort(key=lambda program: program.rank)

@@ -45,6 +45,14 @@ def _is_set(value: Any) -> bool:
     return bool(value[0] if isinstance(value, list) and value else value)
 
 
+def _is_sharded(attrs: dict[str, Any], result: int) -> bool:
+    """Semi-automatic programs say for each dimension of a result which axis of the mesh divides it, or -1."""
+    placement = attrs.get("op_dist_attr")
+    placement = placement.get(f"result({result})") if isinstance(placement, dict) else None
+    axes = placement.get("dims_mappings") if isinstance(placement, dict) else None
+    return isinstance(axes, list) and any(axis not in (-1, []) for axis in axes)
+
+
 class PirBuilder:
     def __init__(self, format: str) -> None:
         self.program = Program([Block(0, -1)], format, legacy=False)
@@ -109,12 +117,11 @@ class PirBuilder:
                 is_parameter = op_type != "pd_op.data"
                 persistable = is_parameter or _is_set(attrs.get("persistable"))
                 is_parameter = is_parameter and _is_set(attrs.get("is_parameter", True))
-                var = Var(
-                    name, *value_type, persistable, is_parameter, not persistable, _is_set(attrs.get("is_distributed"))
-                )
+                is_split = _is_set(attrs.get("is_distributed")) or _is_sharded(attrs, at)
+                var = Var(name, *value_type, persistable, is_parameter, not persistable, is_split)
                 outputs[str(at)] = (self._declare(value, var),)
             else:
-                outputs[str(at)] = (self._declare(value, Var(value, *value_type)),)
+                outputs[str(at)] = (self._declare(value, Var(value, *value_type, distributed=_is_sharded(attrs, at))),)
                 if _is_set(attrs.get("persistable")):
                     self._stored.add(value)
         if kind is Kind.PACK and results:
@@ -126,6 +133,7 @@ class PirBuilder:
         if kind is Kind.PUBLISH and name is not None and operands and operands[0][0]:
             source, is_parameter = self._values[operands[0][0]], "parameter_name" in attrs
             var = Var(name, source.dtype, source.shape, is_parameter or source.name in self._stored, is_parameter)
+            var.distributed = source.distributed
             outputs["published"] = (self._declare(f"published {name}", var),)
         block, role = self._open[-1], attrs.get("op_role")
         role = role if isinstance(role, int) and role >= 0 else None

@@ -4,6 +4,7 @@ import re
 from sys import intern
 from typing import Any
 
+from progdiff.ir.kinds import SETUP
 from progdiff.ir.program import Block, Op, Program, Slots, Var
 from progdiff.readers import literals
 from progdiff.readers.desc import dtype_named
@@ -37,6 +38,8 @@ class ReadableParser:
         self._layouts: dict[str, _Layout] = {}
         self._attrs: dict[str, tuple[dict[str, Any], int | None, tuple[int, ...]]] = {}
         self._values: dict[str, Any] = {}
+        #: While a job's ranks are read: its ops by line. Ranks share an op that they have in the same place.
+        self.shared_ops: dict[str, Op] | None = None
 
     def parse(self, lines: list[str], start: int) -> tuple[Program, int]:
         """Read the program whose first header is `lines[start]`. Also returns the line after its end."""
@@ -64,8 +67,15 @@ class ReadableParser:
     def _read_block(self, lines: list[str], start: int, block: Block, program: Program) -> int:
         first = next(filter(None, map(_CONTENT.search, lines[start : start + 3])), None)
         prefix = prefix_pattern(first.string[: first.start()]) if first else None
-        known_vars, ops, unfinished = self._vars, block.ops, ""
+        known_vars, shared, ops, unfinished = self._vars, self.shared_ops, block.ops, ""
         for at in range(start, len(lines)):
+            if (
+                shared
+                and (op := shared.get(lines[at]))
+                and (op.block, op.index, unfinished) == (block.index, len(ops), "")
+            ):
+                ops.append(op)
+                continue
             line = without_prefix(lines[at], prefix) if prefix else lines[at].strip()
             try:
                 if unfinished:
@@ -77,6 +87,8 @@ class ReadableParser:
                 elif "(inputs={" in line and not line.startswith(("var ", "persist ")):
                     if line[-1] == ")":
                         ops.append(self._op(line, block.index, len(ops)))
+                        if shared is not None and "\n" not in line and ops[-1].kind not in SETUP:
+                            shared[lines[at]] = ops[-1]
                     else:
                         unfinished = line  # a string attribute may hold a line break
                 elif line == "}":

@@ -56,7 +56,7 @@ def _op(op: Op) -> Json:
     return found | {key: value for key, value in extras.items() if value}
 
 
-def show_document(job: Job) -> Json:
+def show_document(job: Job, result: CheckResult | None) -> Json:
     programs = [
         {
             "rank": program.rank,
@@ -88,7 +88,7 @@ def show_document(job: Job) -> Json:
     ]
     is_partial = any(program.partial for program in job.programs)
     document = {"schema": SCHEMA, "partial": is_partial, "strategies": detect(job), "programs": programs}
-    return document | ({"findings": [*map(_finding, check(job).findings)]} if job.run else {})
+    return document | _checked(result)
 
 
 def _reference(op: Op) -> Json:
@@ -126,7 +126,7 @@ def _program_diff(diff: Diff, found: ProgramDiff) -> Json:
     }
 
 
-def diff_document(diff: Diff, findings: list[Finding] | None = None) -> Json:
+def diff_document(diff: Diff, result: CheckResult | None = None) -> Json:
     return {
         "schema": SCHEMA,
         "a": diff.a.name,
@@ -134,7 +134,7 @@ def diff_document(diff: Diff, findings: list[Finding] | None = None) -> Json:
         "same": diff.same,
         "partial": any(program.partial for program in diff.a.programs + diff.b.programs),
         "strategies": {"a": diff.strategies_a, "b": diff.strategies_b},
-        **({} if findings is None else {"findings": [*map(_finding, findings)]}),
+        **_checked(result),
         "programs": [_program_diff(diff, found) for found in diff.programs],
     }
 
@@ -148,12 +148,16 @@ def _finding(finding: Finding) -> Json:
     return fields | {"ops": ops}
 
 
+def _checked(result: CheckResult | None) -> Json:
+    return {"findings": [*map(_finding, result.findings)], "coverage": result.coverage.as_record()} if result else {}
+
+
 def check_document(result: CheckResult) -> Json:
     skipped = [{"reason": reason, "rules": rules} for reason, rules in result.skipped.items()]
-    return {"schema": SCHEMA, "findings": [*map(_finding, result.findings)], "skipped": skipped}
+    return {"schema": SCHEMA, **_checked(result), "skipped": skipped}
 
 
 def document_for(result: Job | Diff | CheckResult) -> Json:
     if isinstance(result, Job):
-        return show_document(result)
+        return show_document(result, None if result.is_sequence else check(result))
     return diff_document(result) if isinstance(result, Diff) else check_document(result)

@@ -4,6 +4,7 @@ from collections import Counter
 
 from progdiff.checks.findings import MEASURED, SEVERITIES, CheckResult, Finding
 from progdiff.ir.job import Job
+from progdiff.ir.run import CoverageRecord
 from progdiff.report import words
 from progdiff.report.document import Document, Line, Span, line
 
@@ -65,13 +66,43 @@ def skipped_lines(result: CheckResult) -> list[Line]:
     return [line(reason, (f": {', '.join(rules)}", "dim"), hang=2) for reason, rules in result.skipped.items()]
 
 
+def verified_count(coverage: CoverageRecord) -> str:
+    if not coverage["parameters"]:
+        return "no trained parameter to verify"
+    return f"{coverage['verified']:,} of {words.count(coverage['parameters'], 'parameter')} verified"
+
+
+def unverified_lines(coverage: CoverageRecord) -> list[Line]:
+    names: dict[str, list[str]] = {}
+    for found in coverage["unverified"]:
+        names.setdefault(found["reason"], []).append(found["name"])
+    return [
+        line(first + f" and {len(more):,} more" * bool(more), (f": {reason}", "dim"), hang=2)
+        for reason, (first, *more) in names.items()
+    ]
+
+
+def coverage_line(coverage: CoverageRecord, whose: str = "") -> Line:
+    """The count, with the commonest reason for the rest."""
+    reasons = Counter(found["reason"] for found in coverage["unverified"]).most_common(1)
+    return line(verified_count(coverage) + whose, *((f": {reason}", "dim") for reason, _ in reasons), hang=2)
+
+
+def add_limits(document: Document, result: CheckResult) -> None:
+    """How far the check got."""
+    coverage = result.coverage.as_record()
+    if result.findings:
+        document.add("Coverage", line(verified_count(coverage)))
+    else:
+        within = " in the checks that could be made" * bool(result.skipped)
+        document.add("", line(("No faults found", "ok"), f"{within}; {verified_count(coverage)}."))
+    document.add("Not verified", *unverified_lines(coverage))
+    document.add("Not checked", *skipped_lines(result))
+
+
 def check_document(result: CheckResult) -> Document:
     document = Document(result.job.name, f"{words.count(len(result.job.ranks), 'rank')}: {tally(result.findings)}")
     for finding in result.findings:
         document.add("", *finding_lines(result.job, finding), line())
-    if not result.findings:
-        document.add(
-            "", line(("No faults found", "ok"), " in the checks that could be made." if result.skipped else ".")
-        )
-    document.add("Not checked", *skipped_lines(result))
+    add_limits(document, result)
     return document

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from progdiff.checks.findings import ERROR, NOTE, Finding, rank_list
+from progdiff.checks.findings import ERROR, NOTE, CheckResult, rank_list
 from progdiff.checks.run import measured_findings
 from progdiff.diff.attributes import describe_nested
 from progdiff.diff.fold import Fold, fold, group_ranks
@@ -245,13 +245,18 @@ def listing(program: ProgramDiff, with_same: bool) -> list[Line]:
     ]
 
 
-def diff_document(diff: Diff, findings: list[Finding], with_ops: bool = False, with_runtime: bool = True) -> Document:
-    groups, first = group_ranks(diff), diff.programs[0]
+def diff_document(
+    diff: Diff, result: CheckResult | None, with_ops: bool = False, with_runtime: bool = True
+) -> Document:
+    """`result` has the findings that B introduces."""
+    groups, first, findings = group_ranks(diff), diff.programs[0], result.findings if result else []
     document = Document(
         f"{diff.a.name} → {diff.b.name}", f"{live_op_count(first.a):,} → {live_op_count(first.b):,} ops"
     )
     document.add("Partial", *program_report.partial_lines(diff.a, diff.b))
     document.add("Findings", *(check_report.headline(finding) for finding in findings if finding.severity != NOTE))
+    if result and result.coverage.parameters:
+        document.add("Coverage", check_report.coverage_line(result.coverage.as_record(), " in B"))
     if with_runtime and diff.a is not diff.b:
         document.add(
             "In A", *(check_report.headline(found) for found in measured_findings(diff.a) if found.severity == ERROR)

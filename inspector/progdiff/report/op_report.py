@@ -1,5 +1,6 @@
 """One op in detail, and one parameter's way from gradient to update."""
 
+from progdiff.checks.findings import CheckResult
 from progdiff.diff.result import Entry
 from progdiff.ir import operands
 from progdiff.ir.flow import ENTRY, flow_of
@@ -50,7 +51,7 @@ def original_of(program: Program, op: Op) -> Op | None:
     return None if original is None else flow.ops[original]
 
 
-def _tensor_lines(program: Program, op: Op, is_input: bool) -> list[Line]:
+def _tensor_lines(result: CheckResult, program: Program, op: Op, is_input: bool) -> list[Line]:
     flow, known = flow_of(program), variables(program)
     position = flow.position[op]
     values = (flow.reads if is_input else flow.writes)[position]
@@ -60,11 +61,14 @@ def _tensor_lines(program: Program, op: Op, is_input: bool) -> list[Line]:
         name = flow.name[value]
         others = [flow.producer[value]] if is_input else flow.consumers.get(value, [])
         linked = [flow.ops[at] for at in others if at != ENTRY]
+        writer = flow.producer[value]
+        placed = "" if writer == ENTRY else result.placements(program, flow.ops[writer]).get(name, "")
         lines.append(
             line(
                 (f"{slot} ", "dim"),
                 (name, "title"),
                 f"  {words.tensor_type(known.get(name))}",
+                (placed and f"  {placed}", "note"),
                 target=next(iter(linked), None),
                 hang=None,
             )
@@ -73,7 +77,8 @@ def _tensor_lines(program: Program, op: Op, is_input: bool) -> list[Line]:
     return lines + [line((f"and {len(values) - _SHOWN:,} more", "dim"))] * (len(values) > _SHOWN)
 
 
-def op_document(job: Job, program: Program, op: Op, entry: Entry | None) -> Document:
+def op_document(result: CheckResult, program: Program, op: Op, entry: Entry | None) -> Document:
+    job = result.job
     role = f"{op.phase} ({'inferred' if op.role_inferred else op.role})"
     document = Document(op.type, f"{job.name}, rank {program.rank}, block {op.block}, op {op.index}")
     claims = marks_in(job, program).claims.get(flow_of(program).position[op], {})
@@ -100,8 +105,8 @@ def op_document(job: Job, program: Program, op: Op, entry: Entry | None) -> Docu
             *(_link(other) for other in (entry.a if op in entry.b else entry.b)[:_SHOWN] if other is not op),
         )
     document.add("Copy of", *map(_link, filter(None, [original_of(program, op)])))
-    document.add("Inputs", *_tensor_lines(program, op, True))
-    document.add("Outputs", *_tensor_lines(program, op, False))
+    document.add("Inputs", *_tensor_lines(result, program, op, True))
+    document.add("Outputs", *_tensor_lines(result, program, op, False))
     seconds = stats.op_seconds(job, program.rank).get(op)
     document.add(
         "Time",

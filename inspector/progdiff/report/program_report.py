@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from progdiff.checks.findings import Finding, rank_list
+from progdiff.checks.findings import CheckResult, rank_list
 from progdiff.diff.fold import Filter
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
@@ -104,7 +104,7 @@ def partial_lines(*jobs: Job) -> list[Line]:
     ]
 
 
-def _listing(job: Job, program: Program, keep: Filter) -> list[Line]:
+def _listing(job: Job, program: Program, keep: Filter, result: CheckResult | None) -> list[Line]:
     claims, position, lines = marks_in(job, program).claims, flow_of(program).position, []
     for block in program.blocks:
         lines.append(
@@ -119,7 +119,8 @@ def _listing(job: Job, program: Program, keep: Filter) -> list[Line]:
         for op in filter(keep.admits_op, block.ops):
             cause = next(iter(claims.get(position.get(op, -1), ())), None)
             if not keep.causes or cause in keep.causes:
-                notes = "  ".join(filter(None, (cause, operands.source_line(op))))
+                placed = "; ".join(dict.fromkeys(result.placements(program, op).values())) if result else ""
+                notes = "  ".join(filter(None, (placed, cause, operands.source_line(op))))
                 lines.append(
                     line((f"{op.index:>6} ", "dim"), *words.op_spans(op), (notes and f"  # {notes}", "dim"), hang=None)
                 )
@@ -138,12 +139,14 @@ def distinct_programs(job: Job) -> list[tuple[Program, list[int]]]:
 
 
 def show_document(
-    job: Job, with_ops: bool = False, keep: Filter | None = None, findings: Sequence[Finding] = ()
+    job: Job, with_ops: bool = False, keep: Filter | None = None, result: CheckResult | None = None
 ) -> Document:
     held = words.count(len(job.programs), "program") if job.is_sequence else words.count(len(job.ranks), "rank")
     document = Document(job.name, f"{held}, {job.programs[0].format} format")
     document.add("Partial", *partial_lines(job))
-    document.add("Findings", *map(check_report.headline, findings))
+    if result is not None:
+        document.add("Findings", *map(check_report.headline, result.findings))
+        document.add("Coverage", check_report.coverage_line(result.coverage.as_record()))
     document.add(
         "Strategies", line(", ".join(words.strategy(*found) for found in detect(job).items()) or "none", target="roles")
     )
@@ -170,7 +173,7 @@ def show_document(
             document.add("Buffers", *buffer_lines(program))
         document.add("Never run", *never_run(program))
         if with_ops:
-            document.add("", *_listing(job, program, keep or Filter()))
+            document.add("", *_listing(job, program, keep or Filter(), result))
     if job.run:
         document.heading("Runtime")
         document.add("", stats.device_line([job.run]), *filter(None, [stats.runtime_table([job])]))

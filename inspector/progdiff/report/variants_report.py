@@ -42,6 +42,10 @@ def comparison_document(diffs: Sequence[Diff], checks: Sequence[CheckResult]) ->
         f"  {role}": [sum(role_counts(program).get(role, {}).values()) for program in programs] for role in ROLE_NAMES
     }
     figures |= {status: ["", *(diff.programs[0].counts[status] for diff in diffs)] for status in STATUSES[1:]}
+    figures["verified"] = [
+        result.coverage.parameters and f"{result.coverage.verified:,} of {result.coverage.parameters:,}"
+        for result in checks
+    ]
     memory = [memory_table(program) for program in programs]
     figures |= {kind: [sizes[kind] and words.size(sizes[kind]) for sizes in memory] for kind in MEMORY_KINDS[:-1]}
     rows: list[list[str | Span]] = [
@@ -99,6 +103,8 @@ def _verdict_lines(record: RunRecord) -> list[Line]:
         add(("no effect", "warning"), f"{setting.removeprefix('fleet.')} changed nothing in the program")
     if record["equivalence"] and record["equivalence"]["equal"] is not False:
         add(("training", "dim"), record["equivalence"]["summary"])
+    if (coverage := record.get("coverage")) and coverage["parameters"]:
+        add(("coverage", "dim"), check_report.coverage_line(coverage).text)
     for note in record["notes"]:
         add(("note", "note"), note)
     return lines

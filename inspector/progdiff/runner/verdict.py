@@ -25,8 +25,10 @@ def judge(record: RunRecord, job: Job | None) -> None:
         add(status, status, record["reason"] or status)
     for dropped in record["strategies"]["dropped"]:
         add("dropped", dropped["name"], f"{dropped['name']} was dropped: {dropped['reason']}")
-    is_checkable = job is not None and status not in ("build failed", "interrupted")
-    for finding in check(job, ignore=_TOLD_ALREADY).findings if job and is_checkable else ():
+    result = check(job, ignore=_TOLD_ALREADY) if job and status not in ("build failed", "interrupted") else None
+    if result is not None:
+        record["coverage"] = result.coverage.as_record()
+    for finding in result.findings if result else ():
         message = f"{finding.what} ({finding.rule})"
         if finding.severity == ERROR:
             add(

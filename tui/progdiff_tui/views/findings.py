@@ -13,5 +13,5 @@ class Findings(ReportView):
             document.heading(f"{result.job.name}: {check_report.tally(result.findings)}")
             for finding in result.findings:
                 document.add("", *check_report.finding_lines(result.job, finding), line())
-            document.add("Not checked", *check_report.skipped_lines(result))
+            check_report.add_limits(document, result)
         return document

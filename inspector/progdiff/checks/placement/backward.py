@@ -139,7 +139,7 @@ def _target(frame: Frame, position: int, slot: str, index: int, name: str) -> Va
 def _step(frame: Frame, position: int, term: Term, result: list[Placement], target: Tensor | None) -> Term:
     places, flaw, origin = [], term.flaw, term.origin
     for axis, given in enumerate(term.places):
-        found = _dual(given, result[axis], target and target.places[axis])
+        found = _dual(given, result[axis], target.places[axis] if target else None)
         if isinstance(found, Slip):
             if not (term.doubt and term.doubt.is_total):
                 shown = (term.origin, position) if found is Slip.PARTIAL_GRADIENT_USED else (position,)

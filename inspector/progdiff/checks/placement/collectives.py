@@ -84,10 +84,8 @@ def _on_tensor(frame: Frame, position: int, value: Tensor, axes: tuple[int, ...]
         if isinstance(found, Slip):
             shown = (value.origin, position) if found is Slip.PARTIAL_USED else (position,)
             is_known = not (value.doubt and value.doubt.is_total)
-            found, value = (
-                frame.batch[axis],
-                replace(value, flaw=value.flaw or (frame.flaw(found, *shown) if is_known else None)),
-            )
+            value = replace(value, flaw=value.flaw or (frame.flaw(found, *shown) if is_known else None))
+            found = frame.batch[axis]
         value = replace(value, places=placed(value.places, axis, found), is_split_on_last=found is SPLIT)
     return value
 

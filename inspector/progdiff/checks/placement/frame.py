@@ -6,7 +6,19 @@ from functools import cached_property
 from progdiff.checks.context import Context, RankGroup
 from progdiff.checks.placement.mesh import mesh_of
 from progdiff.checks.placement.splits import use_of
-from progdiff.checks.placement.values import BATCH, REPLICATED, SPLIT, Flaw, Places, Slip, Summary, Tensor, Term, Value
+from progdiff.checks.placement.values import (
+    BATCH,
+    REPLICATED,
+    SPLIT,
+    Flaw,
+    Places,
+    Slip,
+    Summary,
+    Tensor,
+    Term,
+    Value,
+    describe,
+)
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.kinds import Kind
@@ -97,6 +109,10 @@ class Frame:
             return
         for member, part in zip(members, value if isinstance(value, list) else [value] * len(members)):
             self.write(member, part)
+
+    def placements(self, op: Op) -> dict[str, str]:
+        results, axes = self.outcome.results.get(self.flow.position[op], {}), [axis.name for axis in self.mesh.axes]
+        return {name: describe(value, axes) for name, value in results.items()} if axes else {}
 
     @cached_property
     def forward_scales(self) -> set[float | None]:

@@ -72,11 +72,6 @@ def _fill(frame: Frame, position: int) -> _Results:
         frame.flow.ops[user].kind is Kind.ALL_REDUCE for user in frame.flow.users(position)
     ):
         return dict.fromkeys(op.output_names, Summary(()) if constant == 0 else value)  # a norm with nothing in it
-    # A gradient that is zeroed after an overflow is still that gradient on every other step.
-    guards = frame.flow.guards_of(position)
-    later_updates = [at for at in frame.flow.of_kind(Kind.UPDATE) if at > position] if guards else []
-    if later_updates and guards != frame.flow.guards_of(later_updates[0])[: len(guards)]:
-        return {name: value for name in op.output_names if not isinstance(frame.read(name), Gradient)}
     return {name: value for name in op.output_names if not is_borrowed(name)}
 
 
@@ -152,7 +147,7 @@ def _collective(frame: Frame, position: int) -> _Results:
 def _structure(frame: Frame, position: int) -> _Results:
     op, inputs = frame.flow.ops[position], _ordered_inputs(frame, position)
     if op.kind is Kind.PACK:
-        return dict.fromkeys(op.output_names, [frame.read(name) for name in op.input_names])
+        return {output: [frame.read(name) for name in op.input_names] for output in op.output_names}
     if op.kind is Kind.UNPACK:
         members = inputs[0] if isinstance(inputs[0], list) else [inputs[0]] * len(op.output_names)
         index = operands.integer_attr(op, "index")
@@ -224,6 +219,21 @@ def _received(frame: Frame, position: int, sent: Value | None) -> Value:
     )
 
 
+def _guarded(frame: Frame, position: int, results: _Results) -> _Results:
+    """What is left of an op's results, given that it runs only when its conditions hold."""
+    flow, guards = frame.flow, frame.flow.guards_of(position)
+    for guard in guards:
+        if (condition := frame.outcome.conditions.get(guard)) and condition.places != frame.whole:
+            results = {
+                n: forward.under_condition(v, condition) if isinstance(v, Tensor) else v for n, v in results.items()
+            }
+    # A gradient that is zeroed after an overflow is still that gradient on every other step.
+    update = next((at for at in frame.group.routes_of if at > position), None)
+    if update is None or guards == flow.guards_of(update)[: len(guards)]:
+        return results
+    return {n: v for n, v in results.items() if isinstance(v, Gradient) or not isinstance(frame.read(n), Gradient)}
+
+
 def _step(frame: Frame, sent: dict[_Channel, Value]) -> Generator[_Channel, None, None]:
     """Yields whenever it needs what another stage sends."""
     flow, group, context = frame.flow, frame.group, frame.context
@@ -252,11 +262,7 @@ def _step(frame: Frame, sent: dict[_Channel, Value]) -> Generator[_Channel, None
             results = dict.fromkeys(op.output_names, _received(frame, position, sent.get(channel) if channel else None))
         else:
             results = _execute(frame, position)
-        for guard in flow.guards_of(position) if op.block else ():
-            if (condition := frame.outcome.conditions.get(guard)) and condition.places != frame.whole:
-                results = {
-                    n: forward.under_condition(v, condition) if isinstance(v, Tensor) else v for n, v in results.items()
-                }
+        results = _guarded(frame, position, results) if op.block else results
         for name, value in results.items():
             if name in frame.parameters and not isinstance(value, list):
                 value = frame.parameter(name)

@@ -14,7 +14,7 @@ from progdiff.ir.flow import ENTRY, flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import COLLECTIVES, COMMUNICATION, MARKERS, Kind
 from progdiff.ir.lineage import lineage_of
-from progdiff.ir.program import Program, derived
+from progdiff.ir.program import Program, derived, variables
 from progdiff.ir.traffic import model_parallel_rings
 
 _WEIGHTED = (Transfer.CONTRACTION, Transfer.LOOKUP)
@@ -233,14 +233,16 @@ def use_of(context: Context, group: RankGroup, mesh: Mesh, axis: int) -> Use:
     # A parameter that has another name on every rank is no copy of anything.
     unshared = {name for name in names if peers and peers.isdisjoint(context.holders[name])}
     exchanges = _exchanges(group.main, rings)
-    if not exchanges:
-        return Use(split=unshared)
+    declared = [flow.vars, variables(group.startup) if group.startup else {}]
+    marked = {name for name in names for known in declared if name in known and known[name].distributed}
     whole = {name for name, used in group.broadcast_rings.items() if used & rings}
     reduced = {
         name for at, found in gradients.carried.items() if operands.ring_of(flow.ops[at]) in rings for name in found
     }
+    if not exchanges:
+        is_only_way_to_split = len(mesh.axes) == 1 and marked and not reduced
+        return Use(has_own_batches=False, split=marked) if is_only_way_to_split else Use(split=unshared)
     use = _use_in(group.main, exchanges, whole)
-    marked = {name for name in names if flow.var(name).distributed}
     has_evidence = bool(whole and use.split) or bool(marked & use.split) or bool(use.experts)
     if len(reduced) >= _NEARLY_ALL * len(names) and not has_evidence:
         return Use(split=unshared, is_routing_paired=use.is_routing_paired)

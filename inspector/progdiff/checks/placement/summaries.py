@@ -19,7 +19,7 @@ class Tally:
 
     def _members_of(self, rank: int, ring: int) -> frozenset[int] | None:
         found = self._context.communicators.of(rank, ring)
-        return None if found is None or None in found.members else self._context.communicators.as_set(found)
+        return None if found is None or None in found.members else found.as_set
 
     def _count_senders(self, group: RankGroup, rings: tuple[int, ...], receiver: int) -> int | None:
         """By how many ways a share gets from the group's ranks to the receiver."""

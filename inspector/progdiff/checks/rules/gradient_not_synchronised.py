@@ -3,8 +3,9 @@
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, WARNING
 from progdiff.checks.placement.frame import Arrival, Frame
-from progdiff.checks.placement.values import OWNED, PARTIAL, Term
+from progdiff.checks.placement.values import OWNED, PARTIAL, Slip, Term
 from progdiff.checks.rule import GRAPH_EXECUTOR, Fault, Reports, Rule, Skipped
+from progdiff.checks.rules.placement import occurrence_of
 from progdiff.ir.kinds import Kind
 from progdiff.ir.run import RunRecord
 from progdiff.strategies.fp16_allreduce import round_trips
@@ -96,6 +97,8 @@ def _check_arrival(context: Context, frame: Frame, arrival: Arrival) -> Reports:
             return
         if unused := [at for at in reductions if at not in term.trail and axis in frame.axes_of(group.flow.ops[at])]:
             yield UNUSED.at(group.at(arrival.update, unused[0]), parameter)
+        elif frame.uses[axis].split and term.origin != term.source:
+            yield occurrence_of(frame.flaw(Slip.PARTIAL_GRADIENT_USED, term.origin, arrival.update), parameter)
         elif frame.uses[axis].split:
             yield LEFT_PARTIAL.at(group.at(arrival.update, term.origin), parameter, axis=frame.mesh.axes[axis].name)
         else:

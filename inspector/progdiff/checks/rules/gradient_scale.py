@@ -8,7 +8,8 @@ from progdiff.checks.findings import ERROR, NOTE, WARNING, Place
 from progdiff.checks.placement.factors import Net, is_close, net_of
 from progdiff.checks.placement.frame import Arrival, Frame
 from progdiff.checks.placement.values import PARTIAL, Gradient, Term
-from progdiff.checks.rule import NO_STARTUP, Fault, Reports, Rule
+from progdiff.checks.rule import GRAPH_EXECUTOR, NO_STARTUP, Fault, Reports, Rule
+from progdiff.checks.rules.gradient_not_synchronised import why_not_checkable
 from progdiff.checks.rules.gradient_reduction import is_summed_again
 from progdiff.ir import operands
 from progdiff.ir.kinds import Kind
@@ -56,7 +57,7 @@ AVERAGED_LATE = Fault(
     ERROR,
     "The merged gradients are divided by {passes:.4g} only after the update",
     "The optimizer gets their sum, so the effective learning rate is that much too high.",
-    "Put the division before the update. Paddle 3.3 does this with Momentum; SGD and AdamW are not affected.",
+    "Put the division before the update. Paddle 3.3's gradient merge misplaces it with Momentum, and not with SGD.",
 )
 MAYBE_TWICE = Fault(
     WARNING,
@@ -121,7 +122,8 @@ def _check_net(context: Context, frame: Frame, arrival: Arrival, term: Term, net
 
 
 def _check_factors(context: Context, frame: Frame) -> Reports:
-    is_local = bool(averaging_blocks(frame.group.main))
+    is_added_later = why_not_checkable(frame) is GRAPH_EXECUTOR
+    is_local = is_added_later or bool(averaging_blocks(frame.group.main))
     followed = [
         (arrival, term, net)
         for arrival in frame.outcome.arrivals
@@ -144,7 +146,7 @@ def _check_factors(context: Context, frame: Frame) -> Reports:
             yield UNLIKE_SIBLINGS.at(
                 _culprits(frame, arrival, term, False), arrival.parameter, ratio=net.factor / usual[term.seed]
             )
-        elif not is_chosen:
+        elif not (is_chosen or is_added_later):
             yield from _check_net(context, frame, arrival, term, net)
 
 

@@ -15,7 +15,7 @@ PER_STEP = Fault(
     WARNING,
     "LocalSGD is on, but gradients are still all-reduced on every step",
     "No communication is saved: the averaging only adds to it.",
-    "Set strategy.without_graph_optimization = False, so that Fleet leaves the all-reduce out; or use adaptive_localsgd.",
+    "Set strategy.without_graph_optimization = False, which leaves the all-reduce out; or use adaptive_localsgd.",
 )
 NEVER_AVERAGED = Fault(
     ERROR,

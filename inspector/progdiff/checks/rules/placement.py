@@ -34,7 +34,7 @@ _WORDS = {
     ),
     Slip.NOT_A_SUM: ("The parts of a sum are combined with {reduction}, not summed", "Use a sum."),
     Slip.ADDED_ON_EACH_RANK: (
-        "A bias or other whole value is added to each rank's part before the all-reduce, so it counts once for each rank",
+        "A bias or other whole value is added before the all-reduce, so it counts once for each rank",
         "Add it after the all-reduce.",
     ),
     Slip.NOT_GATHERED: (

@@ -10,7 +10,8 @@ NO_SHARED_SEED = Fault(
     ERROR,
     "A random op and its recomputed copy share no seed",
     "Backward uses another mask than forward did, so the gradients are wrong.",
-    "Feed both from one `seed` op that is not recomputed, fix the seeds of a fused op, or keep this op out of the recomputed segments.",
+    "Feed both from one `seed` op that is not recomputed, fix the seeds of a fused op, "
+    "or keep this op out of the recomputed segments.",
 )
 
 

@@ -1,5 +1,6 @@
 """Every ring in use must be created first, by all of its members alike."""
 
+from progdiff.checks.communicators import Communicator
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, Place
 from progdiff.checks.rule import NO_STARTUP, Fault, Reports, Rule
@@ -30,24 +31,29 @@ def _first_uses(program: Program) -> dict[int, Op]:
     return uses
 
 
-def _check_members(context: Context, rank: int, ring: Ring) -> Reports:
+def _check_members(context: Context, rank: int, ring: Ring, agreed: set[Communicator | None]) -> Reports:
     place, rank_at = Place(rank, "startup", ring.op), context.communicators.rank_at
     if ring.size != len(ring.endpoints):
         yield INCONSISTENT.at([place], ring=ring.id, problem=f"{ring.size} ranks at {len(ring.endpoints)} endpoints")
     elif not 0 <= ring.place < ring.size or rank_at.get(ring.endpoints[ring.place]) != rank:
         yield INCONSISTENT.at([place], ring=ring.id, problem=f"member {ring.place}, which is another rank's place")
+    own = context.communicators.of(rank, ring.id)
+    if own in agreed:
+        return
     for other in (rank_at.get(endpoint, rank) for endpoint in ring.endpoints):
         theirs = rings_of(context.startups[other]).get(ring.id)
         if theirs is None:
             yield NOT_JOINED.at([place], rank=rank, ring=ring.id, other=other, problem="never creates it")
             return
-        if theirs.endpoints != ring.endpoints and other > rank:
+        if context.communicators.of(other, ring.id) is not own and other > rank:
             places = [place, Place(other, "startup", theirs.op)]
             yield NOT_JOINED.at(places, rank=rank, ring=ring.id, other=other, problem="lists other members for it")
             return
+    agreed.add(own)
 
 
 def check(context: Context) -> Reports:
+    agreed: set[Communicator | None] = set()
     for rank in context.job.ranks:
         main, startup = context.mains.get(rank), context.startups.get(rank)
         if any(program and program.dialect != "desc" for program in (main, startup)):
@@ -67,7 +73,7 @@ def check(context: Context) -> Reports:
                     )
         for created in rings.values():
             if created.endpoints:
-                yield from _check_members(context, rank, created)
+                yield from _check_members(context, rank, created, agreed)
 
 
 RULE = Rule("ring-setup", check)

@@ -4,7 +4,7 @@ from progdiff.checks.context import Context, RankGroup
 from progdiff.checks.findings import ERROR
 from progdiff.checks.placement.factors import is_close
 from progdiff.checks.placement.frame import Arrival
-from progdiff.checks.placement.values import REPLICATED, Tensor
+from progdiff.checks.placement.values import Tensor
 from progdiff.checks.rule import Fault, Reports, Rule
 from progdiff.ir.kinds import Kind
 from progdiff.strategies.localsgd import averaging_blocks
@@ -33,11 +33,10 @@ def _settings(group: RankGroup, arrival: Arrival) -> dict[str, float | str]:
     decays = (
         at for at in flow.consumers.get(flow.entry.get(arrival.parameter, -1), ()) if flow.ops[at].phase == "optimize"
     )
-    return found | {
-        "weight decay": flow.scale_factor(at) or 0
-        for at in decays
-        if flow.ops[at].kind is Kind.SCALE and at < arrival.update
-    }
+    for at in decays:
+        if flow.ops[at].kind is Kind.SCALE and at < arrival.update:
+            found["weight decay"] = flow.scale_factor(at) or 0
+    return found
 
 
 def _shown(value: float | str) -> str:
@@ -50,9 +49,9 @@ def check(context: Context) -> Reports:
         turns: dict[str, int] = {}
         for arrival in frame.outcome.arrivals:
             rate, turns[arrival.parameter] = arrival.rate, turns.get(arrival.parameter, 0) + 1
-            if isinstance(rate, Tensor) and rate.has_data and not rate.doubt and not averaging_blocks(group.main):
-                if any(place is not REPLICATED for place in rate.places):
-                    yield OWN_RATE.at(group.at(arrival.update), arrival.parameter)
+            is_own = isinstance(rate, Tensor) and rate.has_data and not rate.doubt and rate.places != frame.whole
+            if is_own and not averaging_blocks(group.main):
+                yield OWN_RATE.at(group.at(arrival.update), arrival.parameter)
             other, theirs = first.setdefault((arrival.parameter, turns[arrival.parameter]), (group, arrival))
             own, usual = (_settings(group, arrival), _settings(other, theirs)) if other is not group else ({}, {})
             for name in [name for name in own if name in usual and own[name] != usual[name]][:1]:
