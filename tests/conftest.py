@@ -6,10 +6,14 @@ import pytest
 import progdiff
 from progdiff.cli.main import run
 from tests.support.commands import progdiff as command
-from tests.support.jobs import committed_jobs
+from tests.support.jobs import unpack_committed_jobs
 from tests.support.paths import CORPUS, FIXTURES, PADDLE_3
 
 os.environ["PROGDIFF_DEBUG"] = "1"
+
+
+def pytest_report_header():
+    return f"corpus: {CORPUS if CORPUS.is_dir() else 'absent, so the tests of each of its dumps are skipped as one'}"
 
 
 def pytest_addoption(parser):
@@ -58,9 +62,9 @@ def gm_text():
 
 
 @pytest.fixture(scope="session")
-def built():
+def built(tmp_path_factory):
     """Job folders by "model/variant", as real Fleet built them."""
-    return committed_jobs()
+    return unpack_committed_jobs(tmp_path_factory.mktemp("built"))
 
 
 @pytest.fixture(scope="session")

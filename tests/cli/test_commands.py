@@ -136,6 +136,7 @@ def test_reading_imports_nothing_heavy():
     )
 
 
+@pytest.mark.paddle
 def test_a_live_program():
     script = (
         "import numpy.random, paddle, progdiff; paddle.enable_static(); paddle.tanh(paddle.static.data('x', "
@@ -187,6 +188,7 @@ def test_as_a_ci_gate(cli, corpus):
     ]
 
 
+@pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, ROOT], check=True

@@ -2,20 +2,12 @@ import gzip
 import io
 import lzma
 import re
-import subprocess
 import sys
 
 import pytest
 
 import progdiff
-from tests.support.paths import SAMPLES
-
-PRINT_PROTOTEXT = """
-import importlib.util, runpy, sys
-paddle = importlib.util.find_spec("paddle").submodule_search_locations[0]
-schema = runpy.run_path(paddle + "/base/proto/framework_pb2.py")
-print(schema["ProgramDesc"].FromString(open(sys.argv[1], "rb").read()))
-"""
+from tests.support.paths import BUILT, SAMPLES
 
 
 def each_line(prefix):
@@ -45,14 +37,10 @@ SAVINGS = {
 
 
 @pytest.fixture(scope="module")
-def texts(built, gm_text):
-    binary = built["mlp/baseline"] / "startup_program.pb.0"
-    prototext = subprocess.run(
-        [sys.executable, "-c", PRINT_PROTOTEXT, binary], capture_output=True, text=True, check=True
-    ).stdout
+def texts(gm_text):
     return {
         "text": gm_text,
-        "protobuf-text": prototext,
+        "protobuf-text": lzma.decompress((BUILT / "startup_program.pbtxt.xz").read_bytes()).decode(),
         "pir-text": lzma.decompress((SAMPLES / "pir_main_program.txt.xz").read_bytes()).decode(),
     }
 
@@ -80,7 +68,7 @@ def test_our_schema_reads_what_paddles_does(tmp_path, texts, built):
 def test_text_and_binary_are_the_same_program(built, variant):
     folder = built[f"mlp/{variant}"]
     for name in ("main", "startup"):
-        assert progdiff.diff(folder / f"{name}_program.txt.1", folder / f"{name}_program.pb.1").same
+        assert progdiff.diff(folder / f"{name}_program.txt.0", folder / f"{name}_program.pb.0").same
 
 
 def test_old_spellings(tmp_path):

@@ -119,6 +119,7 @@ def exercise(tmp_path, clean, data):
 
 
 @pytest.mark.parametrize("name", ["gm", "sharding", "startup", "binary", "pir", "trace", "protobuf text", "pir json"])
+@pytest.mark.slow
 def test_fuzzing_gives_a_result_or_a_clear_error(tmp_path, built, name):
     path = {
         "gm": built["mlp/gm+amp"] / "main_program.txt.0",

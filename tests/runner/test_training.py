@@ -8,7 +8,7 @@ import pytest
 import progdiff
 from progdiff.report import stats
 from progdiff.runner.protocol import free_port
-from tests.support.commands import PROGDIFF, record_of
+from tests.support.commands import PROGDIFF, build, record_of
 from tests.support.commands import progdiff as command
 from tests.support.paths import SCRIPTS
 
@@ -190,3 +190,8 @@ def test_two_nodes_on_loopback_train_the_users_model(tmp_path):
         record["equivalence"]["equal"],
     ) == ([12, 12], 0, True)
     assert progdiff.load(tmp_path / "0" / "gm").ranks == [0, 1]
+
+
+def test_the_committed_jobs_are_what_paddle_builds(built, tmp_path):
+    for variant, folder in build(tmp_path, "mlp", ["gm+recompute", "sharding", "pipeline"]).items():
+        assert progdiff.diff(built[f"mlp/{variant}"], folder).same

@@ -50,6 +50,8 @@ def _purpose(group: RankGroup, ring: int) -> str | None:
     carrying = [message.op for message in messages if message.position in group.gradients.carried]
     if ring in group.split_rings:
         return "model"
+    if any(message.op.kind in TRANSFERS for message in messages):
+        return None
     if any(op.kind is not Kind.ALL_REDUCE for op in carrying):
         return "shard"
     return "data" if carrying or any(message.elements != 1 for message in messages) else None
