@@ -9,7 +9,7 @@ import os
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -24,11 +24,26 @@ _SPIN_SECONDS, _LONGEST_NAP = 0.005, 0.01
 
 
 @contextmanager
-def _waiting(rank: Rank, group: str, members: list[int], doing: str, op: OpPlace | None = None) -> Iterator[Wait]:
+def waiting(rank: Rank, group: str, members: list[int], doing: str, op: OpPlace | None = None) -> Iterator[Wait]:
     rank.arrivals[group] += 1
     rank.wait = Wait(group, rank.arrivals[group], members, doing, op)
     yield rank.wait
     rank.wait = None
+
+
+def wait_until(is_done: Callable[[], bool]) -> None:
+    started = time.perf_counter()
+    while not is_done():
+        if (waited := time.perf_counter() - started) < _SPIN_SECONDS:
+            os.sched_yield()
+        else:
+            time.sleep(min(waited / 50, _LONGEST_NAP))
+
+
+def stay_mismatched(rank: Rank, wait: Wait) -> None:
+    """Until the runner ends the job."""
+    rank.wait = replace(wait, is_mismatched=True)
+    threading.Event().wait()
 
 
 def _through_store(rank: Rank, wait: Wait, note: Any) -> list[Any]:
@@ -50,27 +65,21 @@ def _through_memory(rank: Rank, wait: Wait, note: int) -> list[int]:
     board, count = _board(rank.task.folder, wait.group, len(wait.members)), len(wait.members)
     slots = board[wait.number % 2 * count :][:count]
     slots[wait.members.index(rank.number)] = wait.number << 32 | note
-    started = time.perf_counter()
-    while any(slot >> 32 != wait.number for slot in slots):
-        if (waited := time.perf_counter() - started) < _SPIN_SECONDS:
-            os.sched_yield()
-        else:
-            time.sleep(min(waited / 50, _LONGEST_NAP))
+    wait_until(lambda: all(slot >> 32 == wait.number for slot in slots))
     return [slot & 0xFFFFFFFF for slot in slots]
 
 
 def agree(rank: Rank, group: str, members: list[int], call: str, doing: str, op: OpPlace | None = None) -> None:
     """Wait until all members are here. If they differ in `call`, stay until the runner ends the job."""
     meet = _through_memory if exchange.is_one_machine(rank) else _through_store
-    with _waiting(rank, group, members, doing, op) as wait:
+    with waiting(rank, group, members, doing, op) as wait:
         if len(set(meet(rank, wait, zlib.crc32(call.encode())))) > 1:
-            rank.wait = replace(wait, is_mismatched=True)
-            threading.Event().wait()
+            stay_mismatched(rank, wait)
 
 
 def meet_all(rank: Rank, doing: str, note: Any) -> list[Any]:
     """Every rank's note."""
     if not rank.has_peers:
         return [note]
-    with _waiting(rank, "all", list(range(rank.task.ranks)), doing) as wait:
+    with waiting(rank, "all", list(range(rank.task.ranks)), doing) as wait:
         return _through_store(rank, wait, note)

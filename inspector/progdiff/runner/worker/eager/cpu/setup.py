@@ -1,0 +1,112 @@
+"""Puts the stand-ins in place, each as a named workaround."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import paddle
+from paddle.distributed import collective
+
+from progdiff.runner.worker.compat import IS_PADDLE_3, core
+from progdiff.runner.worker.eager import tensors
+from progdiff.runner.worker.eager.cpu.kernels import KERNELS
+from progdiff.runner.worker.eager.cpu.process_group import ProcessGroup
+from progdiff.runner.worker.eager.cpu.reducer import Reducer
+from progdiff.runner.worker.eager.cpu.transport import Transport
+from progdiff.runner.worker.eager.dispatch import Dispatch
+from progdiff.runner.worker.eager.tensors import Tensor
+from progdiff.runner.worker.rank import Rank
+from progdiff.runner.worker.workarounds import replace_everywhere, workaround
+
+_NCCL_VERSION = 21903
+#: The parts of Paddle that refuse to work on anything but an accelerator. The rest must know that it is on a CPU.
+_NEED_A_GPU = tuple(
+    f"paddle.distributed.{name}"
+    for name in (
+        *("fleet.meta_parallel", "fleet.meta_optimizers.dygraph_optimizer", "fleet.recompute", "fleet.layers"),
+        *("fleet.utils", "fleet.scaler", "sharding", "utils.nccl_utils"),
+    )
+)
+
+
+def _module(name: str) -> dict[str, Any]:
+    return vars(importlib.import_module(f"paddle.distributed.{name}"))
+
+
+@workaround
+def stand_in_for_nccl(own: Rank) -> None:
+    """Gloo lacks much of what Fleet needs, so every process group is one written in Python."""
+    transport = Transport(own)
+
+    def make(
+        backend: str, store: Any, place: int, size: int, name: str, pg_options: Any, group_id: int = 0, **others: Any
+    ) -> ProcessGroup:
+        return ProcessGroup(transport, place, size, group_id)
+
+    replace_everywhere(collective._new_process_group_impl, make)
+    if not IS_PADDLE_3:
+        batches = {"group_start": ProcessGroup._start_coalescing, "group_end": ProcessGroup._end_coalescing}
+        core.ProcessGroupNCCL = SimpleNamespace(**batches)
+    _module("fleet.base.topology")["check_nccl_version_for_p2p"] = lambda: None
+    paddle.version.nccl, core.nccl_version = partial(str, _NCCL_VERSION), partial(int, _NCCL_VERSION)
+
+
+@workaround
+def reduce_gradients_in_python(dispatch: Dispatch) -> None:
+    """DataParallel's reducer takes only a C++ process group, so one that does the same in Python takes its place."""
+    core.EagerReducer = partial(Reducer, dispatch)
+
+
+@workaround
+def compute_gpu_ops_in_python(dispatch: Dispatch) -> None:
+    """The ops of split layers, experts, SyncBatchNorm and loss scaling have no CPU kernels that work."""
+    for op, kernel in KERNELS.items():
+        dispatch.stand_in(op, kernel)
+
+
+def _answering(question: Callable[..., Any], answer: Any) -> None:
+    def ask(*arguments: Any) -> Any:
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        is_misled = asker.startswith(_NEED_A_GPU) or asker.partition(".")[0] not in ("paddle", "progdiff")
+        return answer if is_misled and paddle.in_dynamic_mode() else question(*arguments)
+
+    replace_everywhere(question, ask)
+
+
+def _moved_to_host(tensor: Any, *arguments: Any, **options: Any) -> Any:
+    """Offloading frees the original, so this must be a copy."""
+    if not tensors.has_values(tensor):
+        return tensor
+    copy = tensor.detach().clone()
+    copy.stop_gradient, copy.persistable = tensor.stop_gradient, tensor.persistable
+    return copy
+
+
+@workaround
+def answer_as_a_gpu_would() -> None:
+    """Eager sharding, fusion and recompute ask for the device, its generator and its memory, and get the CPU's."""
+    _answering(paddle.get_device, "gpu:0")
+    for question in {core.is_compiled_with_cuda, paddle.is_compiled_with_cuda}:
+        _answering(question, True)
+    get_state, set_state = paddle.get_rng_state, paddle.set_rng_state
+    for original in (get_state, paddle.get_cuda_rng_state):
+        replace_everywhere(original, lambda device=None: get_state("cpu"))
+    for original in (set_state, paddle.set_cuda_rng_state):
+        replace_everywhere(original, lambda state, device=None: set_state(state, "cpu"))
+    replace_everywhere(paddle.device._convert_to_place, lambda device: core.CPUPlace())
+    replace_everywhere(paddle.device.get_cudnn_version, lambda: None)
+    _module("fleet.utils.tensor_fusion_helper")["_share_tensor_ipc_meta"] = lambda tensor: None
+    paddle.device.synchronize = lambda device=None: None
+    paddle.device.cuda.get_device_capability = lambda device=None: (8, 0)
+    Tensor.cuda = lambda tensor, *arguments, **options: tensor
+    Tensor.cpu = Tensor.pin_memory = _moved_to_host
+
+
+@workaround
+def convert_tensors_of_one_element() -> None:
+    """Paddle turns them into numbers in a way that numpy 2.4 refuses, and GradScaler depends on it."""
+    Tensor.__float__ = lambda tensor: float(tensor.item())
+    Tensor.__int__ = Tensor.__index__ = lambda tensor: int(tensor.item())
