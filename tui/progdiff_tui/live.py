@@ -36,6 +36,8 @@ class Live(Screen[None]):
             self.runs[variant] = event["record"]
         elif event["kind"] == "ready":
             self.runs.setdefault(variant, RunRecord(ranks=[]) | event["setting"])
+        elif event["kind"] == "restart":
+            self.runs[variant]["ranks"] = [own for own in self.runs[variant]["ranks"] if own["rank"] != event["rank"]]
         elif event["kind"] == "step":
             ranks = self.runs[variant]["ranks"]
             if not any(rank["rank"] == event["rank"] for rank in ranks):

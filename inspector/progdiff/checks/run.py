@@ -29,6 +29,15 @@ def all_rules() -> dict[str, Rule]:
     return {rule.name: rule for rule in rules}
 
 
+def _obstacle(job: Job) -> str | None:
+    """Why nothing can be inferred from the programs."""
+    if any(program.partial for program in job.programs):
+        return "a dump is partial"  # what was cut off would look like a fault to every rule
+    if any(program.is_global_view for program in job.programs):
+        return "a trace of semi-automatic tensors does not show how Paddle moves their parts"
+    return None
+
+
 def check(
     job: Job, request: Request | None = None, select: Collection[str] = (), ignore: Collection[str] = ()
 ) -> CheckResult:
@@ -37,12 +46,11 @@ def check(
             raise unknown_name("rule", name, all_rules())
     rules = [rule for name, rule in all_rules().items() if (name in select or not select) and name not in ignore]
     result = CheckResult(require_single(job), [], {})
-    if any(program.partial for program in job.programs):
-        # What was cut off would look like a fault to every rule.
-        result.skipped["a dump is partial"] = [rule.name for rule in rules]
-        return result
     context = Context(job, request or job.request)
-    if not context.mains:
+    if obstacle := _obstacle(job):
+        result.skipped[obstacle] = [rule.name for rule in rules if rule.evidence == INFERRED or not job.run]
+        rules = [rule for rule in rules if rule.name not in result.skipped[obstacle]]
+    elif not context.mains:
         result.skipped["no main program"] = ["the rules about training steps"]
     others = {name: Context(_as_main(job, name), None) for name in job.other_names}
     for rule in rules:

@@ -102,6 +102,12 @@ class OpSpec:
     fills_with: float | None = None
     #: The strategy that puts it in place of the plain optimizer's op.
     strategy: str | None = None
+    #: For a collective inside a layer, the one that its gradient passes.
+    transposed: str | None = None
+    #: Whether it does no arithmetic, so that it works in half precision on any device.
+    only_moves_values: bool = False
+    #: Whether AMP leaves its weights and statistics in float32.
+    keeps_float32_weights: bool = False
 
     def slots(self, meaning: str) -> tuple[str, ...]:
         return self.operands.get(meaning) or _USUAL_OPERANDS[meaning]
@@ -134,6 +140,7 @@ _define("c_allgather all_gather partial_allgather c_concat dist_concat", Kind.AL
 _define("c_reducescatter reduce_scatter", Kind.REDUCE_SCATTER)
 _define("alltoall all_to_all global_scatter global_gather c_scatter", Kind.ALL_TO_ALL)
 _define("c_scatter", has_root=True)
+_define("c_gather", Kind.ALL_GATHER, has_root=True, is_even=False)
 _define("barrier", Kind.BARRIER)
 _define("send_v2 partial_send p_send p_send_array", Kind.SEND)
 _define("recv_v2 partial_recv p_recv p_recv_array", Kind.RECV)
@@ -161,6 +168,9 @@ _define(
 )
 _define("fused_attention", operands={"split": ("QKVW", "QKVBias", "OutLinearW", "3", "4", "7")})
 _define("fused_feedforward", operands={"split": ("Linear1Weight", "Linear1Bias", "Linear2Weight", "3", "4", "5")})
+for _one, _other in (("c_identity", "mp_allreduce_sum"), ("c_split", "c_concat"), ("global_scatter", "global_gather")):
+    _define(_one, transposed=_other)
+    _define(_other, transposed=_one)
 
 # Updates
 _define(
@@ -281,6 +291,13 @@ for _names, _operator in (
     ("increment", "increment"),
 ):
     _define(_names, operator=_operator)
+_define("layer_norm batch_norm sync_batch_norm", keeps_float32_weights=True)
+_define("getitem", transfer=Transfer.RESHAPE)
+_define(
+    "reshape flatten squeeze unsqueeze view_shape view_dtype slice strided_slice getitem shape shape64 numel "
+    "full_like empty_like set_value set_value_with_tensor",
+    only_moves_values=True,
+)
 
 # Structure
 _define("nop", Kind.KEEP_ALIVE)
@@ -290,7 +307,9 @@ _define("builtin.combine", Kind.PACK)
 _define("builtin.split builtin.slice", Kind.UNPACK)
 _define("conditional_block conditional_block_infer if", Kind.BRANCH)
 _define("while", Kind.LOOP)
-_define("cf.yield")
+_define("cf.yield py_layer")
+# In a trace, values that got somewhere by a way that was not seen.
+_define("untraced", Kind.UNTRACED, Transfer.UNKNOWN)
 _define("pd_op.data builtin.parameter builtin.get_parameter builtin.constant", Kind.DECLARE)
 _define("builtin.set_parameter builtin.shadow_output", Kind.PUBLISH, Transfer.LINEAR)
 _define("feed read create_py_reader create_double_buffer_reader", Kind.FEED)

@@ -56,6 +56,7 @@ class Kind(str, Enum):
     DECLARE = "declare"
     PUBLISH = "publish"
     FEED = "feed"
+    UNTRACED = "untraced"
     GRADIENT = "gradient"
     OTHER = "other"
 

@@ -141,6 +141,8 @@ class Program:
     partial: str | None = None
     #: True if Paddle 2.4 or earlier wrote it, None if the dump does not say.
     legacy: bool | None = None
+    #: True for a trace of whole semi-automatic tensors, which does not show how Paddle moved their parts.
+    is_global_view: bool = False
     #: Derived facts. Programs read from identical bytes share this dict and their blocks.
     cache: dict[Any, Any] = field(default_factory=dict, repr=False)
 

@@ -111,6 +111,19 @@ class ScaleDrift(TypedDict):
     ranks: list[int]
 
 
+class RateDrift(TypedDict):
+    step: int
+    rates: list[float]
+    ranks: list[int]
+
+
+class ReplicatedInput(TypedDict):
+    step: int
+    #: It counts the model's tensor arguments from 1.
+    input: int
+    ranks: list[int]
+
+
 class Stuck(TypedDict, total=False):
     """Where one rank was when the job could not go on."""
 
@@ -133,6 +146,11 @@ class Measured(TypedDict, total=False):
     unmoved: list[Unmoved]
     not_finite: NotFinite
     loss_scale_drift: ScaleDrift
+    learning_rate_drift: RateDrift
+    identical_shards: list[str]
+    #: Each as in `all_reduce at train.py:12`.
+    unused_collectives: list[str]
+    replicated_input: ReplicatedInput
     hang: Hang
 
 

@@ -16,6 +16,7 @@ _STEM = re.compile(
     r"(?P<prefix>.*?)(?P<name>main|start(?:up)?)(?:[_-]?(?:program|prog|sharding))?(?P<suffix>(?:[_.-].*)?)"
 )
 _MODEL_FILES = re.compile(r"__model__|.*\.pdmodel")
+_BESIDE_A_JOB = ("original", "test", "line", "eval", "accumulate", "reference", "optimizer")
 #: Ends the name of the folder for a failed run, when the folder that it was meant for holds good results.
 FAILED_SUFFIX = ".failed"
 WITH_CALLSTACKS = ("pb", "desc", "pbtxt")
@@ -63,7 +64,7 @@ def _candidates(folder: Path) -> list[DumpFile]:
 
 
 def has_dumps(folder: Path) -> bool:
-    return any(file.name and not file.job.startswith(("original", "test", "line")) for file in _candidates(folder))
+    return any(file.name and not file.job.startswith(_BESIDE_A_JOB) for file in _candidates(folder))
 
 
 def is_job_folder(folder: Path) -> bool:

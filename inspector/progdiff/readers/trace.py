@@ -5,7 +5,8 @@ from typing import Any
 from progdiff.ir.program import Block, Op, Program, Slots, Var
 from progdiff.readers.limits import DamagedDump
 
-FORMAT, VERSION = "progdiff-trace", 1
+FORMAT, VERSION = "progdiff-trace", 2
+FLAGS = ("persistable", "parameter", "fed", "distributed")
 
 
 def is_trace(document: Any) -> bool:
@@ -17,21 +18,23 @@ def _slots(given: dict[str, Any]) -> Slots:
 
 
 def parse(document: dict[str, Any]) -> Program:
-    if document.get("version") != VERSION:
+    if document.get("version") not in range(1, VERSION + 1):
         raise DamagedDump(
             "", f"trace version {document.get('version')} is not one that this progdiff reads; upgrade it"
         )
     block = Block(0, -1)
-    program = Program([block], "trace", legacy=False)
+    program = Program([block], "trace", legacy=False, is_global_view=bool(document.get("global_view")))
+    program.partial = str(document["partial"]) if document.get("partial") else None
     try:
         for var in document["vars"]:
             shape = None if var["shape"] is None else tuple(int(size) for size in var["shape"])
-            flags = (bool(var.get(flag)) for flag in ("persistable", "parameter", "fed"))
+            flags = (bool(var.get(flag)) for flag in FLAGS)
             name = str(var["name"])
             block.vars[name] = Var(name, var["dtype"] and str(var["dtype"]), shape, *flags)
         for index, op in enumerate(document["ops"]):
             inputs, outputs = _slots(op["inputs"]), _slots(op["outputs"])
-            block.ops.append(Op(str(op["type"]), inputs, outputs, dict(op["attrs"]), int(op["role"]), 0, index))
+            attrs, role, callstack = dict(op["attrs"]), int(op["role"]), tuple(map(str, op.get("callstack", ())))
+            block.ops.append(Op(str(op["type"]), inputs, outputs, attrs, role, 0, index, callstack=callstack))
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
         raise DamagedDump(f"op {len(block.ops)}", f"malformed trace ({error!r})", program) from None
     return program

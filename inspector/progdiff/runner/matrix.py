@@ -92,7 +92,8 @@ def run_matrix(
                 was_trained = (job_folder.record_in(started.claim.parent / variant.name) or {}).get(
                     "status"
                 ) == "trained"
-                builds_first = plan.mode in ("static", "auto") and not was_trained
+                is_eager = started.written is not None and started.written.is_eager
+                builds_first = plan.mode in ("static", "auto") and not was_trained and not is_eager
                 records[variant.name] = started.run(variant, options.build_only or builds_first)
         for variant in filter(needs_training, variants):
             records[variant.name] = started.run(variant, build_only=False)

@@ -1,9 +1,20 @@
 """What the ranks' step reports show when they are set side by side."""
 
 from collections.abc import Iterable
+from math import isclose
+from typing import cast
 
 from progdiff.ir.job import Job
-from progdiff.ir.run import DRIFT_TOLERANCE, Measured, NotFinite, ScaleDrift, Settings, Unmoved
+from progdiff.ir.run import (
+    DRIFT_TOLERANCE,
+    Measured,
+    NotFinite,
+    RateDrift,
+    ReplicatedInput,
+    ScaleDrift,
+    Settings,
+    Unmoved,
+)
 from progdiff.ir.schedule import schedules
 from progdiff.ir.traffic import is_pipeline_stage, messages_of
 from progdiff.runner.protocol import Event, EventReader
@@ -108,12 +119,14 @@ def _not_finite(reader: EventReader) -> NotFinite | None:
         "tensor": events[0]["not_finite"][0].partition("#")[0],
         "recovered": not lasting and len(bad) < len(steps),
     }
+    return result | origin_in(reader)
+
+
+def origin_in(reader: EventReader) -> NotFinite:
     # A rank that got it from a peer knows less than the one that made it.
-    for event in sorted(reader.of_kind("origin"), key=lambda event: (event["is_received"], event["rank"]))[:1]:
-        result["origin"] = event["origin"]
-        if event["op"]:
-            result["op"] = event["op"]
-    return result
+    for event in sorted(reader.of_kind("origin"), key=lambda event: (event["is_received"], event["rank"])):
+        return NotFinite(origin=event["origin"]) | (NotFinite(op=event["op"]) if event["op"] else {})
+    return {}
 
 
 def _scale_drift(reader: EventReader) -> ScaleDrift | None:
@@ -122,6 +135,44 @@ def _scale_drift(reader: EventReader) -> ScaleDrift | None:
         if len(set(scales.values())) > 1 and "averaged" not in events[0]:
             return {"step": step, "scales": [scales[rank] for rank in sorted(scales)], "ranks": sorted(scales)}
     return None
+
+
+def _rate_drift(reader: EventReader) -> RateDrift | None:
+    """Among ranks that hold a copy of one parameter. Stages may have rates of their own."""
+    for step, events in _by_step(reader.of_kind("step")).items():
+        known = [event for event in events if event.get("rate") is not None]
+        for first in known if len({event["rate"] for event in known}) > 1 else ():
+            rates = {e["rank"]: e["rate"] for e in known if e["checksums"].keys() & first["checksums"].keys()}
+            if rates and not isclose(min(rates.values()), max(rates.values()), rel_tol=1e-6):
+                return {"step": step, "rates": [rates[rank] for rank in sorted(rates)], "ranks": sorted(rates)}
+    return None
+
+
+def _replicated_input(reader: EventReader) -> ReplicatedInput | None:
+    for step, events in _by_step(reader.of_kind("step")).items():
+        copies: dict[str, dict[int, int]] = {}
+        for event in events:
+            for key, checksum in event.get("replicated_data", {}).items():
+                copies.setdefault(key, {})[event["rank"]] = checksum
+        for key, held in copies.items():
+            if len(set(held.values())) > 1:
+                return {"step": step, "input": int(key.partition("#")[0]) + 1, "ranks": sorted(held)}
+    return None
+
+
+def _identical_shards(reader: EventReader) -> list[str]:
+    parts: dict[str, dict[str, int]] = {}
+    for event in reader.of_kind("ready"):
+        for key, checksum in event["drawn"].items():
+            # Without Fleet's groups, it is not known which ranks are meant to hold the same part.
+            if not key.partition("#")[2].startswith("rank") or event["setting"]["world_size"] == 2:
+                parts.setdefault(key.partition("#")[0], {})[key] = checksum
+    return [name for name, held in parts.items() if len(set(held.values())) < len(held)]
+
+
+def _unused_collectives(reader: EventReader) -> list[str]:
+    seen = [(place, is_used) for event in reader.of_kind("facts") for place, is_used in event.get("results_used", ())]
+    return sorted({place for place, _ in seen} - {place for place, is_used in seen if is_used})
 
 
 def _unmoved(reader: EventReader) -> list[Unmoved]:
@@ -140,6 +191,12 @@ def measure(reader: EventReader, largest_difference: float | None) -> Measured:
         measured["not_finite"] = not_finite
     elif unmoved := _unmoved(reader):
         measured["unmoved"] = unmoved
-    if scale_drift := _scale_drift(reader):
-        measured["loss_scale_drift"] = scale_drift
+    others = {
+        "loss_scale_drift": _scale_drift(reader),
+        "learning_rate_drift": _rate_drift(reader),
+        "replicated_input": _replicated_input(reader),
+        "identical_shards": _identical_shards(reader),
+        "unused_collectives": _unused_collectives(reader),
+    }
+    measured |= cast(Measured, {name: found for name, found in others.items() if found})
     return measured

@@ -17,6 +17,8 @@ GENERAL = "fleet"
 BACKENDS = {"gpu": "nccl", "cpu": "gloo"}
 #: Parameters are compared with the reference after each of this many updates.
 COMPARED_UPDATES = 16
+#: A rank takes these back when it finds that it was following a reference model.
+_OF_STEPS = ("ready", "step", "sampled")
 _HASHED_BYTES = 16 * 2**20
 
 
@@ -110,7 +112,12 @@ class EventReader:
                 whole, newline, _ = file.read().rpartition(b"\n")
             self._offsets[path] = self._offsets.get(path, 0) + len(whole) + len(newline)
             new += map(json.loads, whole.splitlines())
-        self.events += new
+        for event in new:
+            if event["kind"] == "restart":
+                self.events = [
+                    old for old in self.events if old["rank"] != event["rank"] or old["kind"] not in _OF_STEPS
+                ]
+            self.events.append(event)
         return new
 
     def of_kind(self, *kinds: str) -> list[Event]:

@@ -57,7 +57,7 @@ def add_what_was_applied(strategies: Strategies, job: Job, facts: Event) -> None
     for name in strategies["requested"]:
         strategy = all_strategies()[name]
         is_expected = strategy.is_expected(strategies["settings"].get(name, {}))
-        if name in found or (strategy.meta_optimizer in metas and not is_expected):
+        if name in found or name in facts.get("applied", ()) or (strategy.meta_optimizer in metas and not is_expected):
             strategies["applied"].append(name)
         elif is_expected:
             why: Dropped = facts.get("not_selected", {}).get(name) or _unexplained(name, metas)

@@ -25,12 +25,14 @@ class Resolved:
 
 
 def survey(workers: Workers) -> Written | None:
-    """Run the script as far as Fleet's `minimize`. None if it fails on the way, which each run of it then shows."""
+    """Run the script as far as Fleet's `minimize`, or for two eager steps. None if it fails, as each run will show."""
     plan = workers.plan
     task = plan.task("survey", workers.new_folder(), Variant(AS_WRITTEN, keeps_written=True), {})
     (outcome,) = workers.alone([task], [0])
+    if outcome.reader.of_kind("needs peers"):
+        outcome = workers.together(replace(task, folder=str(workers.new_folder())))
     for event in outcome.reader.of_kind("surveyed"):
-        return Written(**{field.name: event[field.name] for field in fields(Written)})
+        return Written(**{field.name: event[field.name] for field in fields(Written) if field.name in event})
     if outcome.status is None:
         raise ProgdiffError(
             f"{plan.options.script[0]} hands no strategy to static Fleet through fleet.distributed_optimizer, so it "
@@ -53,6 +55,8 @@ def resolve(workers: Workers, variants: list[Variant], written: Written | None) 
         variants = [
             replace(found, strategies=written.strategies_of(found, plan.options.script[0])) for found in variants
         ]
+    if written and written.is_eager:
+        return {found.name: Resolved(found, own := written.eager_settings(found), own) for found in variants}
     asking = [variant for variant in variants if variant.given or (variant is variants[0] and not plan.options.script)]
     tasks = [
         plan.task("resolve", workers.new_folder(), variant, {}, extra={"given": variant.given, "model": plan.model})

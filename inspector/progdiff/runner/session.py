@@ -3,11 +3,13 @@
 import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from progdiff import __version__
 from progdiff.ir.run import RunRecord
 from progdiff.runner import equivalence, job_folder, resolution
+from progdiff.runner.measurements import origin_in
 from progdiff.runner.plan import Plan
 from progdiff.runner.processes import Outcome
 from progdiff.runner.protocol import EventReader, Task, digest
@@ -68,6 +70,11 @@ class Session:
     def _publish(self, variant: Variant, task: Task, outcome: Outcome) -> RunRecord:
         plan, folder, name, facts = self.plan, Path(task.folder), variant.name, facts_in(outcome.reader)
         record = start_record(plan, task, outcome, facts) | RunRecord(variant=name, command=plan.command(name))
+        not_finite = record["measured"].get("not_finite")
+        if not_finite and record["mode"] == "eager" and outcome.status != "interrupted":
+            # Looking at every result is slow, so it is done in a second run, and for that step alone.
+            again = replace(task, folder=str(self.claim.new_folder()), steps=not_finite["step"])
+            not_finite |= origin_in(self.workers.together(replace(again, extra={"finds_origin": True})).reader)
         job, strategies = load_dumps(folder, record), record["strategies"]
         if job and len(outcome.reader.of_kind("built")) >= len(job.ranks) and outcome.status != "build failed":
             add_what_was_applied(strategies, job, facts)

@@ -9,6 +9,7 @@ from progdiff.runner.variant import Variant
 from progdiff.strategies.registry import all_strategies
 
 _DIVIDING_RANKS = frozenset({"sharding", "pipeline", "tensor_parallel"})
+_EAGER_SETTINGS = {"stage": "sharding", "dtype": "amp"}
 _DEGREES = ("sharding_degree", "mp_degree", "pp_degree", "dp_degree")
 
 
@@ -18,14 +19,31 @@ class Written:
     #: Those that differ from Fleet's defaults.
     settings: Settings
     #: Into how many stages, and over how many ranks, the model divides.
-    stages: int
-    split: int
-    has_checkpoints: bool
-    can_choose_checkpoints: bool
+    stages: int = 1
+    split: int = 1
+    has_checkpoints: bool = True
+    can_choose_checkpoints: bool = False
+    is_eager: bool = False
+
+    def eager_settings(self, variant: Variant) -> Settings:
+        settings: Settings = {}
+        for _, key, value, _ in variant.given:
+            name = key.rpartition(".")[2]
+            if name not in _EAGER_SETTINGS:
+                raise ProgdiffError(
+                    f"an eager script takes only the settings sharding:stage and amp:dtype, not '{key}'"
+                )
+            settings.setdefault(_EAGER_SETTINGS[name], {})[name] = value
+        return settings
 
     def strategies_of(self, variant: Variant, script: str) -> list[str]:
         """Those that are on in this variant. Refuses one that needs what the script lacks."""
         added = set(variant.strategies) - set(self.strategies)
+        if self.is_eager and added:
+            raise ProgdiffError(
+                f"{script} is an eager script that does not use {min(added)}. Its variants can leave out what it does "
+                f"use ({', '.join(self.strategies) or 'no strategy'}), and add nothing"
+            )
         names_checkpoints = any(key.endswith("checkpoints") for _, key, _, _ in variant.given)
         lacking = {
             "pipeline": self.stages == 1 and "stage cuts, made with paddle.static.device_guard('gpu:N')",

@@ -77,7 +77,12 @@ def _on_tensor(frame: Frame, position: int, value: Tensor, axes: tuple[int, ...]
         found = _moved(op, held)
         if op.kind is Kind.ALL_GATHER and held is REPLICATED and is_activation and op.phase == "forward":
             found = Slip.COPIES_GATHERED
-        elif op.kind is Kind.ALL_GATHER and held is BATCH and op.phase == "backward":
+        elif (
+            op.kind is Kind.ALL_GATHER
+            and held is BATCH
+            and op.phase == "backward"
+            and frame.group.main.dialect == "pir"
+        ):
             value = replace(value, gathered=value.gathered * frame.mesh.axes[axis].size)
         elif op.kind is Kind.ALL_TO_ALL and not (is_activation and frame.uses[axis].is_routing_paired):
             found, value = BATCH, replace(value, doubt=_UNPAIRED if is_activation else value.doubt)

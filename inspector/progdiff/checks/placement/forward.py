@@ -26,11 +26,14 @@ from progdiff.ir.program import Op
 _LINEAR = frozenset({Transfer.LINEAR, Transfer.RESHAPE, Transfer.SLICE, Transfer.SUM, Transfer.MEAN})
 _BILINEAR = frozenset({Transfer.PRODUCT, Transfer.CONTRACTION, Transfer.LOOKUP})
 POOLING = frozenset({Transfer.SUM, Transfer.MEAN, Transfer.POOL})
+UNTRACED = "the trace does not show how the slices of its buffer are moved"
 _KEEPS_THE_TENSOR = frozenset({Kind.CAST, Kind.COPY, Kind.DEPEND, Kind.PUBLISH})
 
 
 def doubt_about(op: Op, inputs: list[Tensor]) -> Doubt:
     """An op outside the catalogue is taken to work on each rank's samples alone, unless there is more to it."""
+    if op.kind is Kind.UNTRACED:
+        return Doubt(UNTRACED, is_total=True)
     is_plain = "ring_id" not in op.attrs and all(
         place in (REPLICATED, BATCH) for found in inputs for place in found.places
     )

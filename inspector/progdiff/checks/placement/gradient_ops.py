@@ -132,6 +132,8 @@ def apply(frame: Frame, position: int, output: str, inputs: list[Value]) -> Valu
     op = frame.flow.ops[position]
     transfer, gradients = op.spec.transfer, [value for value in inputs if isinstance(value, Gradient)]
     gradient, other = gradients[0], next((value for value in inputs if value is not gradients[0]), None)
+    if op.kind is Kind.UNTRACED:
+        return lost(backward.joined([term for found in gradients for term in found.terms]), forward.UNTRACED, True)
     if transfer is Transfer.ADDITIVE:
         return _added(frame, position, output, inputs)
     if transfer is Transfer.SLICE:

@@ -11,6 +11,10 @@ HUNG = Fault(
     "On GPUs it waits without a word, or adds up tensors that do not belong together.",
     "Make every member of a ring run the same collectives in the same order, for as many steps.",
 )
+ENDED_EARLY = HUNG._replace(
+    what="A rank ended early, and {reason}",
+    fix="Give every rank the same number of batches, and let all of them decide together when to stop.",
+)
 STALLED = Fault(
     ERROR,
     "The job made {reason}",
@@ -24,7 +28,9 @@ def check(context: Context) -> Reports:
     if run.get("status") == "hung":
         reason = run.get("reason") or "no rank can go on"
         places = [place for stuck in (hang["ranks"] if hang else ()) for place in place_of(context, stuck.get("op"))]
-        yield (STALLED if reason.startswith("no progress") else HUNG).at(places, reason=reason).on(context.job.ranks)
+        has_ended = any(stuck["where"].startswith("has ended") for stuck in (hang["ranks"] if hang else ()))
+        fault = STALLED if reason.startswith("no progress") else ENDED_EARLY if has_ended else HUNG
+        yield fault.at(places, reason=reason).on(context.job.ranks)
 
 
 RULE = Rule("hang", check, MEASURED)

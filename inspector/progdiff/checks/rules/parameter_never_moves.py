@@ -18,6 +18,11 @@ _REASONS = {
         "the learning rate is always 0",
         "Check the rate, and that the script steps its scheduler.",
     ),
+    "detached": (
+        ERROR,
+        "it was given new memory after it was fused, and the optimizer updates only the fused buffer",
+        "Cast the parameters (amp.decorate at level O2) before fusing them, not after.",
+    ),
     "cut off": (ERROR, "it was given to the optimizer, but no gradient reaches it", _CUT),
     "no gradient": (WARNING, "no gradient reaches it", f"{_CUT} {_ON_PURPOSE}"),
     "not optimised": (WARNING, "it was not given to the optimizer", f"Add it to the parameters. {_ON_PURPOSE}"),

@@ -19,12 +19,21 @@ SCALES_DIFFER = Fault(
     "They disagreed about an overflow, so some skipped an update that others made.",
     "All-reduce the overflow flag with max. Fleet's sharding strategy does so for shards, stages and split layers.",
 )
+RATES_DIFFER = Fault(
+    ERROR,
+    "The replicas have different learning rates from step {step}: {rates}",
+    "The same gradient moves each copy by another amount.",
+    "Give every rank's scheduler the same value, as by all-reducing the loss that it watches, and step it as often.",
+)
 
 
 def check(context: Context) -> Reports:
     run, measured = context.job.run or {}, measured_in(context)
     largest, worst = run.get("replica_drift"), run.get("most_drifted_parameter")
     size = f": the copies of {worst} end {largest:.3g} apart" if largest else ""
+    if rates := measured.get("learning_rate_drift"):
+        listed = ", ".join(f"{rate:g}" for rate in rates["rates"][:8])
+        yield RATES_DIFFER.at([], step=rates["step"], rates=listed).on(rates["ranks"])
     if drift := measured.get("drift"):
         first = f"{drift['parameters'][0]} differs" if drift["parameters"] else "they differ"
         when = f": {first} from step {drift['step']}" if drift["step"] else f": {first} before the first step"

@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -47,6 +48,8 @@ class Rank:
         self.emulated = False
         self.wait: Wait | None = None
         self.arrivals: Counter[str] = Counter()
+        #: Called, from another thread, before a long wait is reported.
+        self.on_standstill: Callable[[], None] = lambda: None
         self._reporting, self._last_report = threading.Lock(), time.time()
         signal.alarm(_IMPORT_SECONDS)
 
@@ -72,6 +75,10 @@ class Rank:
         """Facts for the run's record. They are sent at once, so that they outlive a crash."""
         append_event(self.task.folder, self.number, "facts", **facts)
 
+    def note_emulation(self) -> None:
+        self.emulated = True
+        self.tell(emulated=["half precision"])
+
     def report_built(self) -> None:
         if not self.is_built:
             self.is_built = True
@@ -93,6 +100,7 @@ class Rank:
             with self._reporting:
                 wait, folder = self.wait, self.task.folder
                 if wait and wait is seen and wait is not told:
+                    self.on_standstill()
                     told, details = wait, {"where": self._where(wait.doing), "arrivals": self.arrivals}
                     append_event(folder, self.number, "waiting", **vars(wait), **details)
                 elif wait and wait is told:

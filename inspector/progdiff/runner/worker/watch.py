@@ -32,7 +32,7 @@ class Step:
     samples: int | None
     is_update: bool = True
     metrics: dict[str, float] = field(default_factory=dict)
-    #: Whatever applies of `averaged`, `k_steps`, `recorded` and `skipped`.
+    #: Whatever applies of `averaged`, `k_steps`, `recorded`, `skipped`, `rate` and `replicated_data`.
     details: dict[str, Any] = field(default_factory=dict)
 
 
@@ -42,6 +42,8 @@ class Mode:
     name: str
     #: Whether it compares extra steps with the reference, in place of the script's own.
     replays = False
+    #: Whether it calls `conclude` itself, once the script has done all that follows the last step.
+    concludes_late = False
 
     def __init__(self, watch: "Watch") -> None:
         self.watch, self.rank, self.task = watch, watch.rank, watch.rank.task
@@ -52,6 +54,10 @@ class Mode:
 
     def parameters(self) -> Arrays:
         raise NotImplementedError
+
+    def parts_drawn_at_random(self, values: Arrays) -> dict[str, int]:
+        """The checksums of those parts of split parameters that ought to start from values of their own."""
+        return {}
 
     def why_unmoved(self, name: str) -> tuple[int, str] | None:
         """For a parameter that has not changed: over how many updates, and why. None if that proves nothing."""
@@ -97,7 +103,7 @@ def _sampled(values: Any) -> tuple[list[int], list[float]]:
     return list(values.shape), values.ravel()[places].astype(float).tolist()
 
 
-def _checksums(parameters: Arrays) -> dict[str, int]:
+def checksums_of(parameters: Arrays) -> dict[str, int]:
     return {name: zlib.crc32(np.ascontiguousarray(values)) for name, values in parameters.items()}
 
 
@@ -138,12 +144,20 @@ class Watch:
         if self.is_concluded:
             self.stop()
         if self.mode is None:
-            self.mode, self._initial = mode, _checksums(mode.parameters())
+            values = mode.parameters()
+            self.mode, self._initial = mode, checksums_of(values)
             device = self.task.device
             setting = {"device": device, "backend": BACKENDS[device], "world_size": self.task.ranks}
             setting |= {"paddle": paddle.__version__, "mode": mode.name}
-            self.rank.report("ready", setting=setting, checksums=self._initial)
+            self.rank.report(
+                "ready", setting=setting, checksums=self._initial, drawn=mode.parts_drawn_at_random(values)
+            )
         self.rank.progress = f"in step {self.steps + 1}"
+
+    def restart(self) -> None:
+        """The steps so far were another model's."""
+        self.mode, self.steps, self._moved, self._not_finite = None, 0, set(), {}
+        self.rank.report("restart")
 
     def stop(self) -> NoReturn:
         self.rank.leave("finished", where=f"has gone on to step {self.steps + 1}")
@@ -153,7 +167,7 @@ class Watch:
         self.steps += 1
         self.rank.progress = f"after step {self.steps}"
         parameters = self.mode.parameters()
-        checksums = _checksums(parameters)
+        checksums = checksums_of(parameters)
         self._moved.update(name for name, found in checksums.items() if self._initial.setdefault(name, found) != found)
         spoilt = [name for name, values in parameters.items() if not np.isfinite(values).all()]
         not_finite = ["loss"] * (step.loss is not None and not isfinite(step.loss)) + spoilt[:1]
@@ -177,8 +191,8 @@ class Watch:
         )
         if not self.mode.replays and self.task.equivalence and self.steps <= COMPARED_UPDATES:
             self.report_samples(self.steps, step.loss, parameters)
-        if self.steps == self.task.steps:
-            self._conclude("waits for the others at the end of the run")
+        if self.steps == self.task.steps and not self.mode.concludes_late:
+            self.conclude("waits for the others at the end of the run")
 
     def report_samples(self, step: int, loss: float | None, parameters: Arrays | None, **details: Any) -> None:
         """The reference holds whole parameters, and reports the parts that the variant's ranks hold."""
@@ -205,7 +219,7 @@ class Watch:
             return int(paddle.device.cuda.max_memory_allocated(self.place))
         return int(core.host_memory_stat_peak_value("Allocated", 0))
 
-    def _conclude(self, doing: str) -> None:
+    def conclude(self, doing: str) -> None:
         self.is_concluded = True
         own = {"steps": self.steps, "not_finite": [self._not_finite.get(spared) for spared in (False, True)]}
         everyone = meetings.meet_all(self.rank, doing, own)
@@ -234,4 +248,4 @@ class Watch:
         if not self.rank.is_built and self.task.action != "survey":
             raise RuntimeError("the script ended before any training step")
         if not self.is_concluded and self.task.action == "train":
-            self._conclude("has ended")
+            self.conclude("has ended")

@@ -7,7 +7,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from types import SimpleNamespace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -32,12 +32,25 @@ def workaround(apply: Callable[Arguments, Result]) -> Callable[Concatenate[Rank,
     return recorded
 
 
+@cache
+def _names_in_paddle(module_count: int) -> dict[int, list[tuple[dict[str, Any], str]]]:
+    """Where each function and class is named. It is listed anew when more modules have been imported."""
+    found: dict[int, list[tuple[dict[str, Any], str]]] = {}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "paddle" and module is not None:
+            for key, value in vars(module).items():
+                if callable(value):
+                    found.setdefault(id(value), []).append((vars(module), key))
+    return found
+
+
 def replace_everywhere(original: object, replacement: object) -> None:
     """Paddle's modules import each other's names, so one assignment is not enough."""
-    for name, module in list(sys.modules.items()):
-        if name.split(".")[0] == "paddle" and module is not None:
-            for key in [key for key, value in vars(module).items() if value is original]:
-                setattr(module, key, replacement)
+    index = _names_in_paddle(sum(name.startswith("paddle.") for name in list(sys.modules)))
+    for names, key in index.get(id(original), ()):
+        if names.get(key) is original:
+            names[key] = replacement
+            index.setdefault(id(replacement), []).append((names, key))
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -48,9 +61,9 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     def wrapper(*arguments: Any, **options: Any) -> Any:
         return around(original, *arguments, **options)
 
-    setattr(owner, name, wrapper)
     if not isinstance(owner, type):
         replace_everywhere(original, wrapper)
+    setattr(owner, name, wrapper)
 
 
 class CoreWithCuda:
@@ -126,7 +139,7 @@ def time_ops_with_a_clock() -> None:
 
 @workaround
 def emulate_half_precision() -> None:
-    """CPUs lack half-precision kernels, so a copy of each program computes in float32 and rounds every result."""
+    """CPUs lack half-precision kernels, so each op computes in float32, and its result is rounded."""
 
 
 @workaround

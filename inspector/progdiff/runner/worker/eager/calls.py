@@ -23,6 +23,7 @@ class Call:
     #: The tensors of each argument, by its position.
     operands: dict[str, list[Any]]
     attrs: dict[str, Any]
+    is_legacy: bool = False
 
 
 @cache
@@ -58,7 +59,7 @@ def of_legacy_op(op: str, arguments: tuple[Any, ...], options: dict[str, Any]) -
     """These take their tensors, and then names and values in turn."""
     count = next((at for at, value in enumerate(arguments) if isinstance(value, str)), len(arguments))
     operands = {str(at): found for at, value in enumerate(arguments[:count]) if (found := tensors_in(value))}
-    return Call(op, operands, dict(zip(arguments[count::2], arguments[count + 1 :: 2])))
+    return Call(op, operands, dict(zip(arguments[count::2], arguments[count + 1 :: 2])), is_legacy=True)
 
 
 def of_custom_op(op: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Call:
@@ -103,7 +104,9 @@ def _index(index: Any, rank: int) -> tuple[str, list[Any], dict[str, Any]]:
         return "getitem", tensors_in(parts), {}
     used = [(axis, span) for axis, span in enumerate(spans) if span != slice(None)]
     bounds = {"starts": [span.start or 0 for _, span in used], "ends": [span.stop for _, span in used]}
-    attrs = {"axes": [axis for axis, _ in used]} | {key: found for key, found in bounds.items() if not tensors_in(found)}
+    attrs = {"axes": [axis for axis, _ in used]} | {
+        key: found for key, found in bounds.items() if not tensors_in(found)
+    }
     if any(span.step not in (None, 1) for _, span in used):
         return "strided_slice", tensors_in(bounds), attrs | {"strides": [span.step or 1 for _, span in used]}
     return "slice", tensors_in(bounds), attrs

@@ -18,9 +18,21 @@ Arguments = tuple[Any, ...]
 Options = dict[str, Any]
 Describe = Callable[[str, Arguments, Options], Call]
 _OPERATORS = {
-    **{"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "truediv": "divide", "pow": "pow"},
-    **{"floordiv": "floor_divide", "mod": "remainder", "matmul": "matmul", "eq": "equal", "ne": "not_equal"},
-    **{"gt": "greater_than", "ge": "greater_equal", "lt": "less_than", "le": "less_equal"},
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "div": "divide",
+    "truediv": "divide",
+    "pow": "pow",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "matmul": "matmul",
+    "eq": "equal",
+    "ne": "not_equal",
+    "gt": "greater_than",
+    "ge": "greater_equal",
+    "lt": "less_than",
+    "le": "less_equal",
 }
 #: The tensor methods that call an op from C++.
 _METHODS: dict[str, tuple[str, Describe]] = {
@@ -48,7 +60,7 @@ def _plainly(entry: Entry, arguments: Arguments, options: Options) -> Any:
 class Dispatch:
     def __init__(self) -> None:
         #: Given each call before it runs. It returns what is to be given the result.
-        self.listener: Callable[[Call], Callable[[Any], None]] | None = None
+        self.listener: Callable[[Call], Callable[[Any], None] | None] | None = None
         #: A stand-in may convert the arguments first, in full view, and may compute in another way, out of view.
         self.convert: Callable[[Entry, Arguments, Options], tuple[Arguments, Options]] | None = None
         self.compute: Callable[[Entry, Arguments, Options], Any] = _plainly

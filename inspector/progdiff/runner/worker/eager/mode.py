@@ -1,165 +1,295 @@
-"""Eager scripts. A step runs from the first layer that is called to the optimizer's update."""
+"""Eager scripts. A step is a cycle that the main optimizer ends."""
 
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.distributed import fleet
 
+from progdiff.ir.program import OPTIMIZE
 from progdiff.runner.worker import exchange, hints, workarounds
-from progdiff.runner.worker.compat import IS_PADDLE_2_4, core
-from progdiff.runner.worker.eager import cpu
-from progdiff.runner.worker.eager.recorder import Recorder, live
-from progdiff.runner.worker.failures import CannotRun
-from progdiff.runner.worker.watch import Arrays, Mode, Step, Watch, as_float, current_rate, samples_in
+from progdiff.runner.worker.compat import core
+from progdiff.runner.worker.eager import alone, tensors
+from progdiff.runner.worker.eager.cpu.process_group import ProcessGroup
+from progdiff.runner.worker.eager.cpu.setup import put_stand_ins_in_place
+from progdiff.runner.worker.eager.cycles import Cycle, Learner
+from progdiff.runner.worker.eager.dispatch import Dispatch
+from progdiff.runner.worker.eager.not_finite import OriginSearch
+from progdiff.runner.worker.eager.overrides import Overrides
+from progdiff.runner.worker.eager.parameters import Parameters, Progress, given_to, replicated_data, values_of
+from progdiff.runner.worker.eager.probes import Probes
+from progdiff.runner.worker.eager.traces import Traces
+from progdiff.runner.worker.eager.tracing.collectives import Collectives
+from progdiff.runner.worker.eager.tracing.tracer import Take, Tracer
+from progdiff.runner.worker.watch import Arrays, Mode, Step, Watch, as_float, checksums_of, current_rate, samples_in
+
+#: A model that a rank trains for itself may be a reference. One that needs the others may follow this many steps.
+_PATIENCE = 200
+#: Under a loss scale that is still too high, this many skipped cycles may come before one that can be recorded.
+_MOST_SKIPPED = 20
 
 
 class EagerMode(Mode):
-    name = "eager"
+    name, concludes_late = "eager", True
 
     def __init__(self, watch: Watch) -> None:
         super().__init__(watch)
-        self._recorder: Recorder | None = None
-        self._parameters: dict[str, Any] = {}
-        self._started: float | None = None
-        self._samples: int | None = None
-        self._losses: list[Any] = []
-        self._is_in_pipeline = self._is_in_backward = self._has_groups = False
-        # The first step also creates optimizer state and exchanges shapes, so the second is the typical one.
-        is_short = self.task.steps < 2 if self.task.action == "train" else self.task.directory is not None
-        self._traced_step = 0 if self.task.action == "reference" else 1 if is_short else 2
+        self._dispatch, self._parameters = Dispatch(), Parameters(self.rank.number)
+        self._tracer = Tracer(self._dispatch, self._parameters)
+        self._probes = Probes(self._tracer, self)
+        self._collectives = Collectives(self._tracer, lambda: self.communicates([]))
+        self._progress, self._traces = Progress(self._parameters), Traces(self.rank)
+        self._overrides = Overrides(self.rank)
+        self._search = OriginSearch(self.rank) if self.task.extra.get("finds_origin") else None
+        self._cycle: Cycle | None = None
+        self._evaluation: Take | None = None
+        self._learners: list[Learner] = []
+        self._main: Learner | None = None
+        self._synchronised: tensors.ByTensor[bool] = tensors.ByTensor()
+        self._tracked: dict[str, Any] = {}
+        self._is_installed = self._has_used_training_mode = False
 
     def install(self) -> None:
         if self.task.is_alone and self.task.mode == "auto":
-            self._ask_for_peers()
+            self._alone = alone.AskForPeers(self.rank)
             return
-        if self.task.device == "cpu" and not self.task.directory:
-            workarounds.give_cpu_ranks_a_device_id(self.rank)
-        self._recorder = Recorder(self._after_update)
-        workarounds.wrap(paddle.distributed, "init_parallel_env", self._init_parallel_env)
-        workarounds.wrap(paddle.nn.Layer, "__call__", self._call_layer)
-        workarounds.wrap(core.eager, "run_backward", self._backward)
-        parallel = fleet.meta_parallel
-        for pipeline in (parallel.PipelineParallel, *parallel.PipelineParallel.__subclasses__()):
-            if "train_batch" in vars(pipeline):
-                workarounds.wrap(pipeline, "train_batch", self._train_batch)
+        self._overrides.install()
+        if self.task.mode == self.name:
+            self._install_probes()
+            return
+        # A static script is spared all this.
+        for owner, name in ((paddle.distributed, "init_parallel_env"), (paddle.nn.Layer, "__init__")):
+            workarounds.wrap(owner, name, self._on_first_sign)
+        workarounds.wrap(paddle.optimizer.Optimizer, "__init__", self._on_first_sign)
+        workarounds.wrap(fleet, "init", self._on_first_sign)
 
-    def _ask_for_peers(self) -> None:
-        """Only a static script can be built by one rank alone."""
+    def _on_first_sign(self, function: Any, *arguments: Any, **options: Any) -> Any:
+        if paddle.in_dynamic_mode():
+            self._install_probes()
+        return function(*arguments, **options)
 
-        def stop(*arguments: Any, **options: Any) -> None:
-            if IS_PADDLE_2_4:
-                self.rank.fail(CannotRun("with Paddle 2.4, progdiff builds static scripts only"))
-            self.rank.leave("needs peers")
-
-        def connect(function: Any, *arguments: Any, **options: Any) -> Any:
-            return stop() if paddle.in_dynamic_mode() and self.task.ranks > 1 else function(*arguments, **options)
-
-        def init(function: Any, *arguments: Any, **options: Any) -> Any:
-            # Many static scripts call this before `enable_static`. An eager one shows itself at its next call.
-            if not paddle.in_dynamic_mode() or self.task.ranks == 1:
-                return function(*arguments, **options)
-            for name in ("get_hybrid_communicate_group", "distributed_model"):
-                workarounds.wrap(fleet, name, connect)
-            self._has_groups = True
-            paddle.enable_static()
-            try:
-                return function(*arguments, **options)
-            finally:
-                paddle.disable_static()
-
-        workarounds.wrap(paddle.distributed, "init_parallel_env", connect)
-        workarounds.wrap(fleet, "init", init)
-        core.eager.run_backward = stop
-
-    def _init_parallel_env(self, initialise: Any, *arguments: Any) -> Any:
-        if paddle.in_dynamic_mode() and self.rank.has_peers and not self._has_groups:
-            self._has_groups = True
+    def _install_probes(self) -> None:
+        if self._is_installed:
+            return
+        self._is_installed = True
+        if self.rank.has_peers:
             exchange.store(self.rank)
-            if self.task.device == "cpu":
-                cpu.prepare_groups(self.rank)
-                if self.task.directory:
-                    cpu.fuse_tensors_in_host_memory(self.rank)
-        return initialise(*arguments)
+        self._dispatch.install()
+        if self.task.device == "cpu":
+            put_stand_ins_in_place(self.rank, self._dispatch)
+        self._collectives.install(ProcessGroup if self.task.device == "cpu" else core.ProcessGroup)
+        self._tracer.install()
+        self._probes.install()
+        self._tracer.on_trained_op, self.rank.on_standstill = self._on_trained_op, self.at_standstill
 
-    def _begin(self, batch: Any) -> None:
-        watch = self.watch
-        is_training = paddle.in_dynamic_mode() and paddle.is_grad_enabled() and watch.mode in (None, self)
-        if self._started is not None or not is_training or watch.is_concluded or watch.is_inside_step:
-            return
-        assert self._recorder is not None
-        if not self._parameters:
-            self._parameters = self._recorder.find_parameters()
-            self._optimizers = live(paddle.optimizer.Optimizer)
-        if not self._optimizers:  # the script only tries its model out
-            self._parameters = {}
-            return
-        self.rank.tell(mode=self.name, optimizer=type(self._optimizers[0]).__name__)
-        if self.task.action != "build":
-            self.rank.report_built()
-        watch.begin_step(self)
-        if watch.steps + 1 == self._traced_step:
-            self._recorder.start()
-        self._samples, self._rate, self._started = samples_in(batch), current_rate(self._optimizers[0]), watch.now()
+    def _on_trained_op(self) -> None:
+        """A model need not be a layer that is called."""
+        if self._cycle and self._cycle.updated and self._probes.is_outside_models:
+            self.begins_training(None, ())
 
-    def _call_layer(self, call: Any, layer: Any, *inputs: Any, **options: Any) -> Any:
-        self._begin(inputs)
-        return call(layer, *inputs, **options)
+    @property
+    def _is_in_charge(self) -> bool:
+        return self.watch.mode in (None, self) and not self.watch.is_inside_step
 
-    def _backward(self, backward: Any, losses: Any, *arguments: Any) -> Any:
-        if self.watch.is_concluded:
-            self.watch.stop()
-        if self._is_in_backward:  # recompute starts a pass of its own
-            return backward(losses, *arguments)
-        self._begin(())
-        self._losses += losses[:1]
-        self._is_in_backward = True
-        try:
-            return backward(losses, *arguments)
-        finally:
-            self._is_in_backward = False
-
-    def _train_batch(self, train: Any, pipeline: Any, data: Any, *arguments: Any, **options: Any) -> Any:
-        if self.watch.is_concluded:
-            self.watch.stop()
-        self._begin(data)
-        was_inside, self._is_in_pipeline = self._is_in_pipeline, True
-        loss = train(pipeline, data, *arguments, **options)
-        self._losses, self._is_in_pipeline = [loss], was_inside
-        self._after_update()
-        return loss
-
-    def _after_update(self) -> None:
-        if self._started is None or self._is_in_pipeline:
-            return
-        seconds, self._started = self.watch.now() - self._started, None
-        if is_traced := self._write_trace():
-            self.rank.tell(batches=hints.batches or self.task.ranks, merged_steps=1)
-            self.watch.built(self.name)
-        losses, self._losses = [as_float(loss) for loss in self._losses if loss is not None], []
-        metrics = self._rate | {name: as_float(value) for name, value in hints.metrics.items()}
-        step = Step(
-            as_float(losses) if losses else None, seconds, self._samples, True, metrics, {"recorded": is_traced}
+    def _new_take(self) -> Take | None:
+        if self._search:
+            return self._search.take_for(self.watch.steps + 1, lambda see: Take(self._dispatch, self._parameters, see))
+        is_wanted = not self._learners or any(
+            found.recorded < 2 and found.cycles < _MOST_SKIPPED for found in self._learners
         )
-        self.watch.end_step(step)
+        # Another optimizer's turn shows only at its end, so a model that is new is recorded.
+        is_wanted |= self._parameters.has_news()
+        return Take(self._dispatch, self._parameters) if is_wanted and self.task.action != "reference" else None
 
-    def _write_trace(self) -> bool:
-        if self._recorder is None or not self._recorder.is_recording:
-            return False
-        self.rank.write("main_program.trace", self._recorder.stop())
-        return True
+    def begins_training(self, layer: Any, batch: Any) -> None:
+        if not self._is_in_charge:
+            return
+        self._end_evaluation()
+        if self._cycle and self._cycle.updated:
+            self._close()
+        if (cycle := self._cycle) is None:
+            cycle = self._cycle = Cycle(self.watch.now(), self._new_take())
+            self.rank.progress = f"in step {self.watch.steps + 1}"
+        elif layer is not None and cycle.take and cycle.has_run_backward and not cycle.take.end_of_first_pass:
+            cycle.take.end_of_first_pass = len(cycle.take.tape.ops)
+        self._tracer.switch_to(cycle.take)
+        self.rank.report_progress()
+        if layer is not None:
+            self._has_used_training_mode |= layer.training
+            if not cycle.layers or layer is cycle.layers[0]:
+                cycle.samples = (cycle.samples or 0) + (samples_in(tensors.tensors_in(batch)) or 0)
+            cycle.layers += [layer] * all(found is not layer for found in cycle.layers)
+            cycle.replicated_data |= checksums_of(replicated_data(batch, self.rank.number))
+
+    def begins_evaluation(self, layer: Any) -> None:
+        """A teacher or a frozen part is called in the same way, and belongs to the step."""
+        if paddle.is_grad_enabled() and not self._has_used_training_mode:
+            return self.begins_training(layer, ())  # `eval()` also serves to train without dropout
+        is_trained = any(found is own for own in self._tracked.values() for found in layer.parameters()[:1])
+        if not self._is_in_charge or not is_trained or (self._cycle and not self._cycle.updated):
+            return None
+        self._end_evaluation()
+        if self._cycle:
+            self._close()
+        self.rank.report_progress()
+        if not self._traces.has_evaluation and not self._search:
+            self._evaluation = Take(self._dispatch, self._parameters)
+        self._tracer.switch_to(self._evaluation)
+        return None
+
+    def _end_evaluation(self) -> None:
+        if self._evaluation:
+            self._traces.write_evaluation(self._evaluation)
+        self._evaluation = None
+
+    def has_loss(self, loss: float, is_whole: bool) -> None:
+        if self._cycle:
+            self._cycle.losses = [loss] if is_whole else [*self._cycle.losses, loss]
+
+    def ends_backward(self) -> None:
+        if self._cycle:
+            self._cycle.has_run_backward = True
+            self._progress.see_gradients(list(self._parameters))
+
+    def communicates(self, parameters: list[Any]) -> None:
+        for parameter in parameters:
+            self._synchronised[parameter] = True
+        if self._cycle and not self._cycle.updated:
+            self._cycle.communicates = True
+
+    def _learner_of(self, optimizer: Any, cycle: Cycle) -> Learner:
+        learner = next((found for found in self._learners if found.optimizer is optimizer), None)
+        if learner is None:
+            self._learners.append(learner := Learner(optimizer))
+        if not cycle.layers:
+            self._parameters.add_loose(given_to(optimizer))
+        if learner.cycles < 2:  # a parameter outside any layer shows itself in the second cycle
+            own = [found for layer in cycle.layers for found in layer.parameters()] + given_to(optimizer)
+            learner.parameters = [found for found in own if found in self._parameters]
+        is_wrapped = any(self._synchronised.get(found) or found.is_dist() for found in learner.parameters)
+        learner.is_distributed |= cycle.communicates or is_wrapped or not self.rank.has_peers
+        return learner
+
+    def _is_reference(self, learner: Learner) -> bool:
+        return not learner.is_distributed and self._main is not None and self._main.is_distributed
+
+    def _choose_main(self, learner: Learner) -> None:
+        if self._main is not None:
+            self._traces.write(self._main, "reference")
+            self.watch.restart()
+            self._progress = Progress(self._parameters)
+        self._main, self._tracked = learner, self._parameters.by_key(learner.parameters)
+        facts = {"batches": hints.batches or self.task.ranks, "merged_steps": 1}
+        self.rank.tell(mode=self.name, optimizer=type(learner.optimizer).__name__, **facts)
+        if self.task.action in ("train", "reference"):
+            self.rank.report_built()
+
+    def begins_update(self, optimizer: Any) -> None:
+        if not self._is_in_charge:
+            return
+        cycle = self._cycle = self._cycle or Cycle(self.watch.now(), None)
+        learner, main, watch = self._learner_of(optimizer, cycle), self._main, self.watch
+        if main is None or (learner is not main and learner.is_distributed and not main.is_distributed):
+            self._choose_main(learner)
+        elif learner is main or learner.is_distributed:
+            self._tracked |= self._parameters.by_key(learner.parameters)
+        if learner is self._main and cycle.optimizer is None:
+            has_waited = learner.is_distributed or learner.cycles >= self.task.steps + _PATIENCE
+            if has_waited and self._has_enough(learner):
+                self._finish("waits for the others at the end of the run")
+                watch.stop()
+            watch.begin_step(self)
+        if cycle.optimizer is None or learner is self._main:
+            cycle.optimizer, cycle.rate = optimizer, optimizer.get_lr()
+            cycle.metrics |= current_rate(optimizer) | {name: as_float(found) for name, found in hints.metrics.items()}
+
+    def _has_enough(self, learner: Learner) -> bool:
+        if self.task.action in ("build", "survey"):
+            return learner.recorded >= 2 or learner.cycles >= _MOST_SKIPPED
+        return self.watch.steps >= self.task.steps
+
+    def ends_update(self, optimizer: Any, scaler: Any) -> None:
+        if (cycle := self._cycle) is None or not self._is_in_charge:
+            return
+        cycle.updated = self.watch.now()
+        self._learner_of(optimizer, cycle).is_distributed |= cycle.communicates
+        self._progress.see_optimizer(optimizer)
+        if scaler is not None:
+            found = next(vars(scaler)[name] for name in vars(scaler) if name.startswith("_cache_foun"))
+            cycle.is_skipped = bool(tensors.read(found).any() if isinstance(found, tensors.Tensor) else found)
+            cycle.metrics["loss_scale"] = float(tensors.read(scaler._scale).item())
+        if cycle.take:
+            cycle.take.recording.set_phase(OPTIMIZE)
+
+    def _close(self) -> None:
+        cycle, self._cycle = self._cycle, None
+        assert cycle is not None and cycle.updated is not None
+        self._tracer.switch_to(None)
+        learner = self._learner_of(cycle.optimizer, cycle)
+        learner.cycles += 1
+        if cycle.take and not self._search:
+            self.rank.tell(results_used=list(self._collectives.results_used(cycle.take).items()))
+            if self._traces.keep(learner, cycle):
+                self._traces.write(learner, self._name_of(learner))
+        if learner is self._main and (self.watch.steps < self.task.steps or self.task.action != "train"):
+            self._report(cycle)
+
+    def _name_of(self, learner: Learner) -> str:
+        if learner is self._main:
+            return ""
+        return "reference" if self._is_reference(learner) else f"optimizer{self._learners.index(learner) + 1}"
+
+    def _report(self, cycle: Cycle) -> None:
+        self._progress.updates += not cycle.is_skipped
+        self._progress.largest_rate = max(self._progress.largest_rate, cycle.rate or 0)
+        details = {"recorded": cycle.take is not None, "rate": cycle.rate, "replicated_data": cycle.replicated_data}
+        details |= {} if cycle.is_skipped is None else {"skipped": cycle.is_skipped}
+        seconds = None if self.rank.emulated else (cycle.updated or 0) - cycle.started
+        loss = sum(cycle.losses) if cycle.losses else None
+        if self.task.action in ("train", "reference"):
+            self.watch.end_step(Step(loss, seconds, cycle.samples, True, cycle.metrics, details))
+        if self._search and cycle.take and self.watch.steps == self.task.steps:
+            self._search.report(cycle.take, list(self._tracked.values()))
+
+    def _finish(self, doing: str) -> None:
+        self._tracer.switch_to(None)
+        self._overrides.report()
+        self.watch.built(self.name)
+        if self.task.action == "train":
+            self.watch.conclude(doing)
 
     def parameters(self) -> Arrays:
-        """Batch statistics differ between replicas by design, and so do the parts of a split parameter."""
-        return {
-            name + f"#{self.rank.number}" * getattr(found, "is_distributed", False): found.astype("float32").numpy()
-            for name, found in self._parameters.items()
-            if not found.stop_gradient and found._is_initialized()
-        }
+        return values_of(self._tracked)
+
+    def parts_drawn_at_random(self, values: Arrays) -> dict[str, int]:
+        split = {key: found for key, found in values.items() if self._parameters.known(self._tracked[key]).distributed}
+        return checksums_of({key: found for key, found in split.items() if found.size and np.ptp(found)})
+
+    def why_unmoved(self, name: str) -> tuple[int, str] | None:
+        return self._progress.why_unmoved(self._tracked[name], "sharding" in self._overrides.seen)
+
+    def _close_last(self) -> None:
+        with self._dispatch.hidden():
+            self._end_evaluation()
+            if self._cycle and self._cycle.updated:
+                self._close()
+
+    def at_standstill(self) -> None:
+        if self._cycle and self._cycle.take and not (self._main and self._main.traces):
+            self._traces.write_partial(self._cycle.take)
 
     def at_script_error(self) -> None:
-        if self.task.is_alone and self._has_groups and paddle.in_dynamic_mode():
-            self.rank.leave("needs peers")
-        self._write_trace()  # this also gives stderr back, for the traceback
+        if self.task.is_alone and self.task.mode == "auto":
+            self._alone.at_script_error()
+            return
+        self._overrides.report()
+        self._close_last()
+        self.at_standstill()
 
     def at_script_end(self) -> None:
-        self._write_trace()
+        self._close_last()
+        if self._main is not None:
+            with self._dispatch.hidden():
+                self._finish("has ended")
+        else:
+            self.at_standstill()

@@ -66,7 +66,7 @@ class Network(paddle.nn.Layer):  # type: ignore[misc]
         """The loss and the metrics."""
         raise NotImplementedError
 
-    def run(self, data: Batch) -> tuple[Any, dict[str, Any], list[Any]]:
+    def forward(self, data: Batch) -> tuple[Any, dict[str, Any], list[Any]]:
         """The loss, the metrics and the checkpoints."""
         count = len(self.blocks)
         with self._stage(0):
@@ -85,7 +85,7 @@ class Network(paddle.nn.Layer):  # type: ignore[misc]
             raise ValueError(f"this model has {len(self.blocks)} blocks, too few for {self.context.stages} stages")
         size = self.context.batch_size
         data = {name: paddle.static.data(name, [size, *shape], dtype) for name, (shape, dtype) in self.inputs.items()}
-        loss, metrics, checkpoints = self.run(data)
+        loss, metrics, checkpoints = self.forward(data)
         return Model(loss, self.batch, checkpoints, metrics, self.learning_rate(), self.grad_clip())
 
 

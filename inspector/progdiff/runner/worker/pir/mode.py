@@ -9,11 +9,11 @@ from progdiff.ir import operands
 from progdiff.ir.kinds import COMMUNICATION, Kind
 from progdiff.readers.dump import read_programs
 from progdiff.runner.worker import exchange, hints, workarounds
-from progdiff.runner.worker.eager import cpu as eager_cpu
+from progdiff.runner.worker.eager.parameters import replicated_data
 from progdiff.runner.worker.failures import CannotRun
 from progdiff.runner.worker.pir import cpu
 from progdiff.runner.worker.static.programs import tensor_in
-from progdiff.runner.worker.watch import Arrays, Mode, Step, Watch, as_float, current_rate, samples_in
+from progdiff.runner.worker.watch import Arrays, Mode, Step, Watch, as_float, checksums_of, current_rate, samples_in
 
 _SWITCHES = ("gradient_merge", "recompute", "amp", "sharding", "pipeline")
 
@@ -53,8 +53,6 @@ class PirMode(Mode):
                 exchange.store(self.rank)
             if self.task.device == "cpu":
                 cpu.prepare(self.rank)
-                if is_connected and self.task.mode == self.name:
-                    eager_cpu.give_each_gloo_group_a_store(self.rank, self.rank)
         make(*arguments, **options)
 
     def _dump(self, engine: Any) -> None:
@@ -90,14 +88,16 @@ class PirMode(Mode):
             if watch.mode is None:
                 self._begin_training(model._engine)
             watch.begin_step(self)
+        data = checksums_of(replicated_data(batch, self.rank.number))
         rate, started, watch.is_inside_step = current_rate(model._engine._optimizer), watch.now(), True
         try:
             loss = call(model, *batch)
         finally:
             watch.is_inside_step = False
         if is_training:
+            seconds, details = watch.now() - started, {"replicated_data": data}
             watch.end_step(
-                Step(None if loss is None else as_float(loss), watch.now() - started, samples_in(batch), True, rate)
+                Step(None if loss is None else as_float(loss), seconds, samples_in(batch), True, rate, details)
             )
         return loss
 

@@ -1,7 +1,5 @@
 """Trains a built-in model in eager mode: data parallel, pipelined, recomputed, in half precision or fused."""
 
-import importlib
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,7 +10,6 @@ from paddle.distributed.fleet.utils import tensor_fusion_helper
 from progdiff.errors import ProgdiffError
 from progdiff.runner.worker import hints
 from progdiff.runner.worker.compat import IS_PADDLE_3
-from progdiff.runner.worker.eager import cpu
 from progdiff.runner.worker.models import mlp, network_class, tied_embedding
 from progdiff.runner.worker.models.context import ModelContext
 from progdiff.runner.worker.scripts.recipe import Recipe, advance
@@ -21,7 +18,8 @@ from progdiff.runner.worker.scripts.recipe import Recipe, advance
 class Training:
     def __init__(self) -> None:
         self.recipe = recipe = Recipe.from_arguments()
-        self.ranks, self.on_gpu = hints.rank.task.ranks, hints.rank.task.device == "gpu"
+        self.ranks, self.is_half = hints.rank.task.ranks, "amp" in recipe.strategies
+        self.half_dtype = recipe.setting("amp", "dtype", "float16")
         hints.batches = recipe.layout.batches
         self.context = ModelContext(recipe.batch_size, dropout=recipe.dropout, steps=recipe.steps)
         paddle.seed(recipe.seed)
@@ -38,17 +36,12 @@ class Training:
         options: dict[str, Any] = (
             {"apply_decay_param_fun": names.__contains__} if self.recipe.optimizer == "adamw" else {}
         )
-        options |= {"multi_precision": True} if "amp" in self.recipe.strategies and self.on_gpu else {}
+        options |= {"multi_precision": True} if self.is_half else {}
         return self.recipe.make_optimizer(self.schedule, self.network.grad_clip(), parameters=parameters, **options)
 
     def _cast(self) -> None:
-        """The cast that `amp.decorate` makes at level O2, and skips on a CPU."""
-        if "amp" in self.recipe.strategies:
-            importlib.import_module("paddle.amp.auto_cast").amp_initialize(
-                [self.network], self.recipe.setting("amp", "dtype", "float16"), None
-            )
-            if not self.on_gpu:
-                cpu.compute_half_precision_in_float32(hints.rank)
+        if self.is_half:
+            paddle.amp.decorate(self.network, level="O2", dtype=self.half_dtype)
 
     def _build_replica(self) -> None:
         recipe, parameters = self.recipe, self.network.parameters()
@@ -59,8 +52,6 @@ class Training:
         if not fuses_first:
             self._cast()
         if "tensor_fusion" in recipe.strategies:
-            if not self.on_gpu:
-                cpu.fuse_tensors_in_host_memory(hints.rank)
             names = {parameter.name for parameter in decayed}
             act = tensor_fusion_helper.HOOK_ACTION.ALL_REDUCE
             decayed, parameters, _ = tensor_fusion_helper.fused_parameters(
@@ -69,9 +60,7 @@ class Training:
         if fuses_first:
             self._cast()
         for block in self.network.blocks if "recompute" in recipe.strategies else ():
-            block.forward = partial(
-                fleet.utils.recompute, block.forward, use_reentrant=False, preserve_rng_state=self.on_gpu
-            )
+            block.forward = partial(fleet.utils.recompute, block.forward, use_reentrant=False)
         self.trained, self.optimizer = parameters, self._optimizer_for(parameters, decayed)
 
     def _build_pipeline(self) -> None:
@@ -106,8 +95,6 @@ class Training:
         initial = {parameter.name: parameter for parameter in self.network.parameters()}
         for parameter in self.layer.parameters():
             parameter.set_value(initial[parameter.name])
-        for parameter in initial.values():
-            parameter._clear()  # or the recorder would take the plain model for part of this one
         parameters = self.layer.parameters()
         self.pipeline = fleet.distributed_model(self.layer)
         self.optimizer = fleet.distributed_optimizer(
@@ -115,13 +102,8 @@ class Training:
         )
 
     def _train_replica(self, data: dict[str, Any]) -> None:
-        on_gpu_in_half = "amp" in self.recipe.strategies and self.on_gpu
-        with (
-            paddle.amp.auto_cast(level="O2", dtype=self.recipe.setting("amp", "dtype", "float16"))
-            if on_gpu_in_half
-            else nullcontext()
-        ):
-            loss, hints.metrics, _ = self.network.run(data)
+        with paddle.amp.auto_cast(self.is_half, level="O2", dtype=self.half_dtype):
+            loss, hints.metrics, _ = self.network(data)
         loss.backward()
         for parameter in self.trained if self.ranks > 1 else ():
             with paddle.no_grad():

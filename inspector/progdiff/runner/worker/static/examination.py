@@ -7,16 +7,17 @@ import paddle
 
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
-from progdiff.ir.kinds import COMMUNICATION, Kind
-from progdiff.ir.run import OpPlace, OpTime
+from progdiff.ir.kinds import Kind
+from progdiff.ir.run import OpTime
 from progdiff.runner.layout import Layout
 from progdiff.runner.protocol import COMPARED_UPDATES
 from progdiff.runner.worker import meetings, workarounds
+from progdiff.runner.worker.origins import Origins
 from progdiff.runner.worker.profiling import time_ops
 from progdiff.runner.worker.static import recording
 from progdiff.runner.worker.static.dropout import NoDropout, PinDropout, seed_for
 from progdiff.runner.worker.static.loss_scale import LossScale
-from progdiff.runner.worker.static.not_finite import FollowOrigins, Origins
+from progdiff.runner.worker.static.not_finite import FollowOrigins
 from progdiff.runner.worker.static.parameters import Parameters
 from progdiff.runner.worker.static.programs import ScriptProgram
 from progdiff.runner.worker.static.recording import RecordedStep, Recording
@@ -108,15 +109,7 @@ class Examination:
             paddle.set_rng_state(step.random_state)
             self._step(copies[program, is_followed], step)
         program = steps[-1].program
-        found = [origins.of[name] for name in (program.loss, *program.update_of) if name in origins.of]
-        for origin in sorted(found, key=lambda origin: origin.order)[:1]:
-            op, number = origin.op, self.rank.number
-            self.rank.report(
-                "origin",
-                origin=f"on rank {number}, {origin.description}",
-                op=op and OpPlace(rank=number, program=origin.program, block=op.block, index=op.index),
-                is_received=op is not None and op.kind in COMMUNICATION,
-            )
+        origins.report_first(self.rank, [program.loss or "", *program.update_of])
 
     def _profile(self, step: RecordedStep) -> None:
         main, on_gpu = self.main, self.rank.task.device == "gpu"

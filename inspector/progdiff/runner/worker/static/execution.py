@@ -129,8 +129,7 @@ class Execution:
             program.stand_ins.append(half.EmulateHalf(program.ir))
             self._half_weights[program] = [name for name in names if name in flow_of(program.ir).persistent]
             if program.is_training:
-                rank.emulated = True
-                rank.tell(emulated=["half precision"])
+                rank.note_emulation()
 
     def widen_weights(self, program: ScriptProgram, scope: Any) -> None:
         for tensor in filter(None, (tensor_in(scope, name) for name in self._half_weights.get(program, ()))):

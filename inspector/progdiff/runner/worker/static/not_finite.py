@@ -1,65 +1,14 @@
-"""Follows NaNs and infinities through a step, back to the op that made them."""
+"""Shows every result of a static program to the search for the first NaN."""
 
-from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from typing import Any
-
-import numpy as np
 
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
-from progdiff.ir.kinds import COMMUNICATION, MARKERS, Kind
+from progdiff.ir.kinds import MARKERS, Kind
 from progdiff.ir.program import Op, Program
-from progdiff.runner.worker.source_lines import line_of_op
-from progdiff.runner.worker.static.rewriting import Feed, Rewrite, python_op, tensor_type
-
-
-@dataclass
-class Origin:
-    order: int
-    description: str
-    program: str
-    op: Op | None = None
-    #: A mask's infinity is written on purpose. It is no fault until an op turns it into a NaN.
-    is_deliberate: bool = False
-
-
-class Origins:
-    """For each variable that is not finite now, where that began."""
-
-    def __init__(self) -> None:
-        self.of: dict[str, Origin] = {}
-        self.step = 0
-        self._order = count()
-
-    def see_feed(self, feed: Feed, program: str) -> None:
-        for name, values in feed.items():
-            self.of.pop(name, None)
-            if values.dtype.kind == "f" and not np.isfinite(values).all():
-                description = f"the batch of step {self.step} has {_what(values)} in {name}"
-                is_mask = not np.isnan(values).any() and values.max() < np.inf
-                self.of[name] = Origin(next(self._order), description, program, is_deliberate=is_mask)
-
-    def see_op(self, program: str, op: Op, inputs: list[str], outputs: list[str], *tensors: Any) -> tuple[None]:
-        earlier = sorted((self.of[name] for name in inputs if name in self.of), key=lambda origin: origin.order)
-        inherited = next((origin for origin in earlier if not origin.is_deliberate), None)
-        for name, tensor in zip(outputs, tensors):
-            values = np.zeros(0) if tensor is None else np.array(tensor)
-            if np.isfinite(values).all():
-                self.of.pop(name, None)
-                continue
-            verb, line = "receives" if op.kind in COMMUNICATION else "makes", line_of_op(op)
-            description = f"{op.type} {verb} {_what(values)} in {name} in step {self.step}" + f", at {line}" * bool(
-                line
-            )
-            is_deliberate = not np.isnan(values).any() and bool(earlier or op.kind in (Kind.CONSTANT, Kind.FILL))
-            self.of[name] = inherited or Origin(next(self._order), description, program, op, is_deliberate)
-        return (None,)
-
-
-def _what(values: Any) -> str:
-    return "a NaN" if np.isnan(values).any() else "an infinity"
+from progdiff.runner.worker.origins import Origins
+from progdiff.runner.worker.static.rewriting import Rewrite, python_op, tensor_type
 
 
 class FollowOrigins(Rewrite):

@@ -60,7 +60,9 @@ def _tracer_on_gpu() -> Any:
 class HalfPrecision:
     def __init__(self, rank: Rank, dispatch: Dispatch) -> None:
         self._rank = rank
-        auto_cast, scaler = (vars(importlib.import_module(f"paddle.amp.{name}")) for name in ("auto_cast", "grad_scaler"))
+        auto_cast, scaler = (
+            vars(importlib.import_module(f"paddle.amp.{name}")) for name in ("auto_cast", "grad_scaler")
+        )
         auto_cast["_dygraph_tracer"] = scaler["_dygraph_tracer"] = _tracer_on_gpu
         auto_cast["_is_gpu_float16_supported"] = auto_cast["_is_gpu_bfloat16_supported"] = lambda: True
         dispatch.convert, dispatch.compute = self._cast_operands, self._compute
@@ -82,7 +84,9 @@ class HalfPrecision:
         if tracer._amp_level == core.AmpLevel.O0 or not _computes(entry.op):
             return arguments, options
         is_norm = spec_of(entry.op).keeps_float32_weights
-        floats = [found for found in tensors_in([arguments, options]) if found.dtype in _FLOATS][: 1 if is_norm else None]
+        floats = [found for found in tensors_in([arguments, options]) if found.dtype in _FLOATS][
+            : 1 if is_norm else None
+        ]
         if not floats or (entry.op.endswith("_") and not is_norm):
             return arguments, options
         dtype = self._dtype_for(entry.describe(entry.op, arguments, options).op, floats, tracer)
@@ -101,7 +105,8 @@ class HalfPrecision:
             if not halves or not _computes(entry.op):
                 return entry.run(*arguments, **options)
             if not self._rank.emulated:
-                workarounds.emulate_half_precision(self._rank, self._rank)
+                workarounds.emulate_half_precision(self._rank)
+                self._rank.note_emulation()
             if spec_of(entry.op).kind is Kind.UPDATE:
                 return self._update(entry, arguments, halves)
             return self._in_float32(entry, arguments, options, given, halves)

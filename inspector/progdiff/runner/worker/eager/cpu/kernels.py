@@ -166,5 +166,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     },
     "c_allreduce_sum_": all_reduce_,
     "c_allgather": all_gather,
-    **dict.fromkeys(("c_sync_calc_stream", "c_sync_comm_stream", "sync_calc_stream", "sync_comm_stream"), _has_no_streams),
+    **dict.fromkeys(
+        ("c_sync_calc_stream", "c_sync_comm_stream", "sync_calc_stream", "sync_comm_stream"), _has_no_streams
+    ),
 }

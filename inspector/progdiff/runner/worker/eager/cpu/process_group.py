@@ -80,7 +80,9 @@ class ProcessGroup:
         doing = f"waits in {call} on ring {self.ring}" + f" for {within}" * bool(within)
         return self._transport.share(self._key, self.members, call, doing, list(arrays))
 
-    def reduced(self, values: Any, reduction: int = SUM, within: str = "", load: str = "", op: str = "all_reduce") -> Any:
+    def reduced(
+        self, values: Any, reduction: int = SUM, within: str = "", load: str = "", op: str = "all_reduce"
+    ) -> Any:
         call = f"{op} ({_FOLD_NAMES[reduction]}) of {load or f'{values.size:,} {values.dtype}'}"
         with np.errstate(over="ignore", invalid="ignore"):
             total = reduce(_FOLDS[reduction], (arrays[0] for arrays in self.share(call, values, within=within)))

@@ -10,8 +10,10 @@ from typing import Any
 import paddle
 from paddle.distributed import collective
 
+from progdiff.runner.worker import workarounds
 from progdiff.runner.worker.compat import IS_PADDLE_3, core
 from progdiff.runner.worker.eager import tensors
+from progdiff.runner.worker.eager.cpu.half import HalfPrecision
 from progdiff.runner.worker.eager.cpu.kernels import KERNELS
 from progdiff.runner.worker.eager.cpu.process_group import ProcessGroup
 from progdiff.runner.worker.eager.cpu.reducer import Reducer
@@ -110,3 +112,14 @@ def convert_tensors_of_one_element() -> None:
     """Paddle turns them into numbers in a way that numpy 2.4 refuses, and GradScaler depends on it."""
     Tensor.__float__ = lambda tensor: float(tensor.item())
     Tensor.__int__ = Tensor.__index__ = lambda tensor: int(tensor.item())
+
+
+def put_stand_ins_in_place(rank: Rank, dispatch: Dispatch) -> None:
+    if not rank.task.directory:
+        workarounds.pretend_to_have_gpus(rank, rank.task.ranks)
+    stand_in_for_nccl(rank, rank)
+    reduce_gradients_in_python(rank, dispatch)
+    compute_gpu_ops_in_python(rank, dispatch)
+    answer_as_a_gpu_would(rank)
+    convert_tensors_of_one_element(rank)
+    HalfPrecision(rank, dispatch)

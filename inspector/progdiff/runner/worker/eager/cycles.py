@@ -1,0 +1,42 @@
+"""A cycle is what a script does from the first use of a model until it next uses one after an update."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from progdiff.runner.worker.eager.tracing.tracer import Take
+
+
+@dataclass
+class Cycle:
+    started: float
+    take: Take | None
+    #: The models that it calls.
+    layers: list[Any] = field(default_factory=list)
+    samples: int | None = None
+    losses: list[float] = field(default_factory=list)
+    #: Checksums of the inputs that are declared to be the same on several ranks.
+    replicated_data: dict[str, int] = field(default_factory=dict)
+    #: The first optimizer that updated, and when the last one had.
+    optimizer: Any = None
+    updated: float | None = None
+    rate: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    #: None without a GradScaler.
+    is_skipped: bool | None = None
+    communicates: bool = False
+    has_run_backward: bool = False
+
+
+@dataclass(eq=False)
+class Learner:
+    """An optimizer, and the cycles that it ends."""
+
+    optimizer: Any
+    parameters: list[Any] = field(default_factory=list)
+    #: Whether any other rank has a part in it. A reference model is trained by each rank for itself.
+    is_distributed: bool = False
+    cycles: int = 0
+    #: The first also creates optimizer state and exchanges shapes, so the second is the typical one.
+    recorded: int = 0
+    #: The text of its traces, by kind of step.
+    traces: dict[str, str] = field(default_factory=dict)

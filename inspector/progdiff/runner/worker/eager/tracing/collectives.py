@@ -1,0 +1,83 @@
+"""The probe on process groups, Paddle's own and the stand-in alike."""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from progdiff.ir.kinds import Kind
+from progdiff.ir.program import Op
+from progdiff.runner.worker.eager.calls import Call
+from progdiff.runner.worker.eager.group_calls import METHODS, Exchange, exchange_of, group_around
+from progdiff.runner.worker.eager.tensors import extent, gradient_of
+from progdiff.runner.worker.eager.tracing.tracer import Take, Tracer
+from progdiff.runner.worker.source_lines import is_users, line_of_op
+from progdiff.runner.worker.workarounds import wrap
+
+_PUBLIC_COLLECTIVES = ("paddle.distributed.communication", "progdiff.")
+
+
+def with_subclasses(parent: Any) -> Iterator[Any]:
+    yield parent
+    for child in parent.__subclasses__():
+        yield from with_subclasses(child)
+
+
+def _is_called_by_script() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(_PUBLIC_COLLECTIVES):
+        frame = frame.f_back
+    return frame is not None and is_users(frame.f_code.co_filename)
+
+
+class Collectives:
+    def __init__(self, tracer: Tracer, on_call: Callable[[], None]) -> None:
+        self._tracer, self._on_call = tracer, on_call
+        #: The script's own collectives whose result went into a tensor that nothing else holds.
+        self._private: dict[Take, list[tuple[Op, list[Any]]]] = {}
+
+    def install(self, group_class: Any) -> None:
+        for owner in with_subclasses(group_class):
+            for name in [name for name in vars(owner) if name.removesuffix("_on_calc_stream") in METHODS]:
+                wrap(owner, name, partial(self._call, name))
+
+    def _is_shared_by_stages(self, exchange: Exchange) -> bool:
+        shared = self._tracer.parameters.shared
+        own = {extent(found) for found in (*shared, *map(gradient_of, shared)) if found is not None}
+        return any(extent(found) in own - {None} for found in exchange.given)
+
+    def _attrs(self, exchange: Exchange, group: Any) -> dict[str, Any]:
+        attrs = {"ring_id": group.id, "ranks": list(group.ranks), "reduce_type": exchange.reduction}
+        attrs |= {"root": exchange.root, "peer": exchange.peer, "num": exchange.parts if exchange.parts > 1 else None}
+        attrs["shared_weight"] = (exchange.peer is None and self._is_shared_by_stages(exchange)) or None
+        return {name: value for name, value in attrs.items() if value is not None}
+
+    def _call(self, method: str, perform: Any, process_group: Any, *arguments: Any, **options: Any) -> Any:
+        self._on_call()
+        take, dispatch = self._tracer.take, self._tracer.dispatch
+        if take is None or (group := group_around(process_group)) is None:
+            with dispatch.hidden():
+                return perform(process_group, *arguments, **options)
+        with dispatch.hidden():
+            exchange = exchange_of(method, arguments, options)
+            operands = {"0": exchange.given} if exchange.given else {}
+            after = take.recording.before(Call(exchange.op, operands, self._attrs(exchange, group)), exchange.result)
+            task = perform(process_group, *arguments, **options)
+            op, _ = after(exchange.result)
+        cells = [take.cells.find(found) for found in exchange.result]
+        is_private = cells and not any(cell.keeps_name or cell.bases for cell in cells)
+        if is_private and op.kind is not Kind.RECV and _is_called_by_script():
+            self._private.setdefault(take, []).append((op, [weakref.ref(found) for found in exchange.result]))
+        return task
+
+    def results_used(self, take: Take) -> dict[str, bool]:
+        """For each of the script's collectives, by its place: whether its result was used, or still may be."""
+        read = take.read_by_script.union(*(op.input_names for op in take.tape.ops))
+        found: dict[str, bool] = {}
+        for op, tensors in self._private.pop(take, ()):
+            is_kept = any(tensor() is not None for tensor in tensors)
+            place = f"{op.spec.name} at {line_of_op(op)}"
+            found[place] = found.get(place, False) or is_kept or not read.isdisjoint(op.output_names)
+        return found
