@@ -9,10 +9,10 @@ from functools import cache
 import progdiff.checks.rules
 from progdiff.checks.context import Context
 from progdiff.checks.coverage import coverage_of
-from progdiff.checks.findings import INFERRED, MEASURED, SEVERITIES, CheckResult, Finding
+from progdiff.checks.findings import INFERRED, MEASURED, SEVERITIES, CheckResult, Coverage, Finding
 from progdiff.checks.rule import Fault, Occurrence, Reports, Rule, Skipped
 from progdiff.errors import unknown_name
-from progdiff.ir.job import Job, Request
+from progdiff.ir.job import REFERENCE, Job, Request
 from progdiff.readers.load import require_single
 from progdiff.strategies.registry import strategy_named
 
@@ -52,7 +52,7 @@ def check(
         rules = [rule for rule in rules if rule.name not in result.skipped[obstacle]]
     elif not context.mains:
         result.skipped["no main program"] = ["the rules about training steps"]
-    others = {name: Context(_as_main(job, name), None) for name in job.other_names}
+    others = {name: Context(_as_main(job, name), None) for name in job.other_names if name != REFERENCE}
     for rule in rules:
         reports = list(rule.check(context))
         for name, other in others.items() if rule.evidence == INFERRED else ():
@@ -67,7 +67,10 @@ def check(
                 occurrences.setdefault(report.fault, []).append(report)
         result.findings += [_merge(rule, fault, found, job) for fault, found in occurrences.items()]
     result.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-    if any(rule.evidence == INFERRED for rule in rules):
+    if obstacle and not any(program.partial for program in job.programs):
+        names = sorted({name for group in context.groups for name in group.gradients.computed})
+        result.coverage = Coverage(len(names), dict.fromkeys(names, obstacle))
+    elif any(rule.evidence == INFERRED for rule in rules):
         result.coverage, result.placements = coverage_of(context, result.findings), context.placements
     return result
 

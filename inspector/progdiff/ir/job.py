@@ -6,6 +6,9 @@ from typing import Any
 from progdiff.ir.program import Program
 from progdiff.ir.run import RunRecord
 
+#: The trace of a model that each rank trains for itself, beside the distributed one.
+REFERENCE = "reference"
+
 
 @dataclass
 class Request:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from progdiff.ir import operands
-from progdiff.ir.catalogue import has_dialect
-from progdiff.ir.flow import ENTRY, Flow, flow_of
+from progdiff.ir.flow import ENTRY, flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import COMMUNICATION, TRANSFERS, Kind
 from progdiff.ir.lineage import lineage_of
@@ -106,15 +105,19 @@ def model_parallel_rings(main: Program) -> set[int]:
     flow = flow_of(main)
     marked = flow.of_kind(Kind.SPLIT_INPUT, *COMMUNICATION)
     rings = {operands.ring_of(flow.ops[at]) for at in marked if operands.is_model_parallel(flow.ops[at])}
-    return rings | {operands.ring_of(flow.ops[at]) for at in marked if _completes_a_split_layer(flow, at)}
+    return rings | {operands.ring_of(flow.ops[at]) for at in marked if _completes_a_split_layer(main, at)}
 
 
-def _completes_a_split_layer(flow: Flow, position: int) -> bool:
+def _completes_a_split_layer(main: Program, position: int) -> bool:
+    flow = flow_of(main)
     op = flow.ops[position]
     if op.kind not in (Kind.ALL_REDUCE, Kind.ALL_GATHER, Kind.REDUCE_SCATTER) or op.phase != "forward":
         return False
-    if op.kind is Kind.ALL_GATHER and has_dialect(op.type):
+    if op.kind is Kind.ALL_GATHER and main.dialect == "pir":
         return True  # PIR gathers a column-split layer's output, after its bias and activation
+    if main.dialect == "eager":  # a script also gathers and sums its metrics
+        users = (flow.ops[at].spec.forward for at in flow.users(position))
+        return op.kind is not Kind.ALL_REDUCE and any(users) and any(var.distributed for var in flow.vars.values())
     return any(flow.ops[supplier].kind is Kind.MATMUL for supplier in flow.suppliers(position))
 
 

@@ -88,7 +88,8 @@ def _rank(rank: int, events: list[Event], job: Job | None, settings: Settings) -
 def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunRecord:
     """All that needs no dump."""
     options, reader, reason = plan.options, outcome.reader, outcome.reason
-    steps, mode = reader.of_kind("step"), facts.get("mode", "static" if task.mode == "auto" else task.mode)
+    steps = reader.of_kind("step")
+    mode = facts.get("mode") or (facts.get("likely_mode", "static") if task.mode == "auto" else task.mode)
     if outcome.status == "build failed" and mode == "static" and plan.environment.is_paddle_3:
         reason = f"{reason}. {_STATIC_ON_PADDLE_3}" if "Value" in (reason or "") else reason
     ran = bool(steps) or (task.action == "train" and outcome.status != "build failed") or mode == "eager"

@@ -61,6 +61,13 @@ def net_of(frame: Frame, arrival: Arrival, term: Term) -> Net | None:
     tail, factors = term.seed.tail[:_LONGEST_TAIL], [term.factor]
     if term.seed.is_sum or (averaging_blocks(frame.group.main) and PARTIAL in term.places):
         factors.append(term.factor / term.seed.ranks)
+    passes = _passes(frame, arrival, term)
+    if frame.group.main.dialect == "eager" and passes and passes > 1:
+        # Passes may be micro-batches to be averaged, or the losses of different tasks.
+        if share := next((at for at, constant in enumerate(tail, 1) if is_close(constant * passes, 1)), 0):
+            factors, tail = [factor / passes for factor in factors], tail[: share - 1] + tail[share:]
+        else:
+            tail += (1 / passes,)
     chosen = [prod(some) for count in range(len(tail) + 1) for some in combinations(tail, count)]
     readings = tuple(factor * constant for factor in factors for constant in chosen)
-    return Net(term.factor, _passes(frame, arrival, term), frame.mesh.is_certain, readings)
+    return Net(term.factor, passes, frame.mesh.is_certain, readings)

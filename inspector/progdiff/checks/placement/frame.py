@@ -23,7 +23,7 @@ from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.kinds import Kind
 from progdiff.ir.names import base_name, is_borrowed
-from progdiff.ir.program import Op
+from progdiff.ir.program import Op, Program, derived
 from progdiff.ir.schedule import initial_values
 
 
@@ -122,7 +122,7 @@ class Frame:
     def axes_that_differ(self, position: int) -> list[int]:
         """The axes on which a peer's op has other attributes or constants, as a slice for each rank has."""
 
-        def settings(group: RankGroup) -> object:
+        def settings(group: RankGroup, position: int) -> object:
             flow = group.flow
             ops = [flow.ops[at] for at in (position, *flow.suppliers(position)) if at == position or not flow.reads[at]]
             return [(op.attrs.get("starts"), op.attrs.get("value"), op.attrs.get("index")) for op in ops]
@@ -130,9 +130,26 @@ class Frame:
         found = []
         for at, axis in enumerate(self.mesh.axes):
             peers = {self.context.group_of[rank] for rank in self.context.mains.keys() & axis.members} - {self.group}
-            alike = (peer for peer in peers if len(peer.flow.ops) == len(self.flow.ops))
-            found += [at] * any(settings(peer) != settings(self.group) for peer in alike)
+            twins = ((peer, twin) for peer in peers if (twin := _twin(self.group, position, peer)) is not None)
+            found += [at] * any(settings(*twin) != settings(self.group, position) for twin in twins)
         return found
+
+
+@derived
+def _by_line(program: Program) -> dict[object, list[int]]:
+    found: dict[object, list[int]] = {}
+    for position, op in enumerate(flow_of(program).ops):
+        found.setdefault((op.type, op.callstack), []).append(position)
+    return found
+
+
+def _twin(group: RankGroup, position: int, peer: RankGroup) -> int | None:
+    """The same op on another rank. An eager rank may run a few ops that its peers do not."""
+    if len(peer.flow.ops) == len(group.flow.ops) or group.main.dialect != "eager":
+        return position if len(peer.flow.ops) == len(group.flow.ops) else None
+    op = group.flow.ops[position]
+    own, theirs = (_by_line(side.main).get((op.type, op.callstack), []) for side in (group, peer))
+    return theirs[own.index(position)] if len(own) == len(theirs) else None
 
 
 def flattened(values: list[Value]) -> list[Value]:

@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 from paddle.distributed import fleet
 
+from progdiff.ir.job import REFERENCE
 from progdiff.ir.program import OPTIMIZE
 from progdiff.runner.worker import exchange, hints, workarounds
 from progdiff.runner.worker.compat import core
@@ -64,13 +65,12 @@ class EagerMode(Mode):
         workarounds.wrap(fleet, "init", self._on_first_sign)
 
     def _on_first_sign(self, function: Any, *arguments: Any, **options: Any) -> Any:
-        if paddle.in_dynamic_mode():
+        if paddle.in_dynamic_mode() and not self._is_installed:
             self._install_probes()
+            self.rank.tell(likely_mode=self.name)
         return function(*arguments, **options)
 
     def _install_probes(self) -> None:
-        if self._is_installed:
-            return
         self._is_installed = True
         if self.rank.has_peers:
             exchange.store(self.rank)
@@ -175,7 +175,7 @@ class EagerMode(Mode):
 
     def _choose_main(self, learner: Learner) -> None:
         if self._main is not None:
-            self._traces.write(self._main, "reference")
+            self._traces.write(self._main, REFERENCE)
             self.watch.restart()
             self._progress = Progress(self._parameters)
         self._main, self._tracked = learner, self._parameters.by_key(learner.parameters)
@@ -237,7 +237,7 @@ class EagerMode(Mode):
     def _name_of(self, learner: Learner) -> str:
         if learner is self._main:
             return ""
-        return "reference" if self._is_reference(learner) else f"optimizer{self._learners.index(learner) + 1}"
+        return REFERENCE if self._is_reference(learner) else f"optimizer{self._learners.index(learner) + 1}"
 
     def _report(self, cycle: Cycle) -> None:
         self._progress.updates += not cycle.is_skipped

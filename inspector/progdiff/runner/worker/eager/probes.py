@@ -43,7 +43,7 @@ class Follower(Protocol):
 
 def innermost(optimizer: Any) -> Any:
     inner = next((vars(optimizer)[name] for name in _INNER if name in vars(optimizer)), None)
-    return optimizer if inner is None else innermost(inner)
+    return optimizer if inner is None or inner is optimizer else innermost(inner)
 
 
 class _WatchedReducer:

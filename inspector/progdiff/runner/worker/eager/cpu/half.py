@@ -46,15 +46,18 @@ class _GpuPlace:
 class _TracerOnGpu:
     _expected_place = _GpuPlace()
 
+    def __init__(self, tracer: Any) -> None:
+        vars(self)["_tracer"] = tracer
+
     def __getattr__(self, name: str) -> Any:
-        return getattr(base.framework._dygraph_tracer(), name)
+        return getattr(self._tracer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(base.framework._dygraph_tracer(), name, value)
+        setattr(self._tracer, name, value)
 
 
 def _tracer_on_gpu() -> Any:
-    return base.framework._dygraph_tracer() and _TracerOnGpu()
+    return (tracer := base.framework._dygraph_tracer()) and _TracerOnGpu(tracer)
 
 
 class HalfPrecision:
