@@ -13,6 +13,7 @@ from progdiff.report import words
 from progdiff.report.document import Document, Line, Span, Table, line
 
 VERDICT_STYLES = {"ok": "ok", "dropped": "warning"}
+_BACKENDS = {"nccl": "NCCL", "gloo": "Gloo", "stand-in": "a stand-in for NCCL"}
 _NOTHING = "–"
 
 
@@ -112,7 +113,7 @@ def device_line(runs: Sequence[RunRecord]) -> Line:
     described = [
         (
             f"ran on {ranks} {str(device).upper()} rank{'s' * (ranks != 1)} over "
-            f"{'NCCL' if backend == 'nccl' else 'Gloo'}"
+            f"{_BACKENDS.get(backend or '', backend)}"
             if device
             else f"built for {ranks} ranks, not run"
         )

@@ -14,7 +14,6 @@ from progdiff.ir.run import Settings
 Event = dict[str, Any]
 #: The settings of DistributedStrategy that belong to no strategy are under this name.
 GENERAL = "fleet"
-BACKENDS = {"gpu": "nccl", "cpu": "gloo"}
 #: Parameters are compared with the reference after each of this many updates.
 COMPARED_UPDATES = 16
 #: A rank takes these back when it finds that it was following a reference model.
@@ -52,6 +51,10 @@ class Task:
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
+
+
+def backend_of(device: str, mode: str) -> str:
+    return "nccl" if device == "gpu" else "gloo" if mode == "static" else "stand-in"
 
 
 def digest(data: bytes) -> str:

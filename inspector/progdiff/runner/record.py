@@ -10,7 +10,7 @@ from progdiff.report.stats import fitted_op_times
 from progdiff.runner import measurements
 from progdiff.runner.plan import Plan
 from progdiff.runner.processes import Outcome
-from progdiff.runner.protocol import BACKENDS, Event, EventReader, Task
+from progdiff.runner.protocol import Event, EventReader, Task, backend_of
 from progdiff.strategies.marks import detect
 from progdiff.strategies.registry import all_strategies
 
@@ -102,7 +102,7 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunR
         "schema": RUN_SCHEMA,
         "paddle": facts.get("paddle", plan.environment.paddle),
         "device": task.device if ran else None,
-        "backend": BACKENDS[task.device] if ran else None,
+        "backend": backend_of(task.device, mode) if ran else None,
         "mode": mode,
         "model": (options.script[0] if options.script else plan.model).rpartition("/")[2],
         "script": options.script or None,

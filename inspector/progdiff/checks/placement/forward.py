@@ -24,6 +24,7 @@ from progdiff.ir.kinds import Kind
 from progdiff.ir.program import Op
 
 _LINEAR = frozenset({Transfer.LINEAR, Transfer.RESHAPE, Transfer.SLICE, Transfer.SUM, Transfer.MEAN})
+_REARRANGES = frozenset({Transfer.RESHAPE, Transfer.ADDITIVE})
 _BILINEAR = frozenset({Transfer.PRODUCT, Transfer.CONTRACTION, Transfer.LOOKUP})
 POOLING = frozenset({Transfer.SUM, Transfer.MEAN, Transfer.POOL})
 UNTRACED = "the trace does not show how the slices of its buffer are moved"
@@ -207,6 +208,7 @@ def compute(frame: Frame, position: int, inputs: list[Tensor]) -> Tensor:
         is_pooled=transfer in POOLING or all(found.is_pooled for found in batched),
         pooled_over=frozenset().union(*(found.pooled_over for found in batched)),
         weight=_weight(op, inputs, factor),
+        gathered=max((found.gathered for found in inputs), default=1) if transfer in _REARRANGES else 1,
     )
 
 

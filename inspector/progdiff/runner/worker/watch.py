@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 import paddle
 
-from progdiff.runner.protocol import BACKENDS, COMPARED_UPDATES
+from progdiff.runner.protocol import COMPARED_UPDATES, backend_of
 from progdiff.runner.worker import exchange, meetings
 from progdiff.runner.worker.compat import core
 from progdiff.runner.worker.rank import Rank
@@ -147,7 +147,7 @@ class Watch:
             values = mode.parameters()
             self.mode, self._initial = mode, checksums_of(values)
             device = self.task.device
-            setting = {"device": device, "backend": BACKENDS[device], "world_size": self.task.ranks}
+            setting = {"device": device, "backend": backend_of(device, mode.name), "world_size": self.task.ranks}
             setting |= {"paddle": paddle.__version__, "mode": mode.name}
             self.rank.report(
                 "ready", setting=setting, checksums=self._initial, drawn=mode.parts_drawn_at_random(values)

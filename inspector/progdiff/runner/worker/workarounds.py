@@ -163,6 +163,7 @@ def pretend_to_have_gpus(count: int) -> None:
     for name in ("synchronize", "empty_cache", "max_memory_allocated", "max_memory_reserved", "memory_allocated"):
         setattr(paddle.device.cuda, name, lambda device=None: 0)
     paddle.device.cuda.device_count = lambda: count
+    paddle.device.cuda.get_device_properties = lambda device=None: SimpleNamespace(name="CPU CPU", total_memory=2**35)
     paddle.distributed.ParallelEnv._device_id = 0
 
 

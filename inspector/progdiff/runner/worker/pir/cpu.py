@@ -1,4 +1,4 @@
-"""The workarounds that let semi-automatic parallelism build, and partly run, on CPUs."""
+"""The workarounds that let semi-automatic parallelism build and run on CPUs."""
 
 import importlib
 import os
@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import paddle
 
-from progdiff.runner.worker import exchange, workarounds
+from progdiff.runner.worker import workarounds
 from progdiff.runner.worker.compat import core
+from progdiff.runner.worker.eager.cpu.half import switch_amp_on
 from progdiff.runner.worker.rank import Rank
 from progdiff.runner.worker.workarounds import workaround
 
@@ -36,14 +37,10 @@ def mend_process_mesh_for_numpy_2() -> None:
 
 
 @workaround
-def make_gloo_groups_for_pir(own: Rank) -> None:
-    """Semi-automatic parallelism creates only NCCL groups, and waits on barriers that CPUs have no kernel for."""
+def stand_in_for_pir_collectives() -> None:
+    """Semi-automatic parallelism creates only NCCL groups, so after the dumps its collectives become Python calls."""
 
     def instantiate(group: Any) -> None:
-        rank, connect = own.number, own.task.action == "train"
-        if connect and not group._is_instantiate and group.nranks > 1 and rank in group.ranks:
-            store = exchange.store_for(own, f"pir/{group.id}/{group.ranks[0]}", rank == group.ranks[0])
-            core.CommContextManager.create_gloo_comm_context(store, str(group.id), group.local_rank(rank), group.nranks)
         group._is_instantiate = True
 
     process_groups().ProcessGroup.instantiate = instantiate
@@ -70,5 +67,6 @@ def prepare(rank: Rank) -> None:
     workarounds.give_cpu_ranks_a_device_id(rank)
     workarounds.run_ops_in_program_order(rank)
     mend_process_mesh_for_numpy_2(rank)
-    make_gloo_groups_for_pir(rank, rank)
+    stand_in_for_pir_collectives(rank)
+    switch_amp_on()
     leave_other_stages_parameters_alone(rank)

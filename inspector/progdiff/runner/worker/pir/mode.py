@@ -1,33 +1,31 @@
 """Semi-automatic scripts under `paddle.distributed.to_static`. A step is one call of the model."""
 
+import importlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
 
-from progdiff.ir import operands
-from progdiff.ir.kinds import COMMUNICATION, Kind
-from progdiff.readers.dump import read_programs
 from progdiff.runner.worker import exchange, hints, workarounds
-from progdiff.runner.worker.eager.parameters import replicated_data
+from progdiff.runner.worker.eager.parameters import part_on_mesh, replicated_data
 from progdiff.runner.worker.failures import CannotRun
-from progdiff.runner.worker.pir import cpu
+from progdiff.runner.worker.pir import cpu, half, profile
+from progdiff.runner.worker.pir.lowering import Lowering
+from progdiff.runner.worker.profiling import time_ops
 from progdiff.runner.worker.static.programs import tensor_in
-from progdiff.runner.worker.watch import Arrays, Mode, Step, Watch, as_float, checksums_of, current_rate, samples_in
+from progdiff.runner.worker.watch import Arrays, Mode, Step, Watch, as_float, checksums_of, current_rate
 
+#: The first step also compiles.
+_PROFILED_STEP = 2
 _SWITCHES = ("gradient_merge", "recompute", "amp", "sharding", "pipeline")
 
 
-def _check_cpus_can_run(program: Any) -> None:
-    communication = [
-        op for op in read_programs(str(program).encode(), "main")[0].live_ops() if op.kind in COMMUNICATION
-    ]
-    for op in communication:
-        if op.kind in (Kind.SEND, Kind.RECV, Kind.REDUCE_SCATTER):
-            raise CannotRun(f"{op.type} has no CPU kernel")
-    groups = {group.id: tuple(group.ranks) for group in cpu.process_groups().get_all_process_groups()}
-    if len({groups.get(operands.ring_of(op)) for op in communication}) > 1:
-        raise CannotRun("Paddle's CPU collectives can use only one communicator, and this program has several")
+def _programs_run_by(engine: Any) -> list[Any]:
+    """In the order of one step."""
+    plan = engine._job_plan
+    return [plan.ir_program(job.type()) for job in plan.job_list()] if plan else [engine.main_program]
 
 
 class PirMode(Mode):
@@ -38,10 +36,17 @@ class PirMode(Mode):
         self._has_mesh = False
         #: Each parameter's name in the scope, by the name that it is compared under.
         self._sources: dict[str, str] = {}
+        self._lowering: Lowering | None = None
+        self._data: dict[str, int] = {}
+        self._engines: list[Any] = []
+        self._lowered: set[int] = set()
+        self._places: dict[int, tuple[int, int]] = {}
 
     def install(self) -> None:
         workarounds.wrap(paddle.distributed.ProcessMesh, "__init__", self._make_mesh)
+        engine = importlib.import_module("paddle.distributed.auto_parallel.static.engine").Engine
         workarounds.wrap(paddle.distributed.DistModel, "__call__", self._call)
+        workarounds.wrap(engine, "_prepare_program", self._prepare)
 
     def _make_mesh(self, make: Any, *arguments: Any, **options: Any) -> None:
         if self.task.is_alone and self.task.mode == "auto":
@@ -53,6 +58,7 @@ class PirMode(Mode):
                 exchange.store(self.rank)
             if self.task.device == "cpu":
                 cpu.prepare(self.rank)
+            workarounds.wrap(paddle.static.Executor, "run", self._execute)
         make(*arguments, **options)
 
     def _dump(self, engine: Any) -> None:
@@ -66,40 +72,84 @@ class PirMode(Mode):
     def _begin_training(self, engine: Any) -> None:
         if self.task.directory:
             requested = [name for name in _SWITCHES if getattr(engine._strategy, name).enable]
+            if "pipeline" in requested:  # it switches gradient merge on for its micro-batches
+                requested = [name for name in requested if name != "gradient_merge"]
             self.rank.tell(requested=requested, optimizer=type(engine._optimizer).__name__)
         self.rank.tell(batches=hints.batches or 1, merged_steps=1)
         self._dump(engine)
         self.watch.built(self.name)
+        self._places = profile.places_in_dump(engine.main_program, _programs_run_by(engine))
+        for parameter in self._parameters_of(engine):
+            part = part_on_mesh(parameter, self.rank.number) if parameter.is_dist() else ""
+            if not parameter.stop_gradient and part is not None:
+                name = hints.plain_names.get(parameter.name, parameter.name)
+                self._sources[name + f"#{part}" * bool(part)] = parameter.name
+
+    @staticmethod
+    def _parameters_of(engine: Any) -> list[Any]:
+        with paddle.base.dygraph.base.guard():
+            return list(engine._model.parameters())
+
+    def _lower(self, program: Any) -> None:
+        if (key := program.global_block().ops[0].id() if program.global_block().ops else -1) in self._lowered:
+            return
+        self._lowered.add(key)
+        self._lowering = self._lowering or Lowering(self.rank)
         try:
-            if self.task.device == "cpu":
-                _check_cpus_can_run(engine._pir_dense_main_progs["train"])
+            if half.emulate_half_precision(program):
+                workarounds.emulate_half_precision(self.rank)
+                self.rank.note_emulation()
+            replaced = self._lowering.lower(program)
         except CannotRun as error:
             self.rank.fail(error)
-        for parameter in engine._model.parameters():
-            name, mesh = hints.plain_names.get(parameter.name, parameter.name), parameter.process_mesh
-            if not parameter.stop_gradient and (mesh is None or self.rank.number in mesh.process_ids):
-                place = np.unravel_index(mesh.process_ids.index(self.rank.number), mesh.shape) if mesh else ()
-                parts = [str(at) for at, placement in zip(place, parameter.placements or ()) if placement.is_shard()]
-                self._sources[name + "#" * bool(parts) + "".join(parts)] = parameter.name
+        self._places |= {new: self._places[old] for old, new in replaced.items() if old in self._places}
+
+    def _prepare(self, prepare: Any, engine: Any, *arguments: Any, **options: Any) -> Any:
+        self._engines.append(engine)
+        return prepare(engine, *arguments, **options)
 
     def _call(self, call: Any, model: Any, *batch: Any) -> Any:
-        watch, is_training = self.watch, model._mode == "train"
-        if is_training:
-            if watch.mode is None:
-                self._begin_training(model._engine)
-            watch.begin_step(self)
-        data = checksums_of(replicated_data(batch, self.rank.number))
-        rate, started, watch.is_inside_step = current_rate(model._engine._optimizer), watch.now(), True
+        self._data = checksums_of(replicated_data(batch, self.rank.number))
+        return call(model, *batch)
+
+    def _execute(self, run: Any, executor: Any, program: Any = None, *arguments: Any, **options: Any) -> Any:
+        engine = next((found for found in self._engines if found._pir_dense_main_progs.get("train") is program), None)
+        if engine and program is not None and self.watch.mode is None:
+            self._begin_training(engine)
+        if isinstance(program, paddle.pir.Program) and self.task.device == "cpu" and self._engines:
+            plan = executor.plan
+            for own in [plan.ir_program(name) for name in plan.job_types()] if plan else [program]:
+                self._lower(own)
+        step = partial(run, executor, program, *arguments, **options)
+        return self._train(engine, step, options.get("feed") or {}) if engine and program is not None else step()
+
+    def _train(self, engine: Any, step: Callable[[], Any], feed: dict[str, Any]) -> Any:
+        watch = self.watch
+        watch.begin_step(self)
+        is_profiled = self.task.profile and watch.steps + 1 == _PROFILED_STEP and not self.rank.emulated
+        rate, started, results = current_rate(engine._optimizer), watch.now(), []
+        watch.is_inside_step = True
         try:
-            loss = call(model, *batch)
+            if is_profiled:
+                self._profile(engine, lambda: results.append(step()))
+            else:
+                results.append(step())
         finally:
             watch.is_inside_step = False
-        if is_training:
-            seconds, details = watch.now() - started, {"replicated_data": data}
-            watch.end_step(
-                Step(None if loss is None else as_float(loss), seconds, samples_in(batch), True, rate, details)
-            )
-        return loss
+        seconds = None if self.rank.emulated else watch.now() - started
+        shapes = [np.array(values).shape for values in feed.values()]
+        samples = next((shape[0] for shape in shapes if shape), None)
+        details = {"replicated_data": self._data, "recorded": is_profiled}
+        watch.end_step(Step(as_float(results[0][0]) if results[0] else None, seconds, samples, True, rate, details))
+        return results[0]
+
+    def _profile(self, engine: Any, step: Callable[[], None]) -> None:
+        expected = profile.expected_in(_programs_run_by(engine), self._places)
+        times = time_ops(step, expected, 1, self.task.device == "gpu")
+        if isinstance(times, str):
+            self.rank.tell(notes=[f"ops were not timed: {times}"])
+        else:
+            self.rank.report("profiled", op_seconds=times)
 
     def parameters(self) -> Arrays:
         tensors = {name: tensor_in(paddle.static.global_scope(), source) for name, source in self._sources.items()}

@@ -10,6 +10,7 @@ import paddle
 from progdiff.ir.flow import flow_of
 from progdiff.ir.kinds import COMMUNICATION, MARKERS, SETUP, Kind
 from progdiff.runner.worker import workarounds
+from progdiff.runner.worker.compat import IS_PADDLE_2_4, IS_PADDLE_3
 from progdiff.runner.worker.failures import CannotRun, lacks_kernel
 from progdiff.runner.worker.rank import Rank
 from progdiff.runner.worker.static import half
@@ -76,6 +77,16 @@ class Execution:
             workarounds.skip_waiting_for_ranks(self.rank)
         workarounds.wrap(paddle.distributed, "init_parallel_env", self._init_parallel_env)
         workarounds.wrap(paddle.distributed, "new_group", self._new_group)
+        if not IS_PADDLE_3 and not IS_PADDLE_2_4:
+            groups = importlib.import_module("paddle.distributed.auto_parallel.static.process_group")
+            workarounds.wrap(groups.ProcessGroup, "instantiate", self._instantiate)
+
+    def _instantiate(self, instantiate: Any, group: Any) -> None:
+        """`auto.Engine` makes its rings in this way."""
+        if not group._is_instantiate and self.rank.number in group.ranks:
+            self._made_in_python(group.id, list(group.ranks))
+        group._is_instantiate = group._is_instantiate or self._on_cpu
+        instantiate(group)
 
     def _made_in_python(self, ring: int, members: list[int]) -> None:
         self.rank.tell(python_rings=[(ring, members)])

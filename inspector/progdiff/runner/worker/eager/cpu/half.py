@@ -60,14 +60,16 @@ def _tracer_on_gpu() -> Any:
     return (tracer := base.framework._dygraph_tracer()) and _TracerOnGpu(tracer)
 
 
+def switch_amp_on() -> None:
+    auto_cast, scaler = (vars(importlib.import_module(f"paddle.amp.{name}")) for name in ("auto_cast", "grad_scaler"))
+    auto_cast["_dygraph_tracer"] = scaler["_dygraph_tracer"] = _tracer_on_gpu
+    auto_cast["_is_gpu_float16_supported"] = auto_cast["_is_gpu_bfloat16_supported"] = lambda: True
+
+
 class HalfPrecision:
     def __init__(self, rank: Rank, dispatch: Dispatch) -> None:
         self._rank = rank
-        auto_cast, scaler = (
-            vars(importlib.import_module(f"paddle.amp.{name}")) for name in ("auto_cast", "grad_scaler")
-        )
-        auto_cast["_dygraph_tracer"] = scaler["_dygraph_tracer"] = _tracer_on_gpu
-        auto_cast["_is_gpu_float16_supported"] = auto_cast["_is_gpu_bfloat16_supported"] = lambda: True
+        switch_amp_on()
         dispatch.convert, dispatch.compute = self._cast_operands, self._compute
 
     @staticmethod

@@ -64,7 +64,8 @@ def all_gather(x: Any, ring_id: int = 0, **others: Any) -> Any:
 
 
 def barrier(x: Any, *result: Any, ring_id: int = 0, **others: Any) -> Any:
-    _group(ring_id).barrier()
+    if paddle.distributed.is_initialized():  # semi-automatic parallelism calls it with no eager group
+        _group(ring_id).barrier()
     return x
 
 

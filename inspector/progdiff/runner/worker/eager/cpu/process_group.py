@@ -97,6 +97,13 @@ class ProcessGroup:
         each, call = len(pieces) // self._size, f"all_to_all of {tensors.dtype_name(dtype)}"
         return [arrays[self._place * each :][:each] for arrays in self.share(call, *pieces)]
 
+    def send_array(self, place: int, values: Any) -> None:
+        self._transport.send(self._key, self.members[place], "", values)
+
+    def receive_array(self, place: int) -> Any:
+        peer = self.members[place]
+        return self._transport.receive(self._key, peer, "", f"waits to receive from rank {peer} on ring {self.ring}")
+
     def _reduce(self, exchange: Exchange, kind: Kind) -> None:
         op = exchange.op if exchange.root is None else f"{exchange.op} to place {exchange.root}"
         total = self.reduced(_flat(exchange.given), exchange.reduction or SUM, load=_load(exchange.given), op=op)
