@@ -112,6 +112,11 @@ class Op:
         return [name for names in self.outputs.values() for name in names]
 
     @property
+    def is_in_place(self) -> bool:
+        """Whether its name says that it overwrites its first operand, as in PIR and in traces."""
+        return self.type.endswith("_")
+
+    @property
     def phase(self) -> str:
         return role_name(self.role)
 

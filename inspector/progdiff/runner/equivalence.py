@@ -109,7 +109,8 @@ def _compare(record: RunRecord, facts: Event, own_steps: list[Event], reference_
     if not reference_steps or not any(expected["samples"] for expected in reference_steps):
         return _not_compared("with no strategy, the script has none of these parameters")
     merged, samples = facts["merged_steps"], record["samples_per_step"]
-    is_half = any(all_strategies()[name].is_half_precision for name in record["strategies"]["detected"])
+    in_force = (*record["strategies"]["detected"], *record["strategies"]["applied"])
+    is_half = any(all_strategies()[name].is_half_precision for name in in_force)
     loss_tolerance, tolerance = (
         HALF_PRECISION if is_half else FULL_PRECISION_ON_GPU if record["device"] == "gpu" else FULL_PRECISION
     )

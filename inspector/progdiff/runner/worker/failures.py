@@ -15,6 +15,7 @@ _MISSING_KERNEL = re.compile(
     re.IGNORECASE,
 )
 _NEEDS_FLUID = re.compile(r"No module named 'paddle\.fluid|(attribute|import name) 'fluid'")
+_NO_HALF_OPS = re.compile(r"Check data type error for op: .*dtype: float16")
 _MANY_STAGES = (
     "This is a bug of Paddle 2.6's, whose pipeline strategy cannot set up more than two stages. Let sharding set them "
     "up (pipeline+sharding:sharding_degree=1), or use two (pipeline:stages=2)"
@@ -60,6 +61,11 @@ def classify(error: BaseException, is_built: bool, on_cpu: bool) -> tuple[str, s
         return failed, f"with status {error.code:d}" if isinstance(error.code, int) else f"saying: {error.code}"
     if isinstance(error, CannotRun) and is_built:
         return "built, not run", str(error)
+    if on_cpu and _NO_HALF_OPS.search(message):
+        return "bad input", (
+            "this Paddle cannot write a PIR op on float16 tensors for a CPU. Ask for AMP through the strategy "
+            f"(`strategy.amp`), which is emulated, or run on GPUs ({message})"
+        )
     if is_built and on_cpu and lacks_kernel(error):
         return "built, not run", f"Paddle has no CPU kernel for part of it ({message})"
     if "gloo" in message and re.search("TIMEOUT|Timed out", message):

@@ -9,13 +9,16 @@ import paddle
 
 from progdiff.runner.worker import workarounds
 from progdiff.runner.worker.compat import core
-from progdiff.runner.worker.eager.cpu.half import switch_amp_on
 from progdiff.runner.worker.rank import Rank
 from progdiff.runner.worker.workarounds import workaround
 
 
 def process_groups() -> Any:
     return importlib.import_module("paddle.distributed.auto_parallel.static.process_group")
+
+
+def engine_class() -> Any:
+    return importlib.import_module("paddle.distributed.auto_parallel.static.engine").Engine
 
 
 @workaround
@@ -63,10 +66,34 @@ def leave_other_stages_parameters_alone() -> None:
     core.reshard = own_only
 
 
+@workaround
+def build_in_float32() -> None:
+    """A CPU wheel refuses to write an op in float16, so AMP's casts are left out of a PIR program."""
+
+    def build(original: Any, *arguments: Any) -> Any:
+        with paddle.amp.auto_cast(False):
+            return original(*arguments)
+
+    workarounds.wrap(engine_class(), "_build", build)
+
+
+@workaround
+def receive_just_before_use() -> None:
+    """1F1B asks for the next micro-batch early, on a stream of its own. A CPU would wait there, so it asks later."""
+    schedule = importlib.import_module("paddle.distributed.passes.pipeline_scheduler_pass.pipeline_1f1b")
+
+    def create(original: Any, own: Any) -> Any:
+        own.jobs_in_stable_phase_in_pir = [own.BACKWARD, own.SEND_BACKWARD, own.RECV_FORWARD, own.FORWARD]
+        return original(own)
+
+    workarounds.wrap(schedule.Pipeline1F1BPass, "_create_job_list", create)
+
+
 def prepare(rank: Rank) -> None:
     workarounds.give_cpu_ranks_a_device_id(rank)
     workarounds.run_ops_in_program_order(rank)
     mend_process_mesh_for_numpy_2(rank)
     stand_in_for_pir_collectives(rank)
-    switch_amp_on()
+    build_in_float32(rank)
+    receive_just_before_use(rank)
     leave_other_stages_parameters_alone(rank)

@@ -1,71 +1,64 @@
-"""Half precision in a PIR program on a CPU: each op computes in float32, and its result is rounded."""
+"""AMP in a PIR program on a CPU, for which Paddle cannot even write an op in float16.
 
+The program stays in float32. The ops that AMP's lists would run in half precision get their operands and results
+rounded, so values lose digits and overflow as on a GPU.
+"""
+
+import importlib
 from typing import Any
 
 import paddle
 
 from progdiff.ir.kinds import Kind
-from progdiff.runner.worker.eager.tensors import HALF
+from progdiff.ir.program import OPTIMIZE
+from progdiff.runner.worker.eager.cpu.half import computes, kernel_names
 from progdiff.runner.worker.pir.lowering import described, ops_in
 
-_pir = paddle.base.libpaddle.pir
+_NEVER_ROUNDED = (Kind.DECLARE, Kind.PUBLISH, Kind.PACK, Kind.UNPACK, Kind.UPDATE, Kind.BRANCH, Kind.LOOP)
 
 
-def _is_half(value: Any) -> bool:
-    return value.initialized() and value.is_dense_tensor_type() and value.dtype in HALF
+def _is_float(value: Any) -> bool:
+    return bool(value.initialized() and value.is_dense_tensor_type() and value.dtype == paddle.float32)
 
 
-def _cast(value: Any, dtype: Any) -> Any:
-    """Paddle's own function leaves out a cast that changes nothing."""
-    return paddle._C_ops.cast(value, dtype)
+class Rounding:
+    def __init__(self, amp: Any) -> None:
+        """`amp` is that part of a semi-automatic strategy."""
+        lists = vars(importlib.import_module("paddle.amp.auto_cast"))["_update_list"]
+        chosen = lists(amp.custom_white_list, amp.custom_black_list, amp.level.upper(), amp.dtype)
+        self._allowed, self._blocked = (kernel_names(frozenset(names)) for names in chosen)
+        self._dtype, self._is_pure = getattr(paddle, amp.dtype), amp.level.upper() == "O2"
+        #: The ids of the values that would be in half precision.
+        self._halves: set[int] = set()
 
+    def _is_half(self, op: Any) -> bool:
+        own = described(op)
+        name = (own.spec.forward or own.spec).name
+        floats = list(filter(_is_float, op.operands_source()))
+        if not floats or own.kind in _NEVER_ROUNDED or own.attrs.get("op_role") == OPTIMIZE or own.is_in_place:
+            return False
+        if name in self._allowed or name in self._blocked:
+            return name in self._allowed
+        return (self._is_pure and computes(own.type)) or all(value.id in self._halves for value in floats)
 
-def _redirect(value: Any, new: Any, own: Any) -> None:
-    """Every user of a value but `own` gets the new one."""
-    value.replace_all_uses_with(new)
-    own.operand(0).set_source(value)
+    def _rounded(self, value: Any) -> tuple[Any, Any]:
+        """The new value, and the op that reads the old one."""
+        narrow = paddle._C_ops.cast(value, self._dtype)
+        wide = paddle._C_ops.cast(narrow, paddle.float32)
+        self._halves.add(wide.id)
+        return wide, narrow.get_defining_op()
 
-
-def _use_master_weight(op: Any) -> None:
-    """CPU kernels ignore it, so it takes the parameter's place."""
-    names = op.get_input_names()
-    if op.attrs().get("multi_precision") and (master := op.operand(names.index("master_param"))).source().initialized():
-        op.operand(0).set_source(master.source())
-        master.set_source(_pir.fake_value())
-        op.set_bool_attr("multi_precision", False)
-
-
-def emulate_half_precision(program: Any) -> bool:
-    """Whether it has any."""
-    #: The half tensors that hold state, by the id of their float32 copies.
-    stored: dict[int, Any] = {}
-    ops = list(ops_in(program.global_block()))
-    if not any(_is_half(result) for op in ops for result in op.results()):
-        return False
-    with paddle.static.program_guard(program):
-        for op in ops:
-            kind = described(op).kind
-            paddle.pir.set_insertion_point_after(op)
-            if kind is Kind.PACK:
-                op.result(0).set_type(_pir.create_vec_type([value.type() for value in op.operands_source()]))
-            is_stored_in_place = op.name().endswith("_") and op.num_operands() and op.operand_source(0).id in stored
-            target = stored[op.operand_source(0).id] if is_stored_in_place else None
-            if kind is Kind.UPDATE and target is not None:
-                _use_master_weight(op)
-            for result in filter(_is_half, op.results()):
-                half, makes_half = result.dtype, kind is Kind.DECLARE or op.attrs().get("dtype") in HALF
-                wide = first = _cast(result, paddle.float32)
-                if not makes_half:
-                    result.set_type(wide.type())
-                    wide.get_defining_op().erase()
-                    paddle.pir.set_insertion_point_after(op)
-                    first = _cast(result, half)
-                    wide = _cast(first, paddle.float32)
-                _redirect(result, wide, first.get_defining_op())
-                if kind is Kind.DECLARE:
-                    stored[wide.id] = result
-                elif target is not None and result.is_same(op.result(0)):
-                    paddle._C_ops.assign_out_(first, target)
-                    stored[wide.id] = target
-        paddle.pir.reset_insertion_point_to_end()
-    return True
+    def apply(self, program: Any) -> None:
+        with paddle.static.program_guard(program):
+            for op in filter(self._is_half, list(ops_in(program.global_block()))):
+                paddle.pir.set_insertion_point(op)
+                for operand in op.operands():
+                    if _is_float(operand.source()) and operand.source().id not in self._halves:
+                        operand.set_source(self._rounded(operand.source())[0])
+                paddle.pir.set_insertion_point_after(op)
+                for result in filter(_is_float, op.results()):
+                    if not result.use_empty():
+                        wide, reader = self._rounded(result)
+                        result.replace_all_uses_with(wide)
+                        reader.operand(0).set_source(result)
+            paddle.pir.reset_insertion_point_to_end()

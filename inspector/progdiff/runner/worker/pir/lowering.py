@@ -84,7 +84,7 @@ class Lowering:
             else:
                 total = group.reduced(values, reduction, op=op.spec.name)
                 values = total if root in (None, group.rank()) else values
-            if op.type.endswith("_"):
+            if op.is_in_place:
                 tensors.write(tensor, values)
             return tensors.made_of(values, dtype)
 
@@ -109,6 +109,9 @@ class Lowering:
                 if own.kind in COMMUNICATION:
                     new = _python_op(self._exchange(own, result.shape, result.dtype), given, result)
                     replaced[op.id()] = new.get_defining_op().id()
+                if own.kind in COMMUNICATION and (not op.num_results() or result.use_empty()):
+                    # The executor drops an op whose result nothing reads.
+                    paddle._C_ops.set_persistable_value(new, f"exchanged_{next(_NUMBERS)}")
                 if op.num_results():
                     result.replace_all_uses_with(new)
                 paddle.pir.reset_insertion_point_to_end()

@@ -1,6 +1,5 @@
 """Semi-automatic scripts under `paddle.distributed.to_static`. A step is one call of the model."""
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from progdiff.errors import ProgdiffError
 from progdiff.runner.worker import exchange, hints, workarounds
 from progdiff.runner.worker.eager.parameters import part_on_mesh, replicated_data
 from progdiff.runner.worker.failures import CannotRun
@@ -19,6 +19,7 @@ from progdiff.runner.worker.watch import Arrays, Mode, Step, Watch, as_float, ch
 
 #: The first step also compiles.
 _PROFILED_STEP = 2
+_WITHOUT_CASTS = "on CPUs, a PIR program is built without AMP's casts, so its dumps do not show them"
 _SWITCHES = ("gradient_merge", "recompute", "amp", "sharding", "pipeline")
 
 
@@ -44,9 +45,8 @@ class PirMode(Mode):
 
     def install(self) -> None:
         workarounds.wrap(paddle.distributed.ProcessMesh, "__init__", self._make_mesh)
-        engine = importlib.import_module("paddle.distributed.auto_parallel.static.engine").Engine
         workarounds.wrap(paddle.distributed.DistModel, "__call__", self._call)
-        workarounds.wrap(engine, "_prepare_program", self._prepare)
+        workarounds.wrap(cpu.engine_class(), "_prepare_program", self._prepare)
 
     def _make_mesh(self, make: Any, *arguments: Any, **options: Any) -> None:
         if self.task.is_alone and self.task.mode == "auto":
@@ -60,6 +60,9 @@ class PirMode(Mode):
                 cpu.prepare(self.rank)
             workarounds.wrap(paddle.static.Executor, "run", self._execute)
         make(*arguments, **options)
+        needed = max(arguments[0].process_ids) + 1
+        if needed > self.task.ranks and not self.task.is_alone:
+            raise ProgdiffError(f"the script's process mesh needs {needed} ranks or more: add --ranks {needed}")
 
     def _dump(self, engine: Any) -> None:
         self.rank.write("main_program.txt", str(engine._pir_dense_main_progs["train"]))
@@ -75,6 +78,8 @@ class PirMode(Mode):
             if "pipeline" in requested:  # it switches gradient merge on for its micro-batches
                 requested = [name for name in requested if name != "gradient_merge"]
             self.rank.tell(requested=requested, optimizer=type(engine._optimizer).__name__)
+            if "amp" in requested and self.task.device == "cpu":
+                self.rank.tell(applied=["amp"], notes=[_WITHOUT_CASTS])
         self.rank.tell(batches=hints.batches or 1, merged_steps=1)
         self._dump(engine)
         self.watch.built(self.name)
@@ -90,18 +95,20 @@ class PirMode(Mode):
         with paddle.base.dygraph.base.guard():
             return list(engine._model.parameters())
 
-    def _lower(self, program: Any) -> None:
-        if (key := program.global_block().ops[0].id() if program.global_block().ops else -1) in self._lowered:
+    def _lower(self, program: Any, is_step: bool) -> None:
+        if any(op.id() in self._lowered for op in program.global_block().ops):
             return
-        self._lowered.add(key)
         self._lowering = self._lowering or Lowering(self.rank)
+        amp = self._engines[-1]._strategy.amp
+        if amp.enable and is_step:
+            half.Rounding(amp).apply(program)
+            workarounds.emulate_half_precision(self.rank)
+            self.rank.note_emulation()
         try:
-            if half.emulate_half_precision(program):
-                workarounds.emulate_half_precision(self.rank)
-                self.rank.note_emulation()
             replaced = self._lowering.lower(program)
         except CannotRun as error:
             self.rank.fail(error)
+        self._lowered.update(op.id() for op in program.global_block().ops)
         self._places |= {new: self._places[old] for old, new in replaced.items() if old in self._places}
 
     def _prepare(self, prepare: Any, engine: Any, *arguments: Any, **options: Any) -> Any:
@@ -119,7 +126,7 @@ class PirMode(Mode):
         if isinstance(program, paddle.pir.Program) and self.task.device == "cpu" and self._engines:
             plan = executor.plan
             for own in [plan.ir_program(name) for name in plan.job_types()] if plan else [program]:
-                self._lower(own)
+                self._lower(own, is_step=engine is not None)
         step = partial(run, executor, program, *arguments, **options)
         return self._train(engine, step, options.get("feed") or {}) if engine and program is not None else step()
 

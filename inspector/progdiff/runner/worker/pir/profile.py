@@ -3,6 +3,8 @@
 from difflib import SequenceMatcher
 from typing import Any
 
+from progdiff.ir.catalogue import kind_of
+from progdiff.ir.kinds import Kind
 from progdiff.runner.worker.profiling import Expected
 
 
@@ -20,5 +22,5 @@ def places_in_dump(main: Any, programs: list[Any]) -> dict[int, tuple[int, int]]
 def expected_in(programs: list[Any], places: dict[int, tuple[int, int]]) -> list[Expected]:
     """The executor has no instruction for the ops that only name or pack values."""
     ops = (op for program in programs for op in program.global_block().ops if op.id() in places)
-    run = (op for op in ops if not op.name().startswith("builtin.") and op.name() != "pd_op.data")
+    run = (op for op in ops if kind_of(op.name()) not in (Kind.DECLARE, Kind.PUBLISH, Kind.PACK, Kind.UNPACK))
     return [Expected(op.name(), places[op.id()]) for op in run]

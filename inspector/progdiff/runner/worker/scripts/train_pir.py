@@ -96,7 +96,7 @@ class Training:
             for name, value in recipe.settings["amp"].items():
                 setattr(strategy.amp, name, value)
         if "pipeline" in recipe.strategies:
-            strategy.pipeline.enable = True
+            strategy.pipeline.enable, strategy.pipeline.pp_degree = True, self.layout.stages
             strategy.pipeline.schedule_mode = recipe.setting("pipeline", "schedule_mode", "1F1B")
             strategy.pipeline.accumulate_steps = recipe.setting("pipeline", "accumulate_steps")
             strategy.pipeline.micro_batch_size = recipe.setting("pipeline", "micro_batch_size")

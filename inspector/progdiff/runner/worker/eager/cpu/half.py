@@ -27,12 +27,12 @@ _cast = core.eager.ops.cast
 
 
 @cache
-def _kernel_names(listed: frozenset[str]) -> frozenset[str]:
+def kernel_names(listed: frozenset[str]) -> frozenset[str]:
     """The lists use the names of static graphs."""
     return listed | {core._get_phi_kernel_name(name) for name in listed}
 
 
-def _computes(op: str) -> bool:
+def computes(op: str) -> bool:
     spec = spec_of(op)
     is_exchange = spec.kind in COMMUNICATION - {Kind.SPLIT_LOSS} or spec.kind is Kind.SPLIT_INPUT
     return not (spec.kind in _WITHOUT_ARITHMETIC or spec.only_moves_values or is_exchange)
@@ -60,7 +60,7 @@ def _tracer_on_gpu() -> Any:
     return (tracer := base.framework._dygraph_tracer()) and _TracerOnGpu(tracer)
 
 
-def switch_amp_on() -> None:
+def _switch_amp_on() -> None:
     auto_cast, scaler = (vars(importlib.import_module(f"paddle.amp.{name}")) for name in ("auto_cast", "grad_scaler"))
     auto_cast["_dygraph_tracer"] = scaler["_dygraph_tracer"] = _tracer_on_gpu
     auto_cast["_is_gpu_float16_supported"] = auto_cast["_is_gpu_bfloat16_supported"] = lambda: True
@@ -69,12 +69,12 @@ def switch_amp_on() -> None:
 class HalfPrecision:
     def __init__(self, rank: Rank, dispatch: Dispatch) -> None:
         self._rank = rank
-        switch_amp_on()
+        _switch_amp_on()
         dispatch.convert, dispatch.compute = self._cast_operands, self._compute
 
     @staticmethod
     def _dtype_for(op: str, floats: list[Any], tracer: Any) -> Any:
-        allowed, blocked = (_kernel_names(frozenset(listed)) for listed in tracer._get_amp_op_list())
+        allowed, blocked = (kernel_names(frozenset(listed)) for listed in tracer._get_amp_op_list())
         half, level, name = getattr(paddle, tracer._amp_dtype), tracer._amp_level, _LISTED_AS.get(op, op)
         if name in allowed:
             return half
@@ -86,7 +86,7 @@ class HalfPrecision:
 
     def _cast_operands(self, entry: Entry, arguments: Arguments, options: Options) -> tuple[Arguments, Options]:
         tracer = base.framework._dygraph_tracer()
-        if tracer._amp_level == core.AmpLevel.O0 or not _computes(entry.op):
+        if tracer._amp_level == core.AmpLevel.O0 or not computes(entry.op):
             return arguments, options
         is_norm = spec_of(entry.op).keeps_float32_weights
         floats = [found for found in tensors_in([arguments, options]) if found.dtype in _FLOATS][
@@ -107,7 +107,7 @@ class HalfPrecision:
         try:
             given = tensors_in([arguments, options])
             halves = [found for found in given if found.dtype in HALF and tensors.has_values(found)]
-            if not halves or not _computes(entry.op):
+            if not halves or not computes(entry.op):
                 return entry.run(*arguments, **options)
             if not self._rank.emulated:
                 workarounds.emulate_half_precision(self._rank)
