@@ -1,4 +1,4 @@
-"""Changes to Paddle's behaviour; those for one mode are in its `cpu.py`. run.json lists those that a run used.
+"""Changes to Paddle's behaviour; those for one mode are in its `cpu` module. run.json lists those that a run used.
 
 On GPUs, only `hand_pipelines_to_their_trainer` is used.
 """

@@ -10,15 +10,38 @@ from typing import Any
 import paddle
 
 from progdiff.ir.kinds import Kind
-from progdiff.ir.program import OPTIMIZE
+from progdiff.ir.program import OPTIMIZE, Op
 from progdiff.runner.worker.eager.cpu.half import computes, kernel_names
 from progdiff.runner.worker.pir.lowering import described, ops_in
+from progdiff.runner.worker.static.programs import number_in
 
 _NEVER_ROUNDED = (Kind.DECLARE, Kind.PUBLISH, Kind.PACK, Kind.UNPACK, Kind.UPDATE, Kind.BRANCH, Kind.LOOP)
 
 
 def _is_float(value: Any) -> bool:
     return bool(value.initialized() and value.is_dense_tensor_type() and value.dtype == paddle.float32)
+
+
+class LossScale:
+    """Make it just before a step, and ask it just after."""
+
+    _SCALE, _BAD_STEPS = 2, 4
+
+    def __init__(self, op: Any) -> None:
+        self._names = [op.operand_source(at).name for at in (self._SCALE, self._BAD_STEPS)]
+        self.before, self._bad_steps = self._read()
+
+    @classmethod
+    def of(cls, program: Any) -> "LossScale | None":
+        ops = ops_in(program.global_block())
+        return next((cls(op) for op in ops if Op(op.name(), {}, {}, {}).kind is Kind.LOSS_SCALE_UPDATE), None)
+
+    def _read(self) -> list[float]:
+        return [number_in(paddle.static.global_scope(), name) for name in self._names]
+
+    def was_skipped(self) -> bool:
+        scale, bad_steps = self._read()
+        return scale < self.before or bad_steps > self._bad_steps
 
 
 class Rounding:

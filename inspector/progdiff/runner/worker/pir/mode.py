@@ -78,8 +78,8 @@ class PirMode(Mode):
             if "pipeline" in requested:  # it switches gradient merge on for its micro-batches
                 requested = [name for name in requested if name != "gradient_merge"]
             self.rank.tell(requested=requested, optimizer=type(engine._optimizer).__name__)
-            if "amp" in requested and self.task.device == "cpu":
-                self.rank.tell(applied=["amp"], notes=[_WITHOUT_CASTS])
+        if engine._strategy.amp.enable and self.task.device == "cpu":
+            self.rank.tell(applied=["amp"], notes=[_WITHOUT_CASTS])
         self.rank.tell(batches=hints.batches or 1, merged_steps=1)
         self._dump(engine)
         self.watch.built(self.name)
@@ -135,6 +135,7 @@ class PirMode(Mode):
         watch.begin_step(self)
         is_profiled = self.task.profile and watch.steps + 1 == _PROFILED_STEP and not self.rank.emulated
         rate, started, results = current_rate(engine._optimizer), watch.now(), []
+        scale = half.LossScale.of(engine.main_program)
         watch.is_inside_step = True
         try:
             if is_profiled:
@@ -147,6 +148,10 @@ class PirMode(Mode):
         shapes = [np.array(values).shape for values in feed.values()]
         samples = next((shape[0] for shape in shapes if shape), None)
         details = {"replicated_data": self._data, "recorded": is_profiled}
+        if scale:
+            rate["loss_scale"], details["skipped"] = scale.before, scale.was_skipped()
+            if details["skipped"]:
+                self.rank.tell(not_comparable="AMP skipped an update, which the reference would make")
         watch.end_step(Step(as_float(results[0][0]) if results[0] else None, seconds, samples, True, rate, details))
         return results[0]
 
