@@ -8,6 +8,7 @@ from tests.support.commands import record_of
 
 SYNCED = "pipeline:sync_param=true,sync_moment=true"
 FUSED_FIRST = "tensor_fusion:fuse_before_cast=true+amp"
+TOO_HIGH = "amp:init_loss_scaling=1e8"
 
 
 def run(out, paddle3, *arguments):
@@ -28,6 +29,7 @@ def pir(tmp_path_factory, paddle3):
         "sharding",
         "pipeline",
         "amp",
+        TOO_HIGH,
     )[0]
 
 
@@ -45,7 +47,7 @@ def fusion(tmp_path_factory, paddle3):
     )
 
 
-@pytest.mark.parametrize("variant", ["baseline", "gm", "recompute", "tensor_parallel"])
+@pytest.mark.parametrize("variant", ["baseline", "gm", "recompute", "tensor_parallel", "sharding", "pipeline", "amp"])
 def test_pir_is_the_default_and_trains(pir, variant):
     record = record_of(pir / variant)
     assert (record["mode"], record["verdict"], record["equivalence"]["equal"], record["replica_drift"]) == (
@@ -54,12 +56,14 @@ def test_pir_is_the_default_and_trains(pir, variant):
         True,
         0,
     )
+    assert record["ranks"][0]["op_seconds"] or record["emulated"]
 
 
-@pytest.mark.parametrize("variant", ["sharding", "pipeline", "amp"])
-def test_the_rest_of_pir_is_built(pir, variant):
-    record = record_of(pir / variant)
-    assert (record["status"], record["strategies"]["applied"], record["problems"]) == ("built, not run", [variant], [])
+def test_pir_amp_is_emulated_and_backs_off(pir):
+    record = record_of(pir / TOO_HIGH)
+    assert (record["verdict"], record["strategies"]["applied"], bool(record["emulated"])) == ("ok", ["amp"], True)
+    scales = record["ranks"][0]["metrics"]["loss_scale"]
+    assert scales[0] == 1e8 > scales[-1] and "skipped" in record["equivalence"]["summary"]
 
 
 def test_pir_causes_and_jobs(pir):

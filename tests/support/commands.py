@@ -1,9 +1,12 @@
 """Running progdiff as a user would."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
+
+from progdiff.runner.protocol import free_port
 
 PROGDIFF = [sys.executable, "-m", "progdiff"]
 
@@ -21,3 +24,17 @@ def build(out, model, variants, *flags):
     done = progdiff("run", *variants, "--model", model, "--build-only", "--out", out, *flags)
     assert done.returncode in (0, 1), done.stderr
     return {variant: Path(out) / variant for variant in variants}
+
+
+def run_over_gloo(*command, cwd):
+    """Two ranks of plain Paddle, with nothing of progdiff's in them."""
+    endpoints = [f"127.0.0.1:{free_port('127.0.0.1')}" for _ in range(2)]
+    shared = {"PADDLE_TRAINERS_NUM": "2", "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints), "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"PADDLE_DISTRI_BACKEND": "gloo", "PADDLE_MASTER": endpoints[0]}
+    own = [{"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": at} for rank, at in enumerate(endpoints)]
+    ranks = [subprocess.Popen(command, cwd=cwd, env=os.environ | shared | variables) for variables in own]
+    try:
+        assert [rank.wait(timeout=120) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()

@@ -3,6 +3,7 @@
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, Coverage, Finding
 from progdiff.checks.placement.factors import net_of
+from progdiff.checks.placement.forward import UNTRACED
 from progdiff.checks.placement.frame import Arrival, Frame
 from progdiff.checks.rules.gradient_not_synchronised import partial_terms, why_not_checkable
 from progdiff.checks.rules.gradient_scale import is_averaged_twice
@@ -35,13 +36,17 @@ def _why_not(frame: Frame, arrival: Arrival) -> str | None:
 
 def coverage_of(context: Context, findings: list[Finding]) -> Coverage:
     reasons: dict[str, str | None] = {}
+    why_no_update = "no update of it is in these dumps"
     for frame in context.frames.values():
         for arrival in frame.outcome.arrivals:
+            if frame.group.main.dialect == "eager" and arrival.parameter not in frame.flow.persistent:
+                why_no_update = UNTRACED  # it updates a slice, of we know not which parameter
+                continue
             reasons[arrival.parameter] = reasons.get(arrival.parameter) or _why_not(frame, arrival)
     for group in context.groups:
         computed = group.gradients.computed.keys()
         for name in sorted(computed & (group.gradients.parameters or computed)):
-            reasons.setdefault(name, "no update of it is in these dumps")
+            reasons.setdefault(name, why_no_update)
     for finding in findings:
         for name in reasons.keys() & finding.variables if finding.severity == ERROR else ():
             reasons[name] = f"it has an error ({finding.rule})"

@@ -129,6 +129,11 @@ def is_asynchronous(op: Op) -> bool:
     return op.attrs.get("use_calc_stream") is False
 
 
+def completes_transfer(op: Op) -> bool:
+    """Each rank of a stage may receive one part of a tensor, and gather the others."""
+    return op.kind is Kind.ALL_GATHER and not op.spec.is_even
+
+
 def is_model_parallel(op: Op) -> bool:
     if op.kind in (Kind.SPLIT_INPUT, Kind.SPLIT_LAYER, Kind.SPLIT_LOSS, Kind.FUSED_COLLECTIVE):
         return True

@@ -94,7 +94,9 @@ class Session:
                 resolved = self._resolved[variant.name]
                 idle = resolution.settings_without_effect(self.workers, resolved, self.written, own)
                 # What Paddle applied outside the programs leaves no mark in them.
-                strategies["without_effect"] = [key for key in idle if key.split(".")[0] not in facts.get("applied", ())]
+                strategies["without_effect"] = [
+                    key for key in idle if key.split(".")[0] not in facts.get("applied", ())
+                ]
             if record["status"] == "trained" and plan.options.equivalence:
                 self.workers.progress(name, {"kind": "comparing"})
                 record["equivalence"] = equivalence.judge(self.workers, task, outcome.reader, record, job)

@@ -67,6 +67,8 @@ def _on_tensor(frame: Frame, position: int, value: Tensor, axes: tuple[int, ...]
     op = frame.flow.ops[position]
     if value.parameter and op.kind is not Kind.SPLIT_INPUT:
         return value  # shards lend each other their parameters, and LocalSGD averages them
+    if op.kind is Kind.BROADCAST and op.phase == "forward" and value.constant is not None:
+        value = replace(value, constant=None, has_data=True)  # it was only room for the root's batch
     if op.kind in REDUCTIONS and PARTIAL in value.places and all(value.places[axis] is not PARTIAL for axis in axes):
         return replace(value, missed=(*value.missed, position))
     for axis in axes:

@@ -145,7 +145,7 @@ def _by_line(program: Program) -> dict[object, list[int]]:
 
 def _twin(group: RankGroup, position: int, peer: RankGroup) -> int | None:
     """The same op on another rank. An eager rank may run a few ops that its peers do not."""
-    if len(peer.flow.ops) == len(group.flow.ops) or group.main.dialect != "eager":
+    if group.main.dialect != "eager":
         return position if len(peer.flow.ops) == len(group.flow.ops) else None
     op = group.flow.ops[position]
     own, theirs = (_by_line(side.main).get((op.type, op.callstack), []) for side in (group, peer))

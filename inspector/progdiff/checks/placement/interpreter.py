@@ -128,6 +128,8 @@ def _collective(frame: Frame, position: int) -> _Results:
     if not inputs:
         return {}
     value = inputs[0]
+    if operands.completes_transfer(op):
+        return dict.fromkeys(op.output_names, value)
     if op.kind in (Kind.SPLIT_LOSS, Kind.FUSED_COLLECTIVE):
         tensors = [found for found in flattened(inputs) if isinstance(found, Tensor)]
         value = replace(tensors[0], has_weights=any(found.has_weights for found in tensors), parameter=None)
@@ -135,6 +137,11 @@ def _collective(frame: Frame, position: int) -> _Results:
         return dict.fromkeys(op.output_names, gradient_ops.sliced(frame, position, value, frame.axes_of(op)))
     result = communicate(frame, position, value, frame.axes_of(op))
     results = dict.fromkeys(op.output_names, result)
+    if op.kind is Kind.REDUCE_SCATTER and isinstance(result, list):
+        reduced = dict(zip(frame.members.get(op.input_names[0], ()), result))
+        own = frame.members.get(op.output_names[0], ())
+        if own and reduced.keys() >= set(own):  # it writes this rank's stretch of the same buffer
+            return {name: reduced[name] for name in own}
     if op.kind is Kind.SPLIT_LOSS:  # its softmax stays split
         results |= {
             name: inputs[0]
@@ -194,6 +201,12 @@ def _execute(frame: Frame, position: int) -> _Results:
         return {}
     main_output = next(iter(operands.data_outputs(op)), outputs[0])
     value = _local(frame, position, main_output, _ordered_inputs(frame, position))
+    if op.spec.transfer is Transfer.RESHAPE and isinstance(value, Gradient) and operands.data_outputs(op)[1:]:
+        by_owner: dict[str | None, list[Term]] = {}
+        for term in value.terms:
+            by_owner.setdefault(term.owner, []).append(term)
+        if len(by_owner) == len(outputs):  # a buffer of gradients is taken apart again
+            return {name: Gradient(tuple(terms)) for name, terms in zip(outputs, by_owner.values())}
     # A gradient's op also writes state of its own, which is no gradient.
     return dict.fromkeys(operands.data_outputs(op) if kind is Kind.COMPRESS else outputs, value)
 

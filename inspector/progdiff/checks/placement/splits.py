@@ -157,7 +157,8 @@ def _exchanges(main: Program, rings: set[int]) -> list[int]:
             else bool(rings & model_parallel_rings(main))
         )
         is_activation = names and names[0] not in gradients.computed and flow.var(names[0]).elements != 1
-        if is_on_ring and at not in gradients.carried and op.phase in ("forward", "backward"):
+        is_of_a_layer = op.phase in ("forward", "backward") and not operands.completes_transfer(op)
+        if is_on_ring and at not in gradients.carried and is_of_a_layer:
             found += [at] * bool(is_activation or op.kind in _OPENS_ON_A_WHOLE_BATCH)
     return found
 
@@ -236,6 +237,8 @@ def use_of(context: Context, group: RankGroup, mesh: Mesh, axis: int) -> Use:
     declared = [flow.vars, variables(group.startup) if group.startup else {}]
     marked = {name for name in names for known in declared if name in known and known[name].distributed}
     whole = {name for name, used in group.broadcast_rings.items() if used & rings}
+    if group.main.dialect == "eager" and marked:
+        whole |= names - marked  # Fleet broadcasts them before the first step
     reduced = {
         name for at, found in gradients.carried.items() if operands.ring_of(flow.ops[at]) in rings for name in found
     }

@@ -33,7 +33,11 @@ def _waits(program: Program) -> list[tuple[Op, list[int]]]:
     last_on_ring: dict[int, int] = {}
     in_flight: dict[str, int] = {}
     for op in ops:
-        if op.kind in _MEETINGS:
+        if op.kind in TRANSFERS and op.attrs.get("with_previous") and meetings:
+            # The transfers of a batch start together.
+            meetings.append((op, meetings[-1][1]))
+            blocked_on = [*blocked_on, len(meetings) - 1]
+        elif op.kind in _MEETINGS:
             ring = operands.ring_of(op)
             meetings.append((op, [*blocked_on, *([last_on_ring[ring]] if ring in last_on_ring else [])]))
             last_on_ring[ring] = len(meetings) - 1

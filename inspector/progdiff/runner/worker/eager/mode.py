@@ -229,7 +229,8 @@ class EagerMode(Mode):
         learner.cycles += 1
         if cycle.take and not self._search:
             self.rank.tell(results_used=list(self._collectives.results_used(cycle.take).items()))
-            if self._traces.keep(learner, cycle):
+            is_next_main = learner.is_distributed and not (self._main and self._main.is_distributed)
+            if self._traces.keep(learner, cycle) and (learner is self._main or not is_next_main):
                 self._traces.write(learner, self._name_of(learner))
         if learner is self._main and (self.watch.steps < self.task.steps or self.task.action != "train"):
             self._report(cycle)

@@ -89,6 +89,8 @@ class Probes:
             for name in {"step", "minimize"} & vars(scaler).keys():
                 wrap(scaler, name, self._update_scaled)
         wrap(paddle.optimizer.Optimizer, "__init__", self._make_optimizer)
+        for kind in with_subclasses(paddle.optimizer.Optimizer):  # Paddle 2's AdamW never calls that function
+            self._watch_optimizers_like(kind)
         for module, names in _WRAPPERS.items():
             for name in vars(found := importlib.import_module(f"paddle.distributed.{module}")).keys() & names:
                 self._watch_optimizers_like(getattr(found, name))

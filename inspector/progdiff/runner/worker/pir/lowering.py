@@ -97,7 +97,9 @@ class Lowering:
             own = described(op)
             for name in op.attrs().keys() & _STREAM_ATTRS:
                 op.erase_attr(name)
-            if own.kind not in COMMUNICATION | SYNCS and not (own.kind is Kind.SPLIT_INPUT and not own.spec.on_last_dimension):
+            if own.kind not in COMMUNICATION | SYNCS and not (
+                own.kind is Kind.SPLIT_INPUT and not own.spec.on_last_dimension
+            ):
                 continue
             if own.kind in (Kind.SPLIT_LOSS, Kind.FUSED_COLLECTIVE) or not own.spec.is_even:
                 raise CannotRun(f"{op.name()} has no stand-in on CPUs in a PIR program")

@@ -93,11 +93,11 @@ def answer_as_a_gpu_would() -> None:
     _answering(paddle.get_device, "gpu:0")
     for question in {core.is_compiled_with_cuda, paddle.is_compiled_with_cuda}:
         _answering(question, True)
-    get_state, set_state = paddle.get_rng_state, paddle.set_rng_state
-    for original in (get_state, paddle.get_cuda_rng_state):
-        replace_everywhere(original, lambda device=None: get_state("cpu"))
-    for original in (set_state, paddle.set_cuda_rng_state):
-        replace_everywhere(original, lambda state, device=None: set_state(state, "cpu"))
+    generator = core.default_cpu_generator()
+    for original in (paddle.get_rng_state, paddle.get_cuda_rng_state):
+        replace_everywhere(original, lambda device=None: [generator.get_state()])
+    for original in (paddle.set_rng_state, paddle.set_cuda_rng_state):
+        replace_everywhere(original, lambda state, device=None: generator.set_state(state[0]))
     replace_everywhere(paddle.device._convert_to_place, lambda device: core.CPUPlace())
     replace_everywhere(paddle.device.get_cudnn_version, lambda: None)
     _module("fleet.utils.tensor_fusion_helper")["_share_tensor_ipc_meta"] = lambda tensor: None

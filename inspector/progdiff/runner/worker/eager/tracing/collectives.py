@@ -1,8 +1,10 @@
 """The probe on process groups, Paddle's own and the stand-in alike."""
 
+import importlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -37,8 +39,20 @@ class Collectives:
         self._tracer, self._on_call = tracer, on_call
         #: The script's own collectives whose result went into a tensor that nothing else holds.
         self._private: dict[Take, list[tuple[Op, list[Any]]]] = {}
+        #: How many transfers the batch that is under way has had.
+        self._batched: int | None = None
+
+    @contextmanager
+    def _batch(self, guard: Any, *arguments: Any, **options: Any) -> Iterator[None]:
+        self._batched = 0
+        with guard(*arguments, **options):
+            yield
+        self._batched = None
 
     def install(self, group_class: Any) -> None:
+        batches = importlib.import_module("paddle.distributed.communication.batch_isend_irecv")
+        for name in vars(batches).keys() & {"_coalescing_manager", "_with_batch_p2p_guard"}:
+            wrap(batches, name, self._batch)
         for owner in with_subclasses(group_class):
             for name in [name for name in vars(owner) if name.removesuffix("_on_calc_stream") in METHODS]:
                 wrap(owner, name, partial(self._call, name))
@@ -52,6 +66,8 @@ class Collectives:
         attrs = {"ring_id": group.id, "ranks": list(group.ranks), "reduce_type": exchange.reduction}
         attrs |= {"root": exchange.root, "peer": exchange.peer, "num": exchange.parts if exchange.parts > 1 else None}
         attrs["shared_weight"] = (exchange.peer is None and self._is_shared_by_stages(exchange)) or None
+        if self._batched is not None:
+            attrs["with_previous"], self._batched = bool(self._batched) or None, self._batched + 1
         return {name: value for name, value in attrs.items() if value is not None}
 
     def _call(self, method: str, perform: Any, process_group: Any, *arguments: Any, **options: Any) -> Any:

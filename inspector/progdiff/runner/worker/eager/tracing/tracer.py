@@ -199,9 +199,14 @@ class Tracer:
     def _slice(self, cut: Any, tensor: Any, start: int, end: int) -> Any:
         result = cut(tensor, start, end)
         # A part of a parameter or a gradient is known by its memory.
-        if (take := self.take) and has_values(tensor) and not take.cells.find(tensor).keeps_name:
-            attrs = {"axes": [0], "starts": [start], "ends": [end]}
-            take.recording.before(Call("slice", {"0": [tensor]}, attrs))(result)
+        take = self.take
+        if take and has_values(tensor) and not (cell := take.cells.known(tensor) or take.cells.find(tensor)).keeps_name:
+            # A buffer that is still being shared out must not be taken for its first tenants.
+            had_tenants, cell.has_tenants = cell.has_tenants, False
+            take.recording.before(Call("slice", {"0": [tensor]}, {"axes": [0], "starts": [start], "ends": [end]}))(
+                result
+            )
+            cell.has_tenants = had_tenants
         return result
 
     def _share(self, is_reversed: bool, share: Any, tensor: Any, other: Any, *arguments: Any) -> Any:

@@ -1,0 +1,103 @@
+"""The stand-ins for eager mode, against the truth: one process, Paddle's own reducer, and Paddle's own profiler."""
+
+import json
+import math
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+import progdiff
+from tests.support.commands import progdiff as command
+from tests.support.commands import record_of, run_over_gloo
+from tests.support.paths import SCRIPTS
+
+FORMS = """
+dp=2
+dp=4 adam clip
+dp=2 accumulate
+dp=2 unused
+dp=2 by_hand
+dp=2 recompute
+dp=2 by_hand recompute=reentrant
+dp=2 batch_norm
+mp=2
+mp=4 clip
+mp=2 gather
+mp=2 split_loss
+mp=2 sequence
+mp=2 recompute
+mp=2 dp=2 adam clip
+sharding=2 clip
+sharding=2 adam tensor_fusion
+sharding=2 adam split_param
+sharding=2 mp=2 clip
+dp=2 level=os adam
+dp=2 level=os_g adam clip
+dp=2 level=p_g_os adam clip
+pp=2
+pp=4 clip
+pp=2 tied
+pp=2 recompute
+pp=2 recompute offload
+pp=4 virtual
+pp=2 mp=2
+pp=2 mp=2 dp=2 adam clip
+pp=2 mp=2 sharding=2 adam clip
+""".strip().splitlines()
+ON_PADDLE_2 = ["dp=2 accumulate", "mp=2 sequence", "sharding=2 clip", "dp=2 level=p_g_os adam clip", "pp=2 tied clip"]
+
+
+def run(tmp_path, python, script, arguments="", ranks=2, out="runs"):
+    flags = ["--python", python, "--device", "cpu", "--ranks", ranks, "--out", out]
+    done = command("run", *flags, "--", SCRIPTS / script, *arguments.split(), cwd=tmp_path)
+    assert done.returncode in (0, 1), done.stderr
+    return tmp_path / out / "as-written"
+
+
+def train(tmp_path, python, form):
+    ranks = math.prod(int(word[-1]) for word in form.split() if word[-1].isdigit())
+    folder = run(tmp_path, python, "parallel_forms.py", form, ranks)
+    assert record_of(folder)["problems"] == []
+    for rank in range(ranks):
+        difference, movement = map(float, (tmp_path / f"difference.{rank}").read_text().split())
+        assert difference < 1e-5 and movement > 1e-2
+    assert [finding.rule for finding in progdiff.check(folder).findings] == ["parameter-never-moves"] * (
+        "unused" in form
+    )
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_parallel_form_equals_one_process(tmp_path, paddle3, form):
+    train(tmp_path, paddle3, form)
+
+
+@pytest.mark.parametrize("form", ON_PADDLE_2)
+def test_a_parallel_form_equals_one_process_on_paddle_2(tmp_path, form):
+    train(tmp_path, sys.executable, form)
+
+
+def test_paddle_3_counts_a_tied_weight_twice_in_the_norm(tmp_path, paddle3):
+    folder = run(tmp_path, paddle3, "parallel_forms.py", "pp=2 tied clip")
+    assert [finding.rule for finding in progdiff.check(folder).errors] == ["global-norm"]
+    assert float((tmp_path / "difference.0").read_text().split()[0]) > 1e-3
+
+
+@pytest.mark.parametrize("trait", ["plain", "accumulate", "unused", "unused_on_one_rank"])
+def test_the_python_reducer_equals_paddles_own_over_gloo(tmp_path, paddle3, trait):
+    run(tmp_path, paddle3, "reducer.py", f"stand-in {trait}")
+    run_over_gloo(paddle3 / "bin" / "python", SCRIPTS / "reducer.py", "gloo", trait, cwd=tmp_path)
+    for rank in (0, 1):
+        own, paddles = (json.loads((tmp_path / f"{side}.{rank}").read_text()) for side in ("stand-in", "gloo"))
+        assert own == pytest.approx(paddles, abs=1e-6) and any(paddles)
+
+
+@pytest.mark.parametrize("model", ["transformer", "convolutions"])
+def test_two_runs_are_the_same_and_hold_every_op(tmp_path, paddle3, model):
+    first, second = (run(tmp_path, paddle3, "profiled.py", model, out=out) for out in ("first", "second"))
+    assert progdiff.diff(first, second).same
+    subprocess.run([paddle3 / "bin" / "python", SCRIPTS / "profiled.py", model, "alone"], cwd=tmp_path, check=True)
+    seen = Counter(json.loads((tmp_path / "ops.json").read_text()))
+    traced = Counter(op.spec.name.rstrip("_") for op in progdiff.load(first).named("main")[0].live_ops())
+    assert len(seen) > 8 and not seen - traced
