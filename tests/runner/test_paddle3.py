@@ -54,7 +54,7 @@ def test_pir_is_the_default_and_trains(pir, variant):
         "pir",
         "ok",
         True,
-        0,
+        None if variant == "pipeline" else 0,
     )
     assert record["ranks"][0]["op_seconds"] or record["emulated"]
 
@@ -118,7 +118,8 @@ def test_fusion_matches_with_fewer_updates(fusion):
 
 def test_fusing_before_the_cast_is_caught(fusion):
     out, _ = fusion
-    assert [finding.rule for finding in progdiff.check(out / FUSED_FIRST).errors] == ["fused-parameter-detached"]
+    rules = [finding.rule for finding in progdiff.check(out / FUSED_FIRST).errors]
+    assert rules == ["fused-parameter-detached", "parameter-never-moves"]
     assert progdiff.check(out / "tensor_fusion+amp").findings == []
     stuck, learning = (record_of(out / name)["ranks"][0]["loss"][-1] for name in (FUSED_FIRST, "tensor_fusion+amp"))
     assert learning < 0.7 * stuck

@@ -1,7 +1,9 @@
-"""The stand-ins for eager mode, against the truth: one process, Paddle's own reducer, and Paddle's own profiler."""
+"""The stand-ins for eager mode, against the truth: one process, Paddle's own reducer, and Paddle's own log."""
 
 import json
 import math
+import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -47,6 +49,8 @@ pp=2 mp=2 dp=2 adam clip
 pp=2 mp=2 sharding=2 adam clip
 """.strip().splitlines()
 ON_PADDLE_2 = ["dp=2 accumulate", "mp=2 sequence", "sharding=2 clip", "dp=2 level=p_g_os adam clip", "pp=2 tied clip"]
+#: These are one op in a trace, as they are one call in the script.
+ONE_CALL = {"linear": ["matmul", "add"], "linear_grad": ["matmul_grad", "add_grad"]}
 
 
 def run(tmp_path, python, script, arguments="", ranks=2, out="runs"):
@@ -94,10 +98,18 @@ def test_the_python_reducer_equals_paddles_own_over_gloo(tmp_path, paddle3, trai
 
 
 @pytest.mark.parametrize("model", ["transformer", "convolutions"])
-def test_two_runs_are_the_same_and_hold_every_op(tmp_path, paddle3, model):
-    first, second = (run(tmp_path, paddle3, "profiled.py", model, out=out) for out in ("first", "second"))
+@pytest.mark.parametrize("major", [2, 3])
+def test_two_runs_are_the_same_and_hold_every_op_in_paddles_log(tmp_path, paddle3, major, model):
+    python = paddle3 / "bin" / "python" if major == 3 else sys.executable
+    first, second = (run(tmp_path, python, "two_steps.py", model, out=out) for out in ("first", "second"))
     assert progdiff.diff(first, second).same
-    subprocess.run([paddle3 / "bin" / "python", SCRIPTS / "profiled.py", model, "alone"], cwd=tmp_path, check=True)
-    seen = Counter(json.loads((tmp_path / "ops.json").read_text()))
-    traced = Counter(op.spec.name.rstrip("_") for op in progdiff.load(first).named("main")[0].live_ops())
-    assert len(seen) > 8 and not seen - traced
+    alone = [python, SCRIPTS / "two_steps.py", model, "alone"]
+    log = subprocess.run(alone, env=os.environ | {"GLOG_v": "3"}, capture_output=True, text=True, check=True).stderr
+    logged = Counter(
+        name.rstrip("_") for name in re.findall(r"Running.AD.API(?:.GRAD)?: (\w+)", log.split("second step")[1])
+    )
+    names = [op.type.removeprefix("pd_op.").rstrip("_") for op in progdiff.load(first).named("main")[0].live_ops()]
+    traced = Counter(part for name in names for part in ONE_CALL.get(name, [name]))
+    assert len(logged) > 20 and any(name.endswith("_grad") for name in logged)
+    # A number that an operator is given is an attribute in the trace.
+    assert set(logged - traced) <= {"full"}

@@ -13,6 +13,7 @@ from progdiff.runner.worker.compat import base, core
 from progdiff.runner.worker.eager import calls
 from progdiff.runner.worker.eager.calls import Call
 from progdiff.runner.worker.eager.tensors import Tensor
+from progdiff.runner.worker.workarounds import replace_everywhere
 
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
@@ -129,4 +130,6 @@ class Dispatch:
                 self._depth -= 1
 
         call_op.__name__, call_op.__doc__ = name, entry.run.__doc__
+        if owner is paddle._C_ops:  # Paddle 3 offers many of them as they are, under its public names
+            replace_everywhere(entry.run, call_op)
         setattr(owner, name, call_op)

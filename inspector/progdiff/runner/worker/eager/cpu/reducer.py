@@ -29,7 +29,11 @@ def _accumulating_node(parameter: Any) -> int | None:
     if parameter.stop_gradient:
         return None
     with paddle.set_grad_enabled(True):
-        return int(core.eager.ops.assign(parameter).grad_fn.next_functions[0].node_ptr())
+        copy = core.eager.ops.assign(parameter)
+    node = copy.grad_fn
+    while earlier := [found for found in node.next_functions if found is not None]:  # AMP puts a cast in between
+        node = earlier[0]
+    return int(node.node_ptr())
 
 
 class Reducer:

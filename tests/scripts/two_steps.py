@@ -1,8 +1,6 @@
-"""Trains a model. Told that it is alone, it writes the ops that Paddle's profiler sees in the second step."""
+"""Trains a model for two steps, alone if it is told so."""
 
-import json
 import sys
-from pathlib import Path
 
 import paddle
 from paddle import nn
@@ -29,17 +27,6 @@ def step():
     optimizer.clear_grad()
 
 
-def outermost_ops(node):
-    if node.name.endswith((" dygraph", " compute")):
-        return [node.name.split()[0].rstrip("_")]
-    return [name for child in node.children_node for name in outermost_ops(child)]
-
-
 step()
-if is_alone:
-    with paddle.profiler.Profiler(targets=[paddle.profiler.ProfilerTarget.CPU], on_trace_ready=lambda _: None) as seen:
-        step()
-    roots = seen.profiler_result.get_data().values()
-    Path("ops.json").write_text(json.dumps([name for root in roots for name in outermost_ops(root)]))
-else:
-    step()
+print("second step", file=sys.stderr, flush=True)
+step()

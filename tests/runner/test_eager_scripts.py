@@ -1,0 +1,78 @@
+"""A user's own eager script, unchanged, on real ranks."""
+
+import pytest
+
+import progdiff
+from tests.support.commands import progdiff as command
+from tests.support.commands import record_of
+from tests.support.paths import SCRIPTS
+
+TRAIN = SCRIPTS / "eager_train.py"
+
+
+def line_of(comment):
+    return next(f"train.py:{at}" for at, text in enumerate(TRAIN.read_text().splitlines(), 1) if comment in text)
+
+
+@pytest.fixture
+def run(tmp_path, paddle3):
+    def train(traits, *variants, action="run"):
+        flags = ["--python", paddle3, "--device", "cpu", "--steps", 8, "--out", tmp_path]
+        done = command(action, *variants, *flags, "--", TRAIN, *traits.split())
+        assert done.returncode in (0, 1), done.stderr
+        return " ".join(done.stdout.split())
+
+    return train
+
+
+@pytest.mark.parametrize("traits", ["O1", "O2 bf16", "O2 shard recompute", "experts", "split"])
+def test_a_sound_script_has_no_finding(run, tmp_path, traits):
+    run(traits)
+    record = record_of(tmp_path / "as-written")
+    assert (record["verdict"], progdiff.check(tmp_path / "as-written").findings) == ("ok", [])
+    assert bool(record["emulated"]) == ("O" in traits) and len(record["ranks"][0]["loss"]) == 8
+
+
+def test_a_loss_scale_that_is_too_high_backs_off(run, tmp_path):
+    run("O1 high")
+    record = record_of(tmp_path / "as-written")
+    scales = record["ranks"][0]["metrics"]["loss_scale"]
+    assert record["verdict"] == "ok" and scales[0] == 2**20 > scales[-1]
+
+
+@pytest.mark.parametrize(
+    ("traits", "rule", "comment"),
+    [
+        ("unwrapped", "replica-drift", None),
+        ("own_rate", "replica-drift", None),
+        ("nan", "not-finite", "the first NaN"),
+        ("copy", "unused-collective", "nobody reads this"),
+        ("barrier", "hang", "rank 0 alone"),
+        ("early", "hang", "the reducer waits here"),
+        ("fuse O2", "fused-parameter-detached", None),
+    ],
+)
+def test_a_fault_is_named_with_its_line(run, tmp_path, traits, rule, comment):
+    report = run(traits)
+    assert rule in {finding.rule for finding in progdiff.check(tmp_path / "as-written").findings}
+    assert comment is None or line_of(comment) in report
+
+
+def test_a_partial_gradient_behind_sync_param(run, tmp_path):
+    run("split partial")
+    assert record_of(tmp_path / "as-written")["replica_drift"] == 0
+    assert [finding.evidence for finding in progdiff.check(tmp_path / "as-written").errors] == ["inferred"]
+
+
+def test_a_variant_switches_the_rest_off(run, tmp_path):
+    run("O1 shard recompute", "as-written", "recompute", "baseline")
+    applied = [
+        set(record_of(tmp_path / name)["strategies"]["applied"]) for name in ("as-written", "recompute", "baseline")
+    ]
+    assert applied == [{"amp", "sharding", "recompute"}, {"recompute"}, set()]
+    entries = progdiff.diff(tmp_path / "baseline", tmp_path / "recompute").programs[0].entries
+    assert {entry.cause for entry in entries if entry.status == "added"} == {"recompute"}
+
+
+def test_the_matrix_shrinks_a_failure(run):
+    assert "── tensor_fusion+amp A parameter no longer aliases" in run("fuse O2 recompute", action="matrix")

@@ -1,0 +1,96 @@
+"""An eager script as a user might write it. Each argument is a trait, and most are faults."""
+
+import sys
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import nn
+from paddle.distributed import fleet
+from paddle.distributed.fleet.utils import recompute, tensor_fusion_helper
+from paddle.distributed.sharding import group_sharded_parallel
+
+TRAITS = set(sys.argv[1:])
+paddle.set_device("gpu")
+strategy = fleet.DistributedStrategy()
+if "split" in TRAITS:
+    strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 2, "pp_degree": 1}
+    strategy.hybrid_configs["mp_configs"].sync_param = True
+    strategy.sync_param_name = ["linear"]
+fleet.init(is_collective=True, strategy=strategy)
+rank = dist.get_rank()
+
+
+class Experts(nn.Layer):
+    def __init__(self):
+        from paddle.incubate.distributed.models.moe import MoELayer
+
+        super().__init__()
+        own = nn.LayerList([nn.Linear(16, 16) for _ in range(2)])
+        for parameter in own.parameters():
+            parameter.no_sync = True
+            parameter.register_hook(lambda gradient: gradient / 2)
+        self.layer = MoELayer(16, own, gate={"type": "naive", "top_k": 2}, moe_group=dist.new_group([0, 1]))
+
+    def forward(self, hidden):
+        return self.layer(hidden.unsqueeze(0).clone()).squeeze(0)
+
+
+class Split(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.up = fleet.meta_parallel.ColumnParallelLinear(16, 16, has_bias=True, gather_output=False)
+        self.down = fleet.meta_parallel.RowParallelLinear(16, 16, has_bias=True, input_is_parallel=True)
+
+    def forward(self, hidden):
+        # The plain function leaves out the all-reduce that the layer has in its backward pass.
+        inner = nn.functional.linear(hidden, self.up.weight, self.up.bias) if "partial" in TRAITS else self.up(hidden)
+        return self.down(inner.tanh())
+
+
+class Model(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(8, 16), nn.Linear(16, 4)
+        self.middle = Experts() if "experts" in TRAITS else Split() if "split" in TRAITS else nn.Linear(16, 16)
+
+    def forward(self, values):
+        hidden = self.first(values).tanh()
+        hidden = recompute(self.middle, hidden, use_reentrant=False) if "recompute" in TRAITS else self.middle(hidden)
+        return self.last(hidden)
+
+
+paddle.seed(1)
+model = Model()
+parameters, dtype = model.parameters(), "bfloat16" if "bf16" in TRAITS else "float16"
+if "fuse" in TRAITS:
+    _, parameters, _ = tensor_fusion_helper.fused_parameters(parameters, act=0, apply_decay_param_fun=bool)
+optimizer = paddle.optimizer.AdamW(0.01 * (1 + rank * ("own_rate" in TRAITS)), parameters=parameters)
+if "O2" in TRAITS:
+    model, optimizer = paddle.amp.decorate(model, optimizer, level="O2", dtype=dtype)
+scaler = paddle.amp.GradScaler(
+    bool({"O1", "O2"} & TRAITS), 2.0**20 if "high" in TRAITS else 8.0, decr_every_n_nan_or_inf=1
+)
+if "shard" in TRAITS:
+    model, optimizer, scaler = group_sharded_parallel(model, optimizer, "os_g", scaler)
+elif "split" in TRAITS:
+    model, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
+elif "unwrapped" not in TRAITS:
+    model = paddle.DataParallel(model)
+
+batches = np.random.default_rng(0 if "split" in TRAITS else rank)
+for step in range(3 if "early" in TRAITS and rank else 100):
+    features = batches.normal(size=(16, 8)).astype("float32")
+    with paddle.amp.auto_cast(bool({"O1", "O2"} & TRAITS), level="O2" if "O2" in TRAITS else "O1", dtype=dtype):
+        logits = model(paddle.to_tensor(features))
+        if "nan" in TRAITS and step == 2:
+            logits = logits.log()  # the first NaN
+        loss = nn.functional.cross_entropy(logits, paddle.to_tensor(features[:, :4].argmax(1)))
+    scaler.scale(loss).backward()  # the reducer waits here
+    if "copy" in TRAITS:
+        dist.all_reduce(loss.clone())  # nobody reads this
+    if "barrier" in TRAITS and step == 2 and rank == 0:
+        dist.barrier()  # rank 0 alone
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.clear_grad()
