@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The GPU wheel exists only for Linux on x86-64. It needs no GPU, and builds the programs that a GPU job gets.
 EXTRA ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),gpu,cpu)
 BIN := .venv/bin
-BENCHMARKS ?= speed matching faults many_ranks matrix watching tui
+BENCHMARKS ?= speed matching faults many_ranks matrix watching eager tui
 
 .PHONY: demo test test-quick lint benchmarks fixtures picture
 

@@ -48,3 +48,10 @@ def test_a_version_1_run_that_drifted_looks_faulty():
         finding.rule for finding in progdiff.check(V1 / "runs" / "sharding+gm").errors if finding.evidence == "measured"
     ]
     assert measured == ["equivalence", "replica-drift"]
+
+
+def test_trace_version_2():
+    job = progdiff.load(SAMPLES / "v2" / "eager")
+    result = progdiff.check(job)
+    assert (job.ranks, result.findings, result.coverage.verified) == ([0, 1], [], 6)
+    assert next(op for op in job.programs[0].live_ops() if op.type == "pd_op.adamw_").attrs["beta1"] == 0.9

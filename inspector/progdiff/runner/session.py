@@ -98,7 +98,8 @@ class Session:
                     key for key in idle if key.split(".")[0] not in facts.get("applied", ())
                 ]
             if record["status"] == "trained" and plan.options.equivalence:
-                self.workers.progress(name, {"kind": "comparing"})
+                if record["mode"] == "static" or not record["script"]:
+                    self.workers.progress(name, {"kind": "comparing"})
                 record["equivalence"] = equivalence.judge(self.workers, task, outcome.reader, record, job)
         judge(record, job)
         target = self.claim.publish(folder, name, record)

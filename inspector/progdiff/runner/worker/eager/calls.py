@@ -1,6 +1,7 @@
 """One call of an op, with its arguments named as Paddle's own C++ headers name them."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from numbers import Number
@@ -75,7 +76,7 @@ def of_copy_into(op: str, arguments: tuple[Any, ...], options: dict[str, Any]) -
 
 
 #: What `tensor <operator> number` multiplies the tensor by, and what it adds.
-_AS_SCALE = {
+_AS_SCALE: dict[str, Callable[[Any, bool], tuple[Any, Any] | None]] = {
     "add": lambda number, is_reflected: (1, number),
     "subtract": lambda number, is_reflected: (-1, number) if is_reflected else (1, -number),
     "multiply": lambda number, is_reflected: (number, 0),

@@ -148,7 +148,8 @@ class Probes:
 
     def _backward(self, run: Any, losses: Any, seeds: Any, *arguments: Any) -> None:
         if not self._dispatch.is_visible:
-            return run(losses, seeds, *arguments)
+            run(losses, seeds, *arguments)
+            return
         if self.is_at_top:
             self.begin_training()
         is_outermost, self._is_in_backward = not self._is_in_backward, True
@@ -166,7 +167,6 @@ class Probes:
                 self._tracer.reduce_buckets(buckets, group)
             with self._dispatch.hidden():
                 self._follower.ends_backward()
-        return None
 
     def _scale(self, scale: Any, scaler: Any, loss: Any) -> Any:
         if (take := self._tracer.take) and scaler._enable:

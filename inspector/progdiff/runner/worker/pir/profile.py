@@ -10,7 +10,8 @@ from progdiff.runner.worker.profiling import Expected
 
 def places_in_dump(main: Any, programs: list[Any]) -> dict[int, tuple[int, int]]:
     """By op id. A pipeline runs jobs that are cut from the main program."""
-    dumped, places = [op.name() for op in main.global_block().ops], {}
+    dumped = [op.name() for op in main.global_block().ops]
+    places: dict[int, tuple[int, int]] = {}
     for program in programs:
         ops = program.global_block().ops
         matcher = SequenceMatcher(None, dumped, [op.name() for op in ops], autojunk=False)

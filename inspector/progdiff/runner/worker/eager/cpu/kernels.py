@@ -17,7 +17,7 @@ def _group(ring: int) -> Any:
     return group_with_id(ring).process_group
 
 
-class _Linear(PyLayer):
+class _Linear(PyLayer):  # type: ignore[misc]
     """Applies a linear function to the values, and its transpose to their gradient."""
 
     @staticmethod

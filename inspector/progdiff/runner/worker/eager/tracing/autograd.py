@@ -136,7 +136,8 @@ class Autograd:
             if (inbox := self.inbox(loss)) is None:
                 continue
             if seed is None:
-                inputs, outputs = {"0": (self._cells.read(loss),)}, {"0": (self._contribute(inbox),)}
+                inputs: Slots = {"0": (self._cells.read(loss),)}
+                outputs: Slots = {"0": (self._contribute(inbox),)}
                 self._recording.emit("full_like", inputs, outputs, {"value": 1.0}, BACKWARD | LOSS)
             else:
                 self._recording.mark_as_gradient(self._contribute(inbox, self._cells.read(seed)))

@@ -125,5 +125,5 @@ class Recording:
     def copy(self, source: str, target: Cell, op: str = "assign") -> Op:
         """`add_` adds to what is there."""
         inputs: Slots = {"0": (source,)} if op == "assign" else {"0": (target.name,), "1": (source,)}
-        outputs = {"0": (self.cells.overwrite(target, self.tape.vars[target.name]),)}
+        outputs: Slots = {"0": (self.cells.overwrite(target, self.tape.vars[target.name]),)}
         return self.emit(op, inputs, outputs, role=self.phase if self.phase == BACKWARD else 0)

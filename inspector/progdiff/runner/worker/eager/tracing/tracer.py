@@ -11,7 +11,7 @@ import paddle
 from paddle.autograd import py_layer
 
 from progdiff.ir.names import gradient_name
-from progdiff.ir.program import BACKWARD, Var
+from progdiff.ir.program import BACKWARD, Slots, Var
 from progdiff.runner.worker.compat import core
 from progdiff.runner.worker.eager.calls import Call
 from progdiff.runner.worker.eager.dispatch import Dispatch
@@ -136,7 +136,7 @@ class Tracer:
         with self.dispatch.hidden():
             slots = {str(at): [found] for at, found in enumerate(operands)}
             targets = take.autograd.targets(slots) if paddle.is_grad_enabled() else {}
-            inputs = {slot: (take.cells.read(found),) for slot, (found,) in slots.items()}
+            inputs: Slots = {slot: (take.cells.read(found),) for slot, (found,) in slots.items()}
         start, result = len(take.tape.ops), apply()
         if any(map(any, targets.values())):
             with self.dispatch.hidden():
