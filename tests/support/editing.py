@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from progdiff.ir.flow import flow_of
-from progdiff.ir.kinds import COMMUNICATION, CONTROL, MARKERS, Kind
+from progdiff.ir.kinds import COMMUNICATION, CONTROL, MARKERS, SETUP, Kind
 from progdiff.ir.program import Op
 
 
@@ -97,7 +97,7 @@ def anonymised(program, rng):
 def reordered(program, rng):
     """A copy with independent neighbours swapped, which changes nothing that it computes."""
     changed, aliased = copy_program(program), flow_of(program).buffer_of
-    fixed = COMMUNICATION | CONTROL | MARKERS | {Kind.COALESCE}
+    fixed = COMMUNICATION | CONTROL | MARKERS | SETUP | {Kind.COALESCE, Kind.FEED}
     for block in changed.blocks:
         ops = block.ops
         for _ in range(2 * len(ops) if len(ops) > 1 else 0):
@@ -109,6 +109,7 @@ def reordered(program, rng):
             )
             if (
                 not {first.kind, second.kind} & fixed
+                and not (first.spec.is_random and second.spec.is_random)
                 and not writes[0] & (reads[1] | writes[1])
                 and not writes[1] & reads[0]
             ):

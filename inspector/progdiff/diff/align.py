@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from progdiff.diff.classify import longest_increasing
+from progdiff.diff.order import longest_increasing
 from progdiff.diff.result import Entry, ProgramDiff
 from progdiff.ir.flow import flow_of
 from progdiff.ir.program import Op

@@ -1,5 +1,6 @@
 """Which attributes count in a comparison, and when two values are the same."""
 
+import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from math import isclose
@@ -8,7 +9,7 @@ from typing import Any
 from progdiff.ir.kinds import Kind
 from progdiff.ir.program import Op, Program
 
-#: These name variables, blocks or source scopes, or are compared elsewhere (the role).
+#: These name variables, blocks or source scopes, or are compared elsewhere (the role, and stop_gradient).
 BOOKKEEPING = frozenset(
     {
         "op_role",
@@ -33,6 +34,7 @@ BOOKKEEPING = frozenset(
 _NAMING = ("name", "parameter_name", "output_name")
 #: Ports change with every launch, so only the number of endpoints is compared.
 _ENDPOINTS = frozenset({"endpoint", "endpoints", "other_endpoints", "trainers"})
+_NUMBERS = re.compile(r"\d+")
 #: PIR's text keeps six significant digits.
 _PRINTED_PRECISION = 1e-5
 
@@ -46,10 +48,14 @@ class AttributeView:
         self._hidden: dict[str, set[str]] = {}
         self._ignored: dict[str, bool] = {}
         self._views: dict[tuple[str, int], dict[str, Any]] = {}
+        self.not_compared: set[str] = set()
         if self.across_formats:
             # Each format leaves out attributes that another keeps.
             names_a, names_b = _names_by_type(a), _names_by_type(b)
             self._hidden = {kind: names_a[kind] ^ names_b[kind] for kind in names_a.keys() & names_b.keys()}
+            self.not_compared = {
+                name for names in self._hidden.values() for name in names if not self._is_ignored(name)
+            }
 
     def _is_ignored(self, name: str) -> bool:
         if name not in self._ignored:
@@ -96,7 +102,7 @@ def _comparable(name: str, value: Any) -> Any:
     if name in _ENDPOINTS:
         return f"{len(value) if isinstance(value, list) else str(value).count(',') + 1} endpoint(s)"
     if isinstance(value, str) and value.startswith(("Var[", "Vars[")):
-        return "a variable"
+        return _NUMBERS.sub("", value)  # Paddle numbers its temporaries anew
     return value
 
 

@@ -1,32 +1,20 @@
 """Stage 3: say how each pair differs, and give every difference its cause."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
 
 from progdiff.diff.attributes import AttributeView
 from progdiff.diff.causes import Causes
+from progdiff.diff.declarations import OF_THE_VALUE, Declarations
 from progdiff.diff.fingerprint import Side
 from progdiff.diff.inputs import InputComparer
+from progdiff.diff.order import reordered
 from progdiff.diff.pairing import UNPAIRED, Pairing, aligned
-from progdiff.diff.result import Change, Entry, ProgramDiff, VarChange
-from progdiff.ir import operands
-from progdiff.ir.catalogue import plain_name
-from progdiff.ir.inventory import state_kinds
-from progdiff.ir.kinds import COMMUNICATION, Kind
-from progdiff.ir.program import LOSS, Op, Var
-
-_VAR_PROPERTIES = ("dtype", "shape", "persistable")
+from progdiff.diff.result import Change, Entry, ProgramDiff
+from progdiff.ir.program import LOSS, Op
 
 
 def classify(pairing: Pairing, view: AttributeView, causes: Causes) -> ProgramDiff:
     return _Classifier(pairing, view, causes).run()
-
-
-def _var_differences(a: Var, b: Var) -> Iterator[tuple[str, object, object]]:
-    if a.dtype and b.dtype and (a.dtype != b.dtype or a.shape != b.shape or a.persistable != b.persistable):
-        for name in _VAR_PROPERTIES:
-            if getattr(a, name) != getattr(b, name):
-                yield name, getattr(a, name), getattr(b, name)
 
 
 def _role_text(op: Op) -> str:
@@ -36,11 +24,13 @@ def _role_text(op: Op) -> str:
 class _Classifier:
     def __init__(self, pairing: Pairing, view: AttributeView, causes: Causes) -> None:
         self.pairing, self.a, self.b, self.view, self.causes = pairing, pairing.a, pairing.b, view, causes
-        self.inputs = InputComparer(pairing, causes)
         self.result = ProgramDiff(self.a.program, self.b.program, [])
-        self._compare_variables()
-        # Fleet orders some collectives by parameter name, so a rename reorders them harmlessly.
-        self.out_of_order = set() if self.result.renamed_parameters else self._reordered_communication()
+        self.declarations = Declarations(pairing, self.result)
+        self.declarations.compare_state()
+        # Fleet orders some collectives and syncs by parameter name, so a rename rearranges them harmlessly.
+        keeps_names = not self.result.renamed_parameters
+        self.inputs = InputComparer(pairing, causes, with_markers=keeps_names)
+        self.out_of_order = reordered(pairing, with_exchanges=keeps_names)
 
     def run(self) -> ProgramDiff:
         """Entries follow B's order, with each removed op after the pair that it follows in A."""
@@ -67,6 +57,7 @@ class _Classifier:
                 )
             elif in_b not in pairing.held_b:
                 entries.append(self._lone(self.b, in_b))
+        self.result.not_compared = sorted(self.view.not_compared | self.declarations.not_compared)
         return self.result
 
     def _lone(self, side: Side, position: int) -> Entry:
@@ -104,79 +95,36 @@ class _Classifier:
                 yield Change("block", "block", op_a.block, op_b.block, f"moved {where} conditional block", cause)
                 return
         if in_a in self.out_of_order:
-            yield Change("order", "ring", op_a.index, op_b.index, "takes another turn on its ring")
+            subject, words = self.out_of_order[in_a]
+            yield Change("order", subject, op_a.index, op_b.index, words)
 
     def _own_changes(self, in_a: int, in_b: int) -> Iterator[Change]:
         flow_a, flow_b = self.a.flow, self.b.flow
         op_a, op_b = flow_a.ops[in_a], flow_b.ops[in_b]
-        if op_a.type != op_b.type and (op_a.kind in COMMUNICATION or plain_name(op_a.type) == plain_name(op_b.type)):
+        if op_a.type != op_b.type:
             yield Change("type", "type", op_a.type, op_b.type, f"was {op_a.type}")
-        if op_a.role != op_b.role and not (op_a.role_inferred or op_b.role_inferred or None in (op_a.role, op_b.role)):
+        lacks_role = op_a.role_inferred or op_b.role_inferred or None in (op_a.role, op_b.role)
+        if lacks_role and not self.view.across_formats:
+            if (roles := [op.attrs.get("op_role") for op in (op_a, op_b)])[0] != roles[1]:
+                yield Change("attribute", "op_role", roles[0], roles[1], "attribute op_role differs")
+        elif op_a.role != op_b.role and not lacks_role:
             before, after = _role_text(op_a), _role_text(op_b)
             subject = "loss" if op_a.phase == op_b.phase else "phase"
             yield Change("role", subject, op_a.role, op_b.role, f"role {before} → {after}")
         if self.a.settings[in_a] != self.b.settings[in_b]:
             for name, before, after in self.view.differences(op_a, op_b):
                 yield Change("attribute", name, before, after, f"attribute {name} differs")
+        written = aligned(flow_a.write_slots[in_a], flow_a.writes[in_a], flow_b.write_slots[in_b], flow_b.writes[in_b])
+        if self.pairing.has_unordered_list(in_a):
+            written = self.inputs.outputs_by_input(in_a, in_b, written)
         seen: set[str] = set()
-        for value_a, value_b in aligned(
-            flow_a.write_slots[in_a], flow_a.writes[in_a], flow_b.write_slots[in_b], flow_b.writes[in_b]
-        ):
-            for name, old, new in _var_differences(flow_a.var(flow_a.name[value_a]), flow_b.var(flow_b.name[value_b])):
-                if name not in seen and not self.pairing.has_unordered_list(in_a):
-                    seen.add(name)
-                    yield Change(
-                        "variable",
-                        name,
-                        old,
-                        new,
-                        f"output {name} differs" if name == "shape" else f"output {name} {old} → {new}",
-                    )
-
-    def _compare_variables(self) -> None:
-        a, b = self.a, self.b
-        names = self.pairing.names()
-        taken = set(names.values())
-        unused = {
-            name: name for name in a.flow.persistent if name in b.flow.vars and name not in names and name not in taken
-        }
-        for name_a, name_b in sorted((names | unused).items()):
-            for difference in _var_differences(a.flow.var(name_a), b.flow.var(name_b)):
-                self.result.var_changes.append(VarChange(name_b, *difference))
-            if name_a == name_b or "%" in (name_a[:1], name_b[:1]):
-                continue
-            if name_a in a.parameters or name_b in b.parameters:
-                self.result.renamed_parameters[name_a] = name_b
-            elif state_kinds(a.program).get(name_a) == "optimizer state":
-                self.result.renamed_state[name_a] = name_b
-
-    def _reordered_communication(self) -> set[int]:
-        """The fewest ops of A whose moving explains any change of order on a ring."""
-        flow, to_b = self.a.flow, self.pairing.op_in_b
-        rings: dict[tuple[int, ...], list[int]] = {}
-        for position in flow.of_kind(Kind.SYNC_COMM, *COMMUNICATION):
-            if to_b[position] != UNPAIRED:
-                op_a, op_b = flow.ops[position], self.b.flow.ops[to_b[position]]
-                queue = (operands.ring_of(op_a), operands.ring_of(op_b), op_a.block, op_b.block)
-                rings.setdefault(queue, []).append(position)
-        moved: set[int] = set()
-        for positions in rings.values():
-            kept = set(longest_increasing([to_b[position] for position in positions]))
-            moved.update(position for at, position in enumerate(positions) if at not in kept)
-        return moved
-
-
-def longest_increasing(numbers: list[int]) -> list[int]:
-    """The indices of a longest increasing subsequence."""
-    tails: list[int] = []
-    tail_indices: list[int] = []
-    previous = []
-    for at, number in enumerate(numbers):
-        length = bisect_left(tails, number)
-        previous.append(tail_indices[length - 1] if length else -1)
-        tails[length : length + 1], tail_indices[length : length + 1] = [number], [at]
-    chain, at = [], tail_indices[-1] if tail_indices else -1
-    while at != -1:
-        chain.append(at)
-        at = previous[at]
-    return chain[::-1]
+        for value_a, value_b in written:
+            name = flow_b.name[value_b]
+            for difference in self.declarations.differences(flow_a.var(flow_a.name[value_a]), flow_b.var(name)):
+                what, old, new = difference
+                if what not in OF_THE_VALUE:
+                    self.declarations.note(name, difference)
+                elif what not in seen:
+                    seen.add(what)
+                    words = "output shape differs" if what == "shape" else f"output {what} {old} → {new}"
+                    yield Change("variable", what, old, new, words)

@@ -116,7 +116,7 @@ def group_ranks(diff: Diff) -> list[tuple[ProgramDiff, list[int]]]:
         if id(found.entries) not in signatures:
             signatures[id(found.entries)] = (
                 tuple((entry.status, entry.cause, entry.op.type, _told(entry)) for entry in found.entries),
-                tuple(found.renamed_parameters.items()),
+                tuple(found.renames.items()),
                 repr(found.var_changes),
             )
         key = (found.program.name, found.a is None, found.b is None, signatures[id(found.entries)])

@@ -88,9 +88,7 @@ class Pairing:
 
     def has_unordered_list(self, in_a: int) -> bool:
         op = self.a.flow.ops[in_a]
-        return op.kind is Kind.SYNC_COMM or (
-            op.kind in UNORDERED and any(len(names) > 1 for names in op.inputs.values())
-        )
+        return op.kind is Kind.SYNC_COMM or (op.kind in UNORDERED and max(map(len, op.inputs.values()), default=0) > 1)
 
     def _alike(self, value_a: int, value_b: int) -> bool:
         name_a, name_b = self.a.flow.name[value_a], self.b.flow.name[value_b]

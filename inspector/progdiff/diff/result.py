@@ -63,6 +63,9 @@ class ProgramDiff:
     renamed_parameters: dict[str, str] = field(default_factory=dict)
     renamed_state: dict[str, str] = field(default_factory=dict)
     var_changes: list[VarChange] = field(default_factory=list)
+    renamed_inputs: dict[str, str] = field(default_factory=dict)
+    #: The attributes and properties that only one side's format shows.
+    not_compared: list[str] = field(default_factory=list)
 
     @property
     def program(self) -> Program:
@@ -76,8 +79,12 @@ class ProgramDiff:
         return dict.fromkeys(STATUSES, 0) | Counter(entry.status for entry in self.entries)
 
     @property
+    def renames(self) -> dict[str, str]:
+        return self.renamed_parameters | self.renamed_state | self.renamed_inputs
+
+    @property
     def same(self) -> bool:
-        has_var_changes = self.renamed_parameters or self.renamed_state or self.var_changes
+        has_var_changes = self.renames or self.var_changes
         return self.counts["same"] == len(self.entries) and not has_var_changes and None not in (self.a, self.b)
 
 

@@ -108,6 +108,8 @@ class OpSpec:
     only_moves_values: bool = False
     #: Whether AMP leaves its weights and statistics in float32.
     keeps_float32_weights: bool = False
+    #: Whether it reads or writes anything but its operands.
+    has_side_effects: bool = False
 
     def slots(self, meaning: str) -> tuple[str, ...]:
         return self.operands.get(meaning) or _USUAL_OPERANDS[meaning]
@@ -313,6 +315,7 @@ _define("untraced", Kind.UNTRACED, Transfer.UNKNOWN)
 _define("pd_op.data builtin.parameter builtin.get_parameter builtin.constant", Kind.DECLARE)
 _define("builtin.set_parameter builtin.shadow_output", Kind.PUBLISH, Transfer.LINEAR)
 _define("feed read create_py_reader create_double_buffer_reader", Kind.FEED)
+_define("read print assert save save_combine load load_combine", has_side_effects=True)
 _define("cinn_op.broadcast", Kind.OTHER, Transfer.RESHAPE)
 
 

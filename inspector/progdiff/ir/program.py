@@ -1,6 +1,6 @@
 """Program, Block, Op and Var. Readers build them; everything else treats them as immutable."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import wraps
 from math import prod
@@ -69,6 +69,8 @@ class Var:
     fed: bool = False
     #: Whether the dump says that each rank has another part of this parameter.
     distributed: bool = False
+    #: Whatever else the dump declares, such as `stop_gradient`. Variables may share one dict.
+    traits: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def elements(self) -> int | None:

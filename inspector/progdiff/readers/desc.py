@@ -4,6 +4,7 @@ from sys import intern
 from typing import Any
 
 from progdiff.ir.program import DTYPE_CODES, Op, Slots, Var
+from progdiff.readers.limits import shape_of
 
 Message = dict[str, list[Any]]
 Attribute = tuple[str, Any, tuple[int, ...]]
@@ -38,6 +39,26 @@ _DTYPE_NAMES = {
     "uint16": "bfloat16",
     "fp8_e4m3fn": "float8_e4m3fn",
     "fp8_e5m2": "float8_e5m2",
+}
+_VARIABLE_KINDS = {
+    7: "dense_tensor",
+    8: "selected_rows",
+    9: "feed_minibatch",
+    10: "fetch_list",
+    11: "step_scopes",
+    12: "lod_rank_table",
+    13: "dense_tensor_array",
+    14: "place_list",
+    15: "reader",
+    17: "raw",
+    18: "tuple",
+    25: "string",
+    26: "strings",
+    27: "vocab",
+    28: "feed_list",
+    29: "pstring",
+    30: "sparse_coo",
+    31: "sparse_csr",
 }
 _FIRST_VERSION_WITH_NEW_EXECUTOR = 2_005_000
 
@@ -108,14 +129,30 @@ def build_op(message: Message, attributes: list[Attribute], block: int, index: i
     )
 
 
+def variable_kind(spelled: str | int) -> str:
+    name = _VARIABLE_KINDS.get(spelled, f"kind {spelled}") if isinstance(spelled, int) else spelled
+    return name.rpartition(".")[2].lower().replace("lod_tensor", "dense_tensor")
+
+
 def build_var(message: Message) -> Var:
     var_type = first(message, "type", {})
     dense = first(var_type, "lod_tensor") or first(var_type, "dense_tensor") or {}
     tensor = first(dense, "tensor") or first(var_type, "selected_rows")
-    dtype = shape = None
-    if tensor is not None:
-        code = first(tensor, "data_type", 0)
-        dtype = dtype_named(code) if isinstance(code, str) else DTYPE_CODES.get(code, f"type{code}")
-        shape = tuple(int(size) for size in tensor.get("dims", ()))
-    flags = (bool(first(message, field)) for field in ("persistable", "is_parameter", "need_check_feed"))
-    return Var(_text(message, "name"), dtype, shape, *flags)
+    array = first(var_type, "tensor_array", {})
+    traits = {"kind": variable_kind(first(var_type, "type", "")), "lod_level": first(dense or array, "lod_level", 0)}
+    traits |= {"stop_gradient": first(message, "stop_gradient")} if "stop_gradient" in message else {}
+    traits |= {"elements": _tensor_type(first(array, "tensor"))} if "tensor" in array else {}
+    for declared in message.get("attrs", ()):
+        traits[_text(declared, "name")] = [value for field in ("i", "s", "ints") for value in declared.get(field, ())]
+    persistable, parameter, fed = (
+        bool(first(message, field)) for field in ("persistable", "is_parameter", "need_check_feed")
+    )
+    return Var(_text(message, "name"), *_tensor_type(tensor), persistable, parameter, fed, traits=traits)
+
+
+def _tensor_type(tensor: Message | None) -> tuple[str | None, tuple[int, ...] | None]:
+    if tensor is None:
+        return None, None
+    code = first(tensor, "data_type", 0)
+    dtype = dtype_named(code) if isinstance(code, str) else DTYPE_CODES.get(code, f"type{code}")
+    return dtype, shape_of(tensor.get("dims", ()))

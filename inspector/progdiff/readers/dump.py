@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from progdiff.errors import ProgdiffError
 from progdiff.ir.program import Program
-from progdiff.readers import binary, pir_json, pir_text, prototext, readable, source, trace
+from progdiff.readers import binary, pastes, pir_json, pir_text, prototext, readable, source, trace
 from progdiff.readers.limits import MAX_NESTING, DamagedDump
 
-_JSON_START = re.compile(r'\{\s*"(?:base_code|program|format)"\s*:')
+_JSON_START = re.compile(r'\{\s*"(?:(base_code|program|format)|version|vars|ops|partial|global_view)"\s*:')
 _BANNER = re.compile(r"IRPrinting on \S+ (.*)")
 _LABEL_LINES = 3
 
@@ -51,17 +51,25 @@ def _find_programs(data: bytes, parser: readable.ReadableParser) -> Iterator[Pro
         yield binary.parse(data)
         return
     text = source.decode(data)
-    if '"base_code"' in text or trace.FORMAT in text:
-        in_json = list(_json_programs(text))
-        if in_json:
-            yield from in_json
-            return
-    lines = text.split("\n")
+    if pastes.is_notebook(text):
+        text = source.decode(pastes.notebook_outputs(text).encode(errors="replace"))
+    at = lines_before = 0
+    for program, start, end in _json_programs(text):
+        yield from _printed_programs([""] * lines_before + text[at:start].split("\n"), parser, has_others=True)
+        yield program
+        at, lines_before = end, lines_before + text.count("\n", at, end)
+    lines = [""] * lines_before + text[at:].split("\n")
     del text
+    yield from _printed_programs(lines, parser, has_others=at > 0)
+
+
+def _printed_programs(lines: list[str], parser: readable.ReadableParser, has_others: bool) -> Iterator[Program]:
+    pastes.unwrap(lines)
     at = end = 0
+    quoted: int | None = None
     while at < len(lines):
-        line = lines[at]
-        if "{" not in line:
+        line, header = lines[at], None
+        if "{" not in line and " : " not in line and ") =" not in line:
             at += 1
             continue
         if header := readable.HEADER.search(line):
@@ -69,29 +77,48 @@ def _find_programs(data: bytes, parser: readable.ReadableParser) -> Iterator[Pro
         elif (header := prototext.HEADER.search(line)) and prototext.starts_program(lines, at):
             program, after = prototext.parse(lines, at)
         elif pir_text.starts_program(lines, at):
-            program, after = pir_text.parse(lines, at)
+            program, after = pir_text.parse(lines, at + 1)
+        elif _is_body(line) and any(map(_is_body, lines[at + 1 : at + 3])):
+            program, after = _without_braces(lines, at, parser)
+            line = ""
         else:
-            at += 1
+            # An error message may quote one op.
+            quoted, at = at if quoted is None and _is_body(line) else quoted, at + 1
             continue
-        program.label = _label([*lines[max(end, at - _LABEL_LINES) : at], line[: header.start() if header else -1]])
+        program.label = _label([*lines[max(end, at - _LABEL_LINES) : at], line[: header.start()] if header else line])
         yield program
         at = end = after
+    if quoted is not None and not (end or has_others):
+        yield _without_braces(lines, quoted, parser)[0]
 
 
-def _json_programs(text: str) -> Iterator[Program]:
-    at = 0
+def _is_body(line: str) -> bool:
+    return bool(readable.BODY.search(line) or pir_text.BODY.search(line))
+
+
+def _without_braces(lines: list[str], at: int, parser: readable.ReadableParser) -> tuple[Program, int]:
+    if readable.BODY.search(lines[at]):
+        return parser.parse_without_header(lines, at)
+    return pir_text.parse(lines, at, is_bare=True)
+
+
+def _json_programs(text: str) -> Iterator[tuple[Program, int, int]]:
+    """Each with where it starts and ends."""
+    at = 0 if '"base_code"' in text or trace.FORMAT in text else len(text)
     while start := _JSON_START.search(text, at):
         try:
             document, at = json.JSONDecoder().raw_decode(text, start.start())
         except json.JSONDecodeError as error:
-            place = f"line {error.lineno}, column {error.colno}"
-            raise DamagedDump(place, f"the JSON is truncated or corrupt ({error.msg})") from None
+            if start[1] or not text[: start.start()].strip():
+                place = f"line {error.lineno}, column {error.colno}"
+                raise DamagedDump(place, f"the JSON is truncated or corrupt ({error.msg})") from None
+            document, at = None, start.end()
         except (RecursionError, ValueError):
             raise DamagedDump("", "the JSON is nested too deeply, or holds too long a number") from None
         if pir_json.is_pir(document):
-            yield pir_json.parse(document)
+            yield pir_json.parse(document), start.start(), at
         elif trace.is_trace(document):
-            yield trace.parse(document)
+            yield trace.parse(document), start.start(), at
 
 
 def _label(lines: list[str]) -> str:
@@ -99,7 +126,7 @@ def _label(lines: list[str]) -> str:
     for line in reversed(lines):
         if banner := _BANNER.search(line):
             return banner[1].strip()
-    worded = [line.strip(" \t=-:#*>{") for line in lines if re.search(r"[A-Za-z]{3}", line)]
+    worded = [line.strip(" \t=-:#*>{/") for line in lines if re.search(r"[A-Za-z]{3}", line)]
     named = [line for line in worded if re.search(r"main|start", line, re.IGNORECASE)]
     return (named or worded or [""])[-1][-80:]
 

@@ -1,12 +1,16 @@
 """The limits past which a dump is refused, and the error for a damaged one."""
 
 import os
+from collections.abc import Iterable
+from math import prod
+from typing import Any
 
 from progdiff.errors import ProgdiffError
 from progdiff.ir.program import Program
 
 DEFAULT_MAX_BYTES = 512 * 2**20
 MAX_NESTING = 64
+_MOST_ELEMENTS = 2**127
 
 
 def max_bytes() -> int:
@@ -27,3 +31,10 @@ class DamagedDump(Exception):
 
 def excerpt(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def shape_of(sizes: Iterable[Any]) -> tuple[int, ...]:
+    shape = tuple(map(int, sizes))
+    if len(shape) > MAX_NESTING or abs(prod(filter(None, shape))) > _MOST_ELEMENTS:
+        raise ValueError(f"no tensor can have the shape {excerpt(str(shape))}")
+    return shape

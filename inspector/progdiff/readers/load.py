@@ -66,7 +66,7 @@ class Loader:
             program.name = (file.name if len(programs) == 1 else None) or _guess_name(program)
             program.rank = file.rank or 0
         if pick is not None:
-            programs = [_pick(programs, pick, path)]
+            programs = _with_startup(_pick(programs, pick, path), programs)
         job = Job(programs)
         if not job.is_sequence:
             programs.sort(key=lambda program: program.name)
@@ -130,6 +130,13 @@ def _pick(programs: list[Program], pick: str, path: str) -> Program:
     if len(found) != 1:
         raise ProgdiffError(f"{path}: '#{pick}' matches {len(found)} programs; it holds {list_programs(programs)}")
     return found[0]
+
+
+def _with_startup(picked: Program, programs: list[Program]) -> list[Program]:
+    """The last one before it in the log, or else the first after it."""
+    at = programs.index(picked)
+    nearest = (*reversed(programs[:at]), *programs[at:]) if picked.name == "main" else ()
+    return [picked, *[found for found in nearest if found.name == "startup" and found.dialect == picked.dialect][:1]]
 
 
 def list_programs(programs: list[Program]) -> str:

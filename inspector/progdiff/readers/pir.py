@@ -4,16 +4,22 @@ PIR's slots are operand positions ("0", "1", ...). Values keep their numbers, ex
 and keyword arguments take their real names, and an in-place op's result takes the name of what it overwrites.
 """
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from progdiff.ir.catalogue import kind_of
 from progdiff.ir.kinds import Kind
 from progdiff.ir.program import BACKWARD, FORWARD, OPTIMIZE, Block, Op, Program, Var
 from progdiff.readers.limits import MAX_NESTING
 
-#: A result's dtype and shape; None for a null type.
-ValueType = tuple[str | None, tuple[int, ...] | None] | None
 
+class ValueType(NamedTuple):
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    traits: Mapping[str, Any] = {}
+
+
+UNTYPED = ValueType()
 _DTYPES = {
     "f16": "float16",
     "bf16": "bfloat16",
@@ -53,6 +59,11 @@ def _is_sharded(attrs: dict[str, Any], result: int) -> bool:
     return isinstance(axes, list) and any(axis not in (-1, []) for axis in axes)
 
 
+def _variable(name: str, value_type: ValueType | None, **flags: bool) -> Var:
+    dtype, shape, traits = value_type or UNTYPED
+    return Var(name, dtype, shape, traits=traits, **flags)
+
+
 class PirBuilder:
     def __init__(self, format: str) -> None:
         self.program = Program([Block(0, -1)], format, legacy=False)
@@ -60,6 +71,8 @@ class PirBuilder:
         self._values: dict[str, Var] = {}
         self._packed: dict[str, tuple[str, ...]] = {}
         self._stored: set[str] = set()
+        #: The values that were used before any op made them.
+        self.undefined: list[str] = []
 
     @property
     def depth(self) -> int:
@@ -83,12 +96,12 @@ class PirBuilder:
         self._values[value] = self._open[-1].vars.setdefault(var.name, var)
         return var.name
 
-    def add_keyword_argument(self, value: str, name: str, value_type: ValueType, persistable: bool) -> None:
+    def add_keyword_argument(self, value: str, name: str, value_type: ValueType | None, persistable: bool) -> None:
         """A variable that the executor supplies from its scope."""
-        self._declare(value, Var(name, *(value_type or (None, None)), persistable=persistable, fed=True))
+        self._declare(value, _variable(name, value_type, persistable=persistable, fed=True))
 
-    def add_block_argument(self, value: str, value_type: ValueType) -> None:
-        self._declare(value, Var(value, *(value_type or (None, None)), fed=self.depth == 1))
+    def add_block_argument(self, value: str, value_type: ValueType | None) -> None:
+        self._declare(value, _variable(value, value_type, fed=self.depth == 1))
         if self.depth > 1:
             owner = self._open[-2].ops[-1]
             owner.outputs["arguments"] = (*owner.outputs.get("arguments", ()), value)
@@ -96,32 +109,39 @@ class PirBuilder:
     def add_op(
         self,
         op_type: str,
-        operands: list[tuple[str | None, ValueType]],
-        results: list[tuple[str, ValueType]],
+        operands: list[tuple[str | None, ValueType | None]],
+        results: list[tuple[str, ValueType | None]],
         attrs: dict[str, Any],
     ) -> None:
+        """A null value or type is None."""
         inputs = {str(at): self._operand(value, value_type) for at, (value, value_type) in enumerate(operands)}
         kind = kind_of(op_type)
         name = next((str(attrs[key]) for key in _NAME_ATTRIBUTES if key in attrs), None)
         outputs: dict[str, tuple[str, ...]] = {}
         for at, (value, value_type) in enumerate(results):
+            if value_type is not None and isinstance(stops := attrs.get("stop_gradient"), list) and at < len(stops):
+                value_type = value_type._replace(traits={**value_type.traits, "stop_gradient": stops[at]})
             if value_type is None:
                 self._values[value] = Var(value)
                 outputs[str(at)] = ()
             elif at == 0 and op_type.endswith("_") and inputs.get("0"):
                 target = self._values[value] = self._values[operands[0][0] or ""]
                 if target.dtype is None:
-                    target.dtype, target.shape = value_type
+                    target.dtype, target.shape = value_type[:2]
                 outputs["0"] = inputs["0"]
             elif kind is Kind.DECLARE and name is not None:
                 is_parameter = op_type != "pd_op.data"
                 persistable = is_parameter or _is_set(attrs.get("persistable"))
                 is_parameter = is_parameter and _is_set(attrs.get("is_parameter", True))
                 is_split = _is_set(attrs.get("is_distributed")) or _is_sharded(attrs, at)
-                var = Var(name, *value_type, persistable, is_parameter, not persistable, is_split)
+                var = Var(
+                    name, *value_type[:2], persistable, is_parameter, not persistable, is_split, value_type.traits
+                )
                 outputs[str(at)] = (self._declare(value, var),)
             else:
-                outputs[str(at)] = (self._declare(value, Var(value, *value_type, distributed=_is_sharded(attrs, at))),)
+                outputs[str(at)] = (
+                    self._declare(value, _variable(value, value_type, distributed=_is_sharded(attrs, at))),
+                )
                 if _is_set(attrs.get("persistable")):
                     self._stored.add(value)
         if kind is Kind.PACK and results:
@@ -139,7 +159,7 @@ class PirBuilder:
         role = role if isinstance(role, int) and role >= 0 else None
         block.ops.append(Op(op_type, inputs, outputs, attrs, role, block.index, len(block.ops)))
 
-    def _operand(self, value: str | None, value_type: ValueType) -> tuple[str, ...]:
+    def _operand(self, value: str | None, value_type: ValueType | None) -> tuple[str, ...]:
         if value is None:
             return ()
         if value not in self._values and value.startswith("%-"):
@@ -148,9 +168,10 @@ class PirBuilder:
         elif value not in self._values:
             # Left undeclared, so that the checks report a read before any write.
             self._values[value] = Var(value)
+            self.undefined.append(value)
         var = self._values[value]
         if var.fed and var.dtype is None and value_type is not None:
-            var.dtype, var.shape = value_type  # text gives an argument's type only where it is used
+            var.dtype, var.shape, var.traits = value_type  # text gives an argument's type only where it is used
         return (var.name,)
 
     def finish(self) -> Program:

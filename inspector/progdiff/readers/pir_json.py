@@ -3,10 +3,11 @@
 from typing import Any
 
 from progdiff.ir.program import Program
-from progdiff.readers.limits import DamagedDump
+from progdiff.readers.limits import DamagedDump, shape_of
 from progdiff.readers.pir import PirBuilder, ValueType, dtype_named
 
 _DIALECTS = {"0": "builtin", "1": "pd_op", "2": "cf", "3": "custom_op", "4": "pd_dist"}
+_TENSORS = {"t_dtensor": "dense_tensor", "t_selected_rows": "selected_rows"}
 _PLACES = {0: "undefined", 1: "cpu", 2: "gpu", 3: "gpu_pinned", 4: "xpu"}
 #: A parameter op lists its attributes by position.
 _PARAMETER_ATTRIBUTES = ("is_distributed", "is_parameter", "need_clip", "parameter_name")
@@ -29,15 +30,17 @@ def _attribute(node: dict[str, Any]) -> Any:
     return node["D"][-1] if kind == "a_scalar" else value
 
 
-def _value_type(node: dict[str, Any]) -> ValueType:
+def _value_type(node: dict[str, Any]) -> ValueType | None:
     kind = node["#"].rpartition(".")[2]
     if kind == "NULL":
         return None
-    if kind == "t_dist_dtensor":
-        return _value_type(node["D"][0])
-    if kind in ("t_dtensor", "t_selected_rows"):
-        return dtype_named(node["D"][0]["#"].rpartition("t_")[2]), tuple(int(size) for size in node["D"][1])
-    return None, None
+    if kind == "t_dist_dtensor" and (whole := _value_type(node["D"][0])):
+        return whole._replace(traits={**whole.traits, "placement": str(node["D"][1:])})
+    if kind in _TENSORS:
+        dtype, shape, *storage = node["D"]
+        traits = {"kind": _TENSORS[kind], "layout": str(storage)}
+        return ValueType(dtype_named(dtype["#"].rpartition("t_")[2]), shape_of(shape), traits)
+    return ValueType(traits={"structure": str(node)})
 
 
 def _add_op(builder: PirBuilder, node: dict[str, Any]) -> None:

@@ -8,12 +8,15 @@ from typing import Any
 from progdiff.ir.program import Block, Program
 from progdiff.readers import desc
 from progdiff.readers.limits import MAX_NESTING, DamagedDump, excerpt
-from progdiff.readers.source import prefix_pattern, without_prefix
+from progdiff.readers.pastes import LOG_RECORD, prefix_pattern, without_prefix
 
-HEADER = re.compile(r"\bblocks\s*\{")
-_TOKEN = re.compile(r"""\s*(?:(\})|(\w+)\s*:?\s*\{|(\w+)\s*:\s*("(?:[^"\\]|\\.)*"|[-+\w.]+)|#.*)""")
+HEADER = re.compile(r"blocks\s*\{")
+_TOKEN = re.compile(r"""\s*(?:(\})|(\w+)\s*:?\s*\{|(\w+)\s*:\s*("(?:[^"\\]|\\.)*"|[-+\w.]+)|(?:#|//).*)""")
 _TOP_LEVEL = re.compile(r"(?:blocks|version|op_version_map|op_compatible_map)\s*\{")
 _INDEX = re.compile(r"\bidx\s*:")
+_HOLDS_A_FIELD = re.compile(r'(?:blocks|ops|vars|attrs|inputs|outputs) \{$|(?:arguments|parameter|name|type): "')
+#: A program's last brace, with other output right behind it.
+_GLUED = re.compile(r"\}(?!\s*(?:$|\}|version|op_\w+_map))(.*)")
 _OPEN, _CLOSE, _FIELD = range(3)
 _WORDS = {"true": True, "True": True, "false": False, "False": False}
 
@@ -74,9 +77,15 @@ def parse(lines: list[str], start: int) -> tuple[Program, int]:
             line = lines[at][header.start() :] if at == start else lines[at]
             if prefix and at != start:
                 line = without_prefix(line, prefix)
+            tokens = seen.get(line)
+            if tokens is None and LOG_RECORD.match(line.strip()) and not _HOLDS_A_FIELD.search(line):
+                continue
             if not stack and at != start and line.strip() and not _continues(lines, at, line):
                 return program, at
-            tokens = seen.get(line)
+            if len(stack) == 1 and (glued := _GLUED.match(line)):
+                _finish(program, "", stack[0][0], message)
+                lines[at] = glued[1]
+                return program, at
             if tokens is None:
                 tokens = seen[line] = _tokenize(line.strip())
             for action, field, value in tokens:

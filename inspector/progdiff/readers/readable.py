@@ -7,22 +7,24 @@ from typing import Any
 from progdiff.ir.kinds import SETUP
 from progdiff.ir.program import Block, Op, Program, Slots, Var
 from progdiff.readers import literals
-from progdiff.readers.desc import dtype_named
-from progdiff.readers.limits import DamagedDump, excerpt
-from progdiff.readers.source import prefix_pattern, without_prefix
+from progdiff.readers.desc import dtype_named, variable_kind
+from progdiff.readers.limits import DamagedDump, excerpt, shape_of
+from progdiff.readers.pastes import LOG_RECORD, prefix_pattern, without_prefix
 
 HEADER = re.compile(r"\{\s*//\s*block(?:_idx:\s*|\s+)(\d{1,9})(?:\s+parent_idx:\s*(-?\d{1,9}))?")
 _CONTENT = re.compile(r"(?:persist )?(?:trainable )?(?:var|param|parameter) \S.* : |\{[^\s=]+=\[|\w+\(inputs=|\}\s*$")
-_DECLARATION = re.compile(r"(persist )?(?:trainable )?(var|param|parameter) (.*)")
+#: A whole line of a block, wherever it stands.
+BODY = re.compile(r"(?:persist )?(?:trainable )?(?:var|param) \S+ : [\w.]+\.shape\(|\{[^\s=]+=\[.*\} = \w+\(inputs=\{")
+_DECLARATION = re.compile(r"(persist )?(trainable )?(var|param|parameter) (.*)")
 _TENSOR = re.compile(
-    r"[\w.]+\.shape[(\[]([-\dL, ]*)[)\]]\.(?:dtype|astype)\(([\w.]+)\)(?:\.stop_gradient\((?:True|False)\))?(?:, .*)?"
+    r"([\w.]+)\.shape[(\[]([-\dL, ]*)[)\]]\.(?:dtype|astype)\(([\w.]+)\)(?:\.stop_gradient\((True|False)\))?(?:, (.*))?"
 )
-_OTHER_TYPE = re.compile(r"[\w.]+\)?(?:, .*)?")
+_OTHER_TYPE = re.compile(r"([\w.]+)\)?(?:, (.*))?")
 _SLOT = re.compile(rf"\s*([^\s=,{{}}]+)=\[((?:{literals.STRING.pattern}(?:,\s*)?)*)\]\s*(?:,|(?=\}}))")
 _CALL = re.compile(r"\s*(?:=\s*)?([\w.]+)\(inputs=\{")
 _ATTRIBUTE = re.compile(r", ([A-Za-z_@][\w@.]*) =(?: |$|(?=,))")
 _BLOCK_ATTRIBUTE = re.compile(r"blocks?\[([\d, L]*)\]")
-_LOG_RECORD = re.compile(r"[IWEF]\d{4} \d\d:\d\d:\d\d|\[?\d{4}-\d\d-\d\d[ T]\d\d:\d\d|(?:INFO|WARNING|DEBUG)[: ]")
+_FREE_TEXT = re.compile(r", (?:message|name) = (?!.*, \w+ =)")
 #: Printed without quotes, so only the name tells that "0.0" is a string.
 _STRING_ATTRIBUTES = frozenset({"str_value", "op_device", "op_namescope", "name", "endpoint", "endpoints", "message"})
 
@@ -34,7 +36,7 @@ class ReadableParser:
 
     def __init__(self) -> None:
         self._vars: dict[str, Var] = {}
-        self._types: dict[str, tuple[str | None, tuple[int, ...] | None]] = {}
+        self._types: dict[tuple[str, str], Var] = {}
         self._layouts: dict[str, _Layout] = {}
         self._attrs: dict[str, tuple[dict[str, Any], int | None, tuple[int, ...]]] = {}
         self._values: dict[str, Any] = {}
@@ -44,7 +46,18 @@ class ReadableParser:
     def parse(self, lines: list[str], start: int) -> tuple[Program, int]:
         """Read the program whose first header is `lines[start]`. Also returns the line after its end."""
         program = Program([], "text", legacy="block_idx" not in lines[start])
-        at = start
+        return program, self._read_blocks(lines, start, program)
+
+    def parse_without_header(self, lines: list[str], start: int) -> tuple[Program, int]:
+        """Read the program whose first variable or op is on `lines[start]`."""
+        program = Program([block := Block(0, -1)], "text")
+        end = self._read_blocks(lines, self._read_block(lines, start, block, program, is_bare=True), program)
+        if not block.vars:
+            cause = "these ops come without their variables; copy the program from its line `{ // block 0` on"
+            raise DamagedDump(f"line {start + 1}", cause, program)
+        return program, end
+
+    def _read_blocks(self, lines: list[str], at: int, program: Program) -> int:
         while (header := self._next_header(lines, at, len(program.blocks))) is not None:
             at, found = header
             if int(found[1]) != len(program.blocks):
@@ -53,7 +66,7 @@ class ReadableParser:
             block = Block(len(program.blocks), int(found[2] or -1))
             program.blocks.append(block)
             at = self._read_block(lines, at + 1, block, program)
-        return program, at
+        return at
 
     @staticmethod
     def _next_header(lines: list[str], start: int, expected: int) -> tuple[int, re.Match[str]] | None:
@@ -62,61 +75,72 @@ class ReadableParser:
                 return None if expected and int(found[1]) == 0 else (at, found)
             if "(inputs={" in lines[at] and "op_role" in lines[at] and at == start:
                 raise DamagedDump(f"line {at + 1}", "an op stands outside any block")
+            if lines[at].endswith("{") and at > start:
+                return None  # a program in another format
         return None
 
-    def _read_block(self, lines: list[str], start: int, block: Block, program: Program) -> int:
+    def _read_block(self, lines: list[str], start: int, block: Block, program: Program, is_bare: bool = False) -> int:
         first = next(filter(None, map(_CONTENT.search, lines[start : start + 3])), None)
         prefix = prefix_pattern(first.string[: first.start()]) if first else None
-        known_vars, shared, ops, unfinished = self._vars, self.shared_ops, block.ops, ""
+        known_vars, shared, ops, variables, read_to = self._vars, self.shared_ops, block.ops, block.vars, 0
         for at in range(start, len(lines)):
-            if (
-                shared
-                and (op := shared.get(lines[at]))
-                and (op.block, op.index, unfinished) == (block.index, len(ops), "")
-            ):
+            if at < read_to:
+                continue
+            raw = lines[at]
+            if var := known_vars.get(raw):
+                variables[var.name] = var
+                continue
+            if shared and (op := shared.get(raw)) and op.index == len(ops) and op.block == block.index:
                 ops.append(op)
                 continue
-            line = without_prefix(lines[at], prefix) if prefix else lines[at].strip()
+            line = without_prefix(raw, prefix) if prefix else raw.strip()
+            if not line:
+                continue
+            if line[0] == "}" and "(inputs={" not in line:
+                lines[at] = line[1:]
+                return at + (line == "}")
+            if not line.startswith(("{", "var ", "persist ")) and not _CONTENT.match(line):
+                if line.startswith(("#", "//")) or (LOG_RECORD.match(line) and not BODY.search(line)):
+                    continue
+                if is_bare:
+                    return at
             try:
-                if unfinished:
-                    if _CONTENT.match(line):
-                        raise ValueError(f"the op before this line is cut short: {excerpt(unfinished)}")
-                    line, unfinished = f"{unfinished}\n{line}", ""
-                if var := known_vars.get(line):
-                    block.vars[var.name] = var
-                elif "(inputs={" in line and not line.startswith(("var ", "persist ")):
-                    if line[-1] == ")":
-                        ops.append(self._op(line, block.index, len(ops)))
-                        if shared is not None and "\n" not in line and ops[-1].kind not in SETUP:
-                            shared[lines[at]] = ops[-1]
-                    else:
-                        unfinished = line  # a string attribute may hold a line break
-                elif line == "}":
-                    return at + 1
-                elif line and (prefix or not _LOG_RECORD.match(line) or "=[" in line):
-                    var = known_vars[line] = self._var(line)
-                    block.vars[var.name] = var
+                try:
+                    found = self._statement(line, block)
+                except ValueError:
+                    line, read_to = _with_continuation(line, lines, at + 1, prefix)
+                    found, raw = self._statement(line, block), ""
             except ValueError as error:
                 is_last = not any(lines[at + 1 : at + 3])
                 cause = f"{error}; the dump looks truncated" if is_last else str(error)
                 raise DamagedDump(f"line {at + 1}", cause, program) from None
+            if isinstance(found, Var):
+                variables[found.name] = known_vars[raw or line] = found
+            else:
+                ops.append(found)
+                if shared is not None and raw and found.kind not in SETUP:
+                    shared[raw] = found
+        if is_bare:
+            return len(lines)
         last = len(lines) - (not lines[-1])
         raise DamagedDump(f"line {last}", f"the dump is truncated: block {block.index} is never closed", program)
 
+    def _statement(self, line: str, block: Block) -> Op | Var:
+        if "(inputs={" not in line or line.startswith(("var ", "persist ")):
+            return self._var(line)
+        if line[-1] != ")":
+            raise ValueError(f"an op is cut short: {excerpt(line)}")
+        return self._op(line, block.index, len(block.ops))
+
     def _var(self, line: str) -> Var:
         head, _, spelled = line.rpartition(" : ")
-        found = _DECLARATION.match(head)
-        if found is None:
-            raise ValueError(f"neither a variable nor an op: {excerpt(line)}")
-        if spelled not in self._types:
-            if tensor := _TENSOR.fullmatch(spelled):
-                shape = tuple(int(size) for size in re.findall(r"-?\d+", tensor[1]))
-                self._types[spelled] = dtype_named(tensor[2].rpartition(".")[2]), shape
-            elif _OTHER_TYPE.fullmatch(spelled) and ".shape" not in spelled:
-                self._types[spelled] = None, None
-            else:
-                raise ValueError(f"a variable's type is unreadable: {excerpt(spelled)}")
-        return Var(intern(found[3]), *self._types[spelled], found[1] is not None, found[2] != "var")
+        words, _, name = head.rpartition(" ")
+        like = self._types.get((words, spelled))
+        if like is None:
+            like, name = _parse_declaration(head, spelled)
+            if " " not in name:
+                self._types[words, spelled] = like
+        return Var(intern(name), like.dtype, like.shape, like.persistable, like.parameter, False, False, like.traits)
 
     def _op(self, line: str, block: int, index: int) -> Op:
         # Fast path: with the quoted names taken out, most ops look like one already seen.
@@ -170,6 +194,34 @@ class ReadableParser:
         if role is not None and not isinstance(role, int):
             raise ValueError(f"op_role is not a number: {excerpt(str(role))}")
         return attrs, role, tuple(sub_blocks)
+
+
+def _with_continuation(line: str, lines: list[str], start: int, prefix: re.Pattern[str] | None) -> tuple[str, int]:
+    """A statement that was wrapped, or has a line break in a string, and the line after it."""
+    pieces, is_in_text = [line], False
+    for at in range(start, len(lines)):
+        more = without_prefix(lines[at], prefix)
+        if (_CONTENT.match(more) and not pieces[-1].endswith("} =")) or LOG_RECORD.match(more):
+            return "".join(pieces), at
+        is_in_text = bool(_FREE_TEXT.search(pieces[-1])) or (is_in_text and not _ATTRIBUTE.search(pieces[-1]))
+        pieces += ["\n" if is_in_text and not pieces[-1].endswith(",") else " " * bool(more), more]
+    return "".join(pieces), len(lines)
+
+
+def _parse_declaration(head: str, spelled: str) -> tuple[Var, str]:
+    found = _DECLARATION.match(head)
+    if found is None:
+        raise ValueError(f"neither a variable nor an op: {excerpt(f'{head} : {spelled}' if head else spelled)}")
+    var = Var("", persistable=found[1] is not None, parameter=found[3] != "var")
+    traits: dict[str, Any] = {"trainable": found[2] is not None} if var.parameter else {}
+    if typed := _TENSOR.fullmatch(spelled):
+        var.dtype, var.shape = dtype_named(typed[3].rpartition(".")[2]), shape_of(re.findall(r"-?\d+", typed[2]))
+        traits |= {"stop_gradient": typed[4] == "True"} if typed[4] else {}
+    elif ".shape" in spelled or not (typed := _OTHER_TYPE.fullmatch(spelled)):
+        raise ValueError(f"a variable's type is unreadable: {excerpt(spelled)}")
+    traits["kind"] = variable_kind(typed[1])
+    var.traits = traits | ({"annotation": annotation} if (annotation := typed.groups()[-1]) else {})
+    return var, found[4]
 
 
 def _parse_slots(line: str, at: int) -> tuple[Slots, int]:

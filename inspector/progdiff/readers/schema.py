@@ -44,14 +44,27 @@ FIELDS: dict[str, list[tuple[str, int, str, bool]]] = {
         ("attrs", 4, "bytes", True),
     ],
     "TensorDesc": [("data_type", 1, "int32", False), ("dims", 2, "int64", True)],
-    "LoDTensorDesc": [("tensor", 1, "TensorDesc", False)],
-    "VarType": [("selected_rows", 2, "TensorDesc", False), ("lod_tensor", 3, "LoDTensorDesc", False)],
+    "LoDTensorDesc": [("tensor", 1, "TensorDesc", False), ("lod_level", 2, "int32", False)],
+    "VarType": [
+        ("type", 1, "int32", False),
+        ("selected_rows", 2, "TensorDesc", False),
+        ("lod_tensor", 3, "LoDTensorDesc", False),
+        ("tensor_array", 4, "LoDTensorDesc", False),
+    ],
+    "VarAttr": [
+        ("name", 1, "bytes", False),
+        ("i", 3, "int32", False),
+        ("s", 4, "bytes", False),
+        ("ints", 5, "int32", True),
+    ],
     "VarDesc": [
         ("name", 1, "bytes", False),
         ("type", 2, "VarType", False),
         ("persistable", 3, "bool", False),
         ("need_check_feed", 4, "bool", False),
         ("is_parameter", 5, "bool", False),
+        ("stop_gradient", 6, "bool", False),
+        ("attrs", 7, "VarAttr", True),
     ],
 }
 PROGRAM_BLOCKS, PROGRAM_VERSION = 1, 4

@@ -1,6 +1,6 @@
 """From a file as someone saved it to clean bytes and lines."""
 
-import codecs
+import json
 import lzma
 import re
 import sys
@@ -14,12 +14,6 @@ _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
 _INVISIBLE = ("\ufeff", "\u200b")
 _MAX_PACKINGS = 3
 _XZ_MEMORY_LIMIT = 256 * 2**20
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_bytes(path: str) -> bytes:
@@ -75,11 +69,7 @@ def _unpack_streams(data: bytes, packing: str, path: str) -> tuple[bytes, str | 
 
 def decode(data: bytes) -> str:
     """Text with Unix line ends, and without byte order marks or colour codes."""
-    encoding = next((name for bom, name in _BOMS if data.startswith(bom)), None)
-    head = data[:400]
-    if encoding is None and head.count(0) > len(head) // 3:
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    text = data.decode(encoding or "utf-8", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     if not text.isascii():
         for mark in _INVISIBLE:
             text = text.replace(mark, "")
@@ -87,17 +77,3 @@ def decode(data: bytes) -> str:
     if "\r" in text:
         text = re.sub(r"\r+\n|\r", "\n", text)
     return _COLOUR_CODE.sub("", text) if "\x1b" in text else text
-
-
-def prefix_pattern(prefix: str) -> re.Pattern[str] | None:
-    """What the log or quote prefix of one line looks like on the others, where its numbers differ."""
-    pieces = re.findall(r"\d+|\s+|.", prefix.strip())
-    if not pieces:
-        return None
-    parts = [r"\d+" if piece.isdigit() else r"\s*" if piece.isspace() else re.escape(piece) for piece in pieces]
-    return re.compile(r"\s*" + "".join(parts))
-
-
-def without_prefix(line: str, prefix: re.Pattern[str] | None) -> str:
-    found = prefix.match(line) if prefix else None
-    return (line[found.end() :] if found else line).strip()

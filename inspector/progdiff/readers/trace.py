@@ -3,7 +3,7 @@
 from typing import Any
 
 from progdiff.ir.program import Block, Op, Program, Slots, Var
-from progdiff.readers.limits import DamagedDump
+from progdiff.readers.limits import DamagedDump, shape_of
 
 FORMAT, VERSION = "progdiff-trace", 2
 FLAGS = ("persistable", "parameter", "fed", "distributed")
@@ -27,7 +27,7 @@ def parse(document: dict[str, Any]) -> Program:
     program.partial = str(document["partial"]) if document.get("partial") else None
     try:
         for var in document["vars"]:
-            shape = None if var["shape"] is None else tuple(int(size) for size in var["shape"])
+            shape = None if var["shape"] is None else shape_of(var["shape"])
             flags = (bool(var.get(flag)) for flag in FLAGS)
             name = str(var["name"])
             block.vars[name] = Var(name, var["dtype"] and str(var["dtype"]), shape, *flags)

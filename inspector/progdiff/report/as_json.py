@@ -115,13 +115,18 @@ def _entry(entry: Entry) -> Json:
 
 def _program_diff(diff: Diff, found: ProgramDiff) -> Json:
     sides = {"a": found.a and _totals(diff.a, found.a), "b": found.b and _totals(diff.b, found.b)}
-    renames = (("parameter", found.renamed_parameters), ("optimizer state", found.renamed_state))
+    renames = (
+        ("parameter", found.renamed_parameters),
+        ("optimizer state", found.renamed_state),
+        ("input", found.renamed_inputs),
+    )
     return {
         "rank": found.program.rank,
         "name": found.program.name,
         "summary": {**found.counts, **sides},
         "renames": [{"a": old, "b": new, "kind": kind} for kind, names in renames for old, new in names.items()],
         "variables": [change._asdict() for change in found.var_changes],
+        "not_compared": found.not_compared,
         "ops": [_entry(entry) for entry in found.entries],
     }
 

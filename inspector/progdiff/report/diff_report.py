@@ -150,13 +150,17 @@ def _variable_lines(diff: ProgramDiff) -> list[Line]:
 
 
 def _rename_lines(diff: ProgramDiff) -> list[Line]:
-    renames = diff.renamed_parameters | diff.renamed_state
-    kinds = ((diff.renamed_parameters, "parameter"), (diff.renamed_state, "optimizer variable"))
-    counted = " and ".join(words.count(len(names), noun) for names, noun in kinds if names)
-    examples = ", ".join(f"{old} → {new}" for old, new in list(renames.items())[:2]) + ", …" * (len(renames) > 2)
-    return (
-        [line(f"{counted}, so checkpoints will not load by name", (f": {examples}", "dim"), hang=2)] if renames else []
-    )
+    stored = {"parameter": diff.renamed_parameters, "optimizer variable": diff.renamed_state}
+    lines = []
+    for kinds, effect in (
+        (stored, "checkpoints will not load by name"),
+        ({"input": diff.renamed_inputs}, "feeds change"),
+    ):
+        if renames := [f"{old} → {new}" for names in kinds.values() for old, new in names.items()]:
+            counted = " and ".join(words.count(len(names), noun) for noun, names in kinds.items() if names)
+            examples = ", ".join(renames[:2]) + ", …" * (len(renames) > 2)
+            lines.append(line(f"{counted}, so {effect}", (f": {examples}", "dim"), hang=2))
+    return lines
 
 
 def _roles(a: Program, b: Program) -> Line:
@@ -198,10 +202,11 @@ def _add_program(document: Document, diff: Diff, program: ProgramDiff, is_brief:
                 status.capitalize(),
                 *_status_lines(program, status, of_status, STARTUP_FOLDS_SHOWN if is_brief else FOLDS_SHOWN),
             )
+    if not (is_brief and folds):
+        document.add("Renamed", *_rename_lines(program))
+        document.add("Variables", *_variable_lines(program))
     if is_brief:
         return
-    document.add("Renamed", *_rename_lines(program))
-    document.add("Variables", *_variable_lines(program))
     if program.counts["fused"] or program.counts["split"]:
         document.add(
             "Buffers",
@@ -239,10 +244,7 @@ def listing(program: ProgramDiff, with_same: bool) -> list[Line]:
             line(*head, *words.op_spans(entry.op, marked_parts(entry)), (told and f"  # {told}", "dim"), hang=None)
         )
         lines += [line(" " * 21 + text, hang=None) for change in entry.changes for text in describe_change(change)]
-    return lines + [
-        line(f"renamed {old} → {new}", hang=None)
-        for old, new in (program.renamed_parameters | program.renamed_state).items()
-    ]
+    return lines + [line(f"renamed {old} → {new}", hang=None) for old, new in program.renames.items()]
 
 
 def diff_document(
@@ -262,6 +264,9 @@ def diff_document(
             "In A", *(check_report.headline(found) for found in measured_findings(diff.a) if found.severity == ERROR)
         )
     document.add("Strategies", _strategies(diff))
+    if unseen := sorted({name for program in diff.programs for name in program.not_compared}):
+        listed = ", ".join(unseen[:12]) + f" and {len(unseen) - 12} more" * (len(unseen) > 12)
+        document.add("Not compared", line(f"only one of the dumps shows {listed}", hang=2))
     if diff.same:
         is_filtered = len(first.entries) < live_op_count(first.a)
         document.add(
@@ -288,5 +293,5 @@ def diff_document(
 
 def status_counts(program: ProgramDiff) -> str:
     told = [f"{number:,} {status}" for status in STATUSES[1:] if (number := program.counts[status])]
-    renamed = [f"{len(program.renamed_parameters):,} renamed"] * bool(program.renamed_parameters)
+    renamed = [f"{len(program.renames):,} renamed"] * bool(program.renames)
     return ", ".join(told + renamed) or ("no differences" if program.same else "variables differ")

@@ -77,7 +77,7 @@ def parse_variant(text: str) -> Variant:
 
 def _read_document(path: str) -> Any:
     text = source.decode(source.read_bytes(path))
-    if Path(path).suffix == ".toml":
+    if Path(path).suffix.lower() == ".toml":
         if sys.version_info >= (3, 11):
             import tomllib
         else:
