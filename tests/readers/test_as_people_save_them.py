@@ -1,8 +1,10 @@
 import gzip
 import io
+import json
 import lzma
 import re
 import sys
+import textwrap
 
 import pytest
 
@@ -16,6 +18,13 @@ def each_line(prefix):
     ).encode()
 
 
+def in_notebook(text):
+    chunks = [("stdout", text[:333]), ("stderr", "a warning\n"), ("stdout", text[333:])]
+    outputs = [{"name": name, "output_type": "stream", "text": part.splitlines(True)} for name, part in chunks]
+    return json.dumps({"cells": [{"source": ["print(main)"], "outputs": outputs}], "nbformat": 4}, indent=1).encode()
+
+
+LOG_LINE = "W0301 12:00:00.123456  5476 gpu_resources.cc:119] Please NOTE: device: 0"
 SAVINGS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
@@ -31,6 +40,11 @@ SAVINGS = {
     "label": lambda text: f"main program: {text}".encode(),
     "no indentation": lambda text: re.sub(r"(?m)^ +", "", text).encode(),
     "no last line end": lambda text: text.rstrip().encode(),
+    "glued word": lambda text: f"no GPU found{text}".encode(),
+    "comment": lambda text: text.replace("{\n", "{ // after the pass\n", 1).encode(),
+    "log lines inside": lambda text: re.sub(r"(\n.*\n.*\n.*\n)", rf"\1{LOG_LINE}\n", text, count=9).encode(),
+    "terminal of 80 columns": lambda text: re.sub(r"(.{80})(?=.)", r"\1\n", text).encode(),
+    "notebook": in_notebook,
     "gzip": lambda text: gzip.compress(text.encode()),
     "xz": lambda text: lzma.compress(text.encode()),
 }
@@ -109,3 +123,78 @@ def test_several_programs_in_one_file(tmp_path, gm_text, texts):
     assert progdiff.diff(f"{log}#1", f"{log}#3").same
     with pytest.raises(progdiff.ProgdiffError, match="pick one"):
         progdiff.diff(log, log)
+
+
+@pytest.mark.parametrize("form", ["text", "pir-text"])
+def test_wrapped_at_spaces(tmp_path, texts, form):
+    options = {"break_long_words": False, "break_on_hyphens": False, "subsequent_indent": " " * 8}
+    wrapped = "\n".join(textwrap.fill(line, 100, **options) for line in texts[form].splitlines())
+    assert blocks_of(tmp_path, wrapped.encode()) == blocks_of(tmp_path, texts[form].encode())
+
+
+@pytest.mark.parametrize("form", ["text", "pir-text"])
+def test_a_paste_without_its_first_line(tmp_path, texts, form):
+    assert blocks_of(tmp_path, texts[form].partition("\n")[2].encode()) == blocks_of(tmp_path, texts[form].encode())
+
+
+@pytest.mark.parametrize(("form", "kept", "cause"), [("text", "(inputs=", "variables"), ("pir-text", "grad", "%")])
+def test_a_fragment_is_named_as_one(tmp_path, texts, form, kept, cause):
+    with pytest.raises(progdiff.ProgdiffError, match=f"{cause}.*copy the program from"):
+        blocks_of(tmp_path, "\n".join(line for line in texts[form].splitlines() if kept in line).encode())
+
+
+@pytest.mark.parametrize("between", ["", "\n", "\n// the next one\n"])
+@pytest.mark.parametrize("first", ["text", "protobuf-text", "pir-text", "pir-json"])
+@pytest.mark.parametrize("second", ["text", "protobuf-text", "pir-text", "pir-json"])
+def test_a_second_program_is_never_dropped(tmp_path, first, between, second):
+    small = {
+        "pir-text": "pir_small_program.txt",
+        "pir-json": "pir_main_program.json",
+        "protobuf-text": "main_program.pbtxt",
+    }
+    texts = {form: lzma.decompress((SAMPLES / f"{name}.xz").read_bytes()).decode() for form, name in small.items()}
+    texts["text"] = "{ // block 0\n    {Out=['y']} = relu(inputs={X=['x']}, op_role = 0)\n}"
+    (tmp_path / "log").write_text(texts[first].rstrip() + between + texts[second])
+    assert [program.format for program in progdiff.load(tmp_path / "log").programs] == [first, second]
+
+
+KERNELS = """IR after lowering = {
+    (%0) = "data(phi_kernel)" () {kernel_key:<backend:CPU|dtype:float32>,name:"x",op_name:"pd_op.data"} : () -> cpu_tensor<4xf32>
+    (%1) = "print(phi_kernel)" (%0) {message:"loss is:
+now",op_name:"pd_op.print"} : (cpu_tensor<4xf32>) -> cpu_tensor<4xf32>
+}"""
+
+
+@pytest.mark.parametrize("has_types", [True, False])
+def test_the_kernel_dialect_with_a_line_break_in_a_string(tmp_path, has_types):
+    (block,) = blocks_of(tmp_path, (KERNELS if has_types else re.sub(r" : \(.*", "", KERNELS)).encode())[1]
+    assert [op["type"] for op in block["ops"]] == ["pd_op.data", "pd_op.print"]
+    assert (block["ops"][1]["attrs"]["message"], block["vars"][0]["shape"]) == (
+        "loss is:\nnow",
+        [4] if has_types else None,
+    )
+
+
+def test_a_shape_that_no_tensor_can_have(tmp_path):
+    with pytest.raises(progdiff.ProgdiffError, match="line 2: no tensor can have the shape"):
+        blocks_of(tmp_path, KERNELS.replace("<4x", f"<{'9' * 200}x").encode())
+
+
+def test_a_pick_keeps_the_logs_startup_program(tmp_path, built):
+    main, startup = ((built["mlp/gm"] / f"{name}_program.txt.0").read_text() for name in ("main", "startup"))
+    (tmp_path / "log").write_text(startup + main + main)
+    assert [program.name for program in progdiff.load(f"{tmp_path}/log#3").programs] == ["main", "startup"]
+
+
+def test_a_trace_with_sorted_keys(tmp_path):
+    trace = (SAMPLES / "v2" / "eager" / "main_program.trace.0").read_bytes()
+    reordered = json.dumps(dict(reversed(json.loads(trace).items())), indent=2)
+    assert blocks_of(tmp_path, reordered.encode()) == blocks_of(tmp_path, trace)
+
+
+def test_a_saved_model_of_paddle_3_and_what_its_text_cannot_show(tmp_path, cli):
+    for name, sample in (("model/inference.json", "pir_main_program.json"), ("text", "pir_small_program.txt")):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(lzma.decompress((SAMPLES / f"{sample}.xz").read_bytes()))
+    status, report, _ = cli(tmp_path / "text", tmp_path / "model")
+    assert status == 0 and "only one of the dumps shows layout" in report

@@ -26,8 +26,8 @@ def test_trace_version_1():
 
 
 @pytest.mark.parametrize("name", ["settings.toml", "settings.yaml"])
-def test_settings_version_1(name):
-    merged, old = read_variants([], str(V1 / name), [])
+def test_settings_version_1(tmp_path, name):
+    merged, old = read_variants([], str(shutil.copy(V1 / name, tmp_path / name.upper())), [])
     assert (merged.name, merged.strategies) == ("merged", ["gradient_merge", "recompute"])
     assert [given[1:3] for given in merged.given] == [("nccl_comm_num", 2), ("gradient_merge_configs.k_steps", 8)]
     assert (old.strategies, old.given[-1][1:3]) == (["amp"], ("amp.init_loss_scaling", 128.0))

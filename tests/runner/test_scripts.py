@@ -97,9 +97,8 @@ def test_an_evaluation_program_is_dumped_and_may_use_a_ring_made_in_python(tmp_p
 def test_a_fault_is_measured(tmp_path, traits, rule, severity, said):
     # A hang that waited for this time limit would outlast the test's own.
     _, findings = run(tmp_path, traits, "--no-equivalence", "--no-profile", "--timeout", 10**5)
-    assert [(finding.rule, finding.severity, finding.evidence) for finding in findings] == [
-        (rule, severity, "measured")
-    ]
+    assert [(found.rule, found.severity) for found in findings if found.evidence == "measured"] == [(rule, severity)]
+    assert [found.rule for found in findings[1:]] == ["update-mismatch"] * (traits == "rate-by-rank")
     assert said in findings[0].message
 
 

@@ -117,6 +117,9 @@ class _Classifier:
         written = aligned(flow_a.write_slots[in_a], flow_a.writes[in_a], flow_b.write_slots[in_b], flow_b.writes[in_b])
         if self.pairing.has_unordered_list(in_a):
             written = self.inputs.outputs_by_input(in_a, in_b, written)
+        stops_a, stops_b = op_a.attrs.get("stop_gradient"), op_b.attrs.get("stop_gradient")
+        if stops_a != stops_b and ((stops_a and stops_b) or not self.view.across_formats):
+            self.declarations.note(next(iter(op_b.output_names), op_b.type), ("stop_gradient", stops_a, stops_b))
         seen: set[str] = set()
         for value_a, value_b in written:
             name = flow_b.name[value_b]

@@ -36,10 +36,10 @@ class Declarations:
         return [found for found in self._properties(a, b) if found[1] != found[2]]
 
     def _properties(self, a: Var, b: Var) -> Iterator[_Difference]:
-        if not (a.name and b.name) and self._a.program.dialect == self._b.program.dialect == "desc":
+        if not (a.name and b.name) and self._a.program.dialect == self._b.program.dialect != "pir":
             yield "declared", bool(a.name), bool(b.name)
             return
-        if bool(a.dtype) != bool(b.dtype) and not ("kind" in a.traits and "kind" in b.traits):
+        if bool(a.dtype) != bool(b.dtype) and not (a.traits and b.traits and self._is_one_format):
             self.not_compared.add("types")
             return
         for name in OF_THE_VALUE + ("parameter", "fed", "distributed") * self._is_one_format:

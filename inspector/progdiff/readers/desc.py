@@ -60,6 +60,10 @@ _VARIABLE_KINDS = {
     30: "sparse_coo",
     31: "sparse_csr",
 }
+_VARIABLE_FIELDS = {
+    *("name", "type", "persistable", "is_parameter", "need_check_feed", "stop_gradient", "attrs", "lod_level"),
+    *("lod_tensor", "dense_tensor", "selected_rows", "tensor_array", "tensor", "data_type", "dims", "legacy_lod_level"),
+}
 _FIRST_VERSION_WITH_NEW_EXECUTOR = 2_005_000
 
 
@@ -91,7 +95,7 @@ def _scalar(message: Message) -> Any:
 
 def attribute(message: Message) -> Attribute:
     """An attribute's name, its value, and the blocks that it refers to."""
-    name, kind = _text(message, "name"), first(message, "type", 0)
+    name, kind = _text(message, "name"), first(message, "type", "(none)")
     if isinstance(kind, int) and 0 <= kind < len(_TYPE_NAMES):
         kind = _TYPE_NAMES[kind]
     if kind not in ATTRIBUTE_FIELDS:
@@ -115,6 +119,8 @@ def _slots(messages: list[Message]) -> Slots:
 
 def build_op(message: Message, attributes: list[Attribute], block: int, index: int) -> Op:
     attrs = {name: value for name, value, _ in attributes}
+    if len(attrs) < len(attributes):  # Paddle writes some twice
+        attrs |= {f"{name} (first)": repr(value) for name, value, _ in attributes if value != attrs[name]}
     callstack, role = attrs.pop("op_callstack", ()), attrs.get("op_role")
     return Op(
         _text(message, "type"),
@@ -139,9 +145,12 @@ def build_var(message: Message) -> Var:
     dense = first(var_type, "lod_tensor") or first(var_type, "dense_tensor") or {}
     tensor = first(dense, "tensor") or first(var_type, "selected_rows")
     array = first(var_type, "tensor_array", {})
-    traits = {"kind": variable_kind(first(var_type, "type", "")), "lod_level": first(dense or array, "lod_level", 0)}
+    levels = first(dense or array, "lod_level") or first(dense or array, "legacy_lod_level", 0)
+    traits = {"kind": variable_kind(first(var_type, "type", "")), "lod_level": levels}
     traits |= {"stop_gradient": first(message, "stop_gradient")} if "stop_gradient" in message else {}
     traits |= {"elements": _tensor_type(first(array, "tensor"))} if "tensor" in array else {}
+    for part in (message, var_type, dense, tensor or {}):  # the fields of a later Paddle
+        traits |= {field: part[field] for field in part.keys() - _VARIABLE_FIELDS}
     for declared in message.get("attrs", ()):
         traits[_text(declared, "name")] = [value for field in ("i", "s", "ints") for value in declared.get(field, ())]
     persistable, parameter, fed = (

@@ -106,8 +106,15 @@ def find_dumps(folder: Path, stem: str | None = None) -> dict[tuple[str, int], l
     return places
 
 
+def _is_saved_model(path: Path) -> bool:
+    if path.suffix != ".json":
+        return _MODEL_FILES.fullmatch(path.name) is not None
+    with path.open("rb") as file:
+        return b'"base_code"' in file.read(100)
+
+
 def _default_dumps(folder: Path, files: list[DumpFile]) -> list[DumpFile]:
-    named = [file for file in files if file.name] or [file for file in files if _MODEL_FILES.fullmatch(file.path.name)]
+    named = [file for file in files if file.name] or [file for file in files if _is_saved_model(file.path)]
     if not named:
         inside = ", ".join(path.name for path in variant_folders(folder)[:6])
         advice = f"it holds the jobs {inside}: name one" if inside else "expected names like main_program.txt.0"

@@ -119,8 +119,6 @@ class PirBuilder:
         name = next((str(attrs[key]) for key in _NAME_ATTRIBUTES if key in attrs), None)
         outputs: dict[str, tuple[str, ...]] = {}
         for at, (value, value_type) in enumerate(results):
-            if value_type is not None and isinstance(stops := attrs.get("stop_gradient"), list) and at < len(stops):
-                value_type = value_type._replace(traits={**value_type.traits, "stop_gradient": stops[at]})
             if value_type is None:
                 self._values[value] = Var(value)
                 outputs[str(at)] = ()
@@ -128,6 +126,10 @@ class PirBuilder:
                 target = self._values[value] = self._values[operands[0][0] or ""]
                 if target.dtype is None:
                     target.dtype, target.shape = value_type[:2]
+                elif value_type[:2] != (target.dtype, target.shape) and value_type != UNTYPED:
+                    attrs["result_type"] = f"{value_type.dtype}{list(value_type.shape or ())}"
+                elif "kind" in target.traits and value_type.traits != target.traits:
+                    attrs["result_type"] = str(value_type.traits)
                 outputs["0"] = inputs["0"]
             elif kind is Kind.DECLARE and name is not None:
                 is_parameter = op_type != "pd_op.data"
@@ -171,7 +173,7 @@ class PirBuilder:
             self.undefined.append(value)
         var = self._values[value]
         if var.fed and var.dtype is None and value_type is not None:
-            var.dtype, var.shape, var.traits = value_type  # text gives an argument's type only where it is used
+            var.dtype, var.shape = value_type[:2]  # text gives an argument's type only where it is used
         return (var.name,)
 
     def finish(self) -> Program:

@@ -141,9 +141,12 @@ class _Reader:
         if line.startswith("("):
             self._add_op(line)
         elif line.startswith(("^", "%kwarg")):
+            declared = ValueType(traits={"annotation": line.partition("{")[2].rstrip("}, ")})
             for value in _ARGUMENT.findall(line):
                 if value.startswith("%kwarg_"):
-                    builder.add_keyword_argument(value, value.removeprefix("%kwarg_"), None, "persistable:true" in line)
+                    builder.add_keyword_argument(
+                        value, value.removeprefix("%kwarg_"), declared, "persistable:true" in line
+                    )
                 else:
                     builder.add_block_argument(value, None)
         elif line.startswith("}"):

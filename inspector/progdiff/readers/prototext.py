@@ -131,6 +131,8 @@ def _finish(program: Program, parent: str, field: str, message: desc.Message) ->
         attributes = [desc.attribute(attribute) for attribute in message.get("attrs", ())]
         if "ops" in message or len(message.get("type", ())) > 1:
             raise ValueError("two ops run into each other: a brace is missing")
+        if stray := message.keys() - {"inputs", "outputs", "type", "attrs", "is_target"}:
+            raise ValueError(f"an op holds the unknown field '{min(stray)}'")
         block.ops.append(desc.build_op(message, attributes, block.index, len(block.ops)))
     elif parent == "blocks" and field == "vars":
         var = desc.build_var(message)

@@ -30,6 +30,8 @@ METHODS = {
     "send_partial": ("p_send", "given peer parts part"),
     "recv_partial": ("p_recv", "result peer parts part"),
 }
+#: The older form of a method.
+_WITHOUT_A_LIST = {"all_gather": "given result"}
 
 
 @dataclass
@@ -52,8 +54,8 @@ class Exchange:
 
 def exchange_of(method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Exchange:
     op, signature = METHODS[method.removesuffix("_on_calc_stream")]
-    if method == "all_gather" and not isinstance(arguments[0], list):
-        signature = "given result"  # its older form
+    if not isinstance(arguments[0] if arguments else [], list):
+        signature = _WITHOUT_A_LIST.get(method, signature)
     names, exchange = signature.split(), Exchange(op)
     rest = [value for key, value in options.items() if key not in ("sync_op", "use_calc_stream")]
     for name, value in zip(names, (*arguments, *rest)):
