@@ -1,5 +1,6 @@
 """progdiff diff"""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
@@ -7,17 +8,21 @@ from typing import Any
 
 import click
 
-from progdiff.checks.findings import CheckResult
+from progdiff.checks.findings import CheckResult, Coverage, Finding
 from progdiff.checks.run import check, introduced
 from progdiff.cli import output
+from progdiff.cli.aside import aside
 from progdiff.diff.compare import compare
 from progdiff.diff.fold import filtered
-from progdiff.diff.result import Diff
 from progdiff.errors import ProgdiffError
 from progdiff.ir.job import Job
 from progdiff.readers.load import attach_callstacks
 from progdiff.readers.variants import load_all, only_rank, steps_of
 from progdiff.report.diff_report import diff_document
+
+_Judged = list[tuple[list[Finding], Coverage]]
+#: From this size on, checking takes long enough to be worth a second process.
+_MANY_OPS = 1000
 
 
 def _pairs_within(job: Job, ranks: tuple[int, int] | None) -> list[tuple[Job, Job]]:
@@ -32,14 +37,11 @@ def _pairs_within(job: Job, ranks: tuple[int, int] | None) -> list[tuple[Job, Jo
     return [(only_rank(job, job.ranks[0]), only_rank(job, rank)) for rank in others]
 
 
-def _what_each_introduces(diffs: list[Diff]) -> list[CheckResult]:
-    """The diffs share their A, which is checked only if a B has findings."""
+def _what_each_introduces(pairs: list[tuple[Job, Job]]) -> _Judged:
+    """The pairs share their A, which is checked only if a B has findings."""
     checked = cache(check)
-    return [
-        replace(result, findings=introduced(checked(diff.a), result)) if result.findings else result
-        for diff in diffs
-        for result in [checked(diff.b)]
-    ]
+    results = [(a, checked(b)) for a, b in pairs]
+    return [(result.findings and introduced(checked(a), result), result.coverage) for a, result in results]
 
 
 @click.command("diff")
@@ -83,14 +85,18 @@ def command(
     for job in jobs if with_ops else ():
         for program in job.programs:
             attach_callstacks(job, program)
+    is_table = len(jobs) > 2 and not with_ops and output_format != "json"
+    judge: Callable[[], _Judged] = lambda: _what_each_introduces(pairs)  # noqa: E731
+    if len(jobs) > 1 and not is_table and sum(len(block.ops) for block in jobs[1].programs[0].blocks) > _MANY_OPS:
+        judge = aside(judge)
     diffs = [filtered(compare(a, b, ignore_attr), keep) for a, b in pairs]
-    if len(jobs) > 2 and not with_ops and output_format != "json":
+    if is_table:
         from progdiff.report.variants_report import comparison_document
 
         output.print_documents(output_format, [comparison_document(diffs, [check(job) for job in jobs])], jobs)
     else:
         if len(jobs) > 1:
-            findings = _what_each_introduces(diffs)
+            findings = [CheckResult(b, found, {}, coverage) for (_, b), (found, coverage) in zip(pairs, judge())]
         else:
             whole = CheckResult(jobs[0], [], {}) if jobs[0].is_sequence else check(jobs[0])
             findings = [whole, *(replace(whole, findings=[]) for _ in diffs[1:])]

@@ -71,12 +71,31 @@ class _Classifier:
     def _pair(self, in_a: int, in_b: int) -> Entry:
         op_a, op_b = self.a.flow.ops[in_a], self.b.flow.ops[in_b]
         entry = Entry("same", (op_a,), (op_b,), matcher=self.pairing.matcher[in_a])
+        if self._is_plainly_the_same(in_a, in_b):
+            return entry
         changes = [*self._placement(in_a, in_b), *self.inputs.compare(in_a, in_b), *self._own_changes(in_a, in_b)]
         if changes:
             entry.changes = tuple(self.causes.explain(change, in_a, in_b) for change in changes)
             entry.status = "moved" if changes[0].aspect in ("block", "order") else "changed"
             entry.cause = next((change.cause for change in entry.changes if change.cause), None)
         return entry
+
+    def _is_plainly_the_same(self, in_a: int, in_b: int) -> bool:
+        """Most pairs are one line of text, with the same variables behind its names."""
+        flow_a, flow_b, to_b = self.a.flow, self.b.flow, self.pairing.value_in_b
+        op_a, op_b = flow_a.ops[in_a], flow_b.ops[in_b]
+        if op_a.outputs is not op_b.outputs or op_a.inputs is not op_b.inputs or op_a.attrs is not op_b.attrs:
+            return False
+        if op_a.role != op_b.role or not flow_a.writes[in_a] or in_a in self.out_of_order:
+            return False
+        for value_a, value_b in zip(flow_a.reads[in_a], flow_b.reads[in_b]):
+            if to_b[value_a] != value_b:
+                return False
+        for value_a, value_b in zip(flow_a.writes[in_a], flow_b.writes[in_b]):
+            name = flow_a.name[value_a]
+            if flow_a.vars.get(name) is not flow_b.vars.get(name) or to_b[self.a.root[value_a]] != self.b.root[value_b]:
+                return False
+        return not (op_a.block or op_b.block) or not any(self._placement(in_a, in_b))
 
     def _placement(self, in_a: int, in_b: int) -> Iterator[Change]:
         op_a, op_b = self.a.flow.ops[in_a], self.b.flow.ops[in_b]

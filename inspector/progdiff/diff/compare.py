@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from progdiff.diff.alike import adapted
 from progdiff.diff.attributes import AttributeView
 from progdiff.diff.causes import Causes
 from progdiff.diff.classify import classify
@@ -14,6 +15,8 @@ from progdiff.ir.job import Job
 from progdiff.ir.program import Block, Program
 from progdiff.readers.load import require_single
 from progdiff.strategies.marks import Marks, detect, marks_in
+
+_RANKS_REMEMBERED = 32
 
 
 def compare(a: Job, b: Job, ignore_attrs: Collection[str] = ()) -> Diff:
@@ -33,8 +36,8 @@ def _program_pairs(a: Job, b: Job) -> list[tuple[Program | None, Program | None]
     if len(a.ranks) == len(b.ranks) == 1:
         names = sorted({program.name for program in a.programs + b.programs})
         return [(a.program(name, a.ranks[0]), b.program(name, b.ranks[0])) for name in names]
-    places = sorted({(program.rank, program.name) for program in a.programs + b.programs})
-    return [(a.program(name, rank), b.program(name, rank)) for rank, name in places]
+    in_a, in_b = ({(program.rank, program.name): program for program in job.programs} for job in (a, b))
+    return [(in_a.get(place), in_b.get(place)) for place in sorted(in_a.keys() | in_b.keys())]
 
 
 def _counterpart(program: Program, job: Job) -> Program:
@@ -56,6 +59,8 @@ class _Comparer:
             }
             for own, other in ((in_a, in_b), (in_b, in_a))
         )
+        self._mains = (result.a.named("main"), result.b.named("main"))
+        self.worked_out: list[ProgramDiff] = []
         self.done: dict[tuple[int, int], ProgramDiff] = {}
         #: The names that the latest main programs gave each other; their startup programs use the same.
         self.main_names: dict[str, str] = {}
@@ -63,8 +68,22 @@ class _Comparer:
     def compare(self, a: Program | None, b: Program | None) -> ProgramDiff:
         key = (id(a and a.cache), id(b and b.cache))
         if key not in self.done:
-            self.done[key] = self._compare(a, b)
+            self.done[key] = self._from_another_rank(a, b) or self._compare(a, b)
         return replace(self.done[key], a=a, b=b)
+
+    def _from_another_rank(self, a: Program | None, b: Program | None) -> ProgramDiff | None:
+        if a is None or b is None or a.format != b.format:
+            return None
+        view, mains = AttributeView(a, b, self.ignore_attrs), self._mains_of(a, b)
+        candidates = (
+            known for known in self.worked_out[-_RANKS_REMEMBERED:] if self._mains_of(known.a, known.b) == mains
+        )
+        return next(filter(None, (adapted(known, a, b, view) for known in candidates)), None)
+
+    def _mains_of(self, a: Program | None, b: Program | None) -> list[int | None]:
+        """A startup program's causes come from its main program."""
+        mains = (found and self._mains[side].get(found.rank) for side, found in enumerate((a, b)))
+        return [id(main.cache) if main else None for main in mains]
 
     def _compare(self, given_a: Program | None, given_b: Program | None) -> ProgramDiff:
         present = given_a or given_b
@@ -86,6 +105,7 @@ class _Comparer:
         best, pairing = min(attempts, key=lambda attempt: _cost(attempt[0]))
         if present.name == "main":
             self.main_names = pairing.names()
+        self.worked_out.append(best)
         return best
 
     def _name_guesses(self, a: Side, b: Side) -> list[dict[str, str]]:

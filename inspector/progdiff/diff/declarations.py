@@ -26,7 +26,7 @@ class Declarations:
         self.not_compared: set[str] = set()
 
     def differences(self, a: Var, b: Var) -> list[_Difference]:
-        if (
+        if a is b or (
             a.traits == b.traits
             and a.shape == b.shape
             and a.dtype == b.dtype

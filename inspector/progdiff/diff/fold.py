@@ -115,7 +115,8 @@ def group_ranks(diff: Diff) -> list[tuple[ProgramDiff, list[int]]]:
     for found in diff.programs:
         if id(found.entries) not in signatures:
             signatures[id(found.entries)] = (
-                tuple((entry.status, entry.cause, entry.op.type, _told(entry)) for entry in found.entries),
+                len(found.entries),
+                tuple((e.status, e.cause, e.op.type, _told(e)) for e in found.entries if e.status != "same"),
                 tuple(found.renames.items()),
                 repr(found.var_changes),
             )

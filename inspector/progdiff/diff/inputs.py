@@ -25,10 +25,15 @@ class _Versions:
 
     @cached_property
     def _earlier(self) -> dict[int, int]:
-        flow, found = self._flow, {}
+        flow, names, found = self._flow, self._flow.name, {}
+        rewritten = {name for name, writers in flow.writers.items() if len(writers) > 1} | flow.entry.keys()
         for reads, writes in zip(flow.reads, flow.writes):
-            by_name = {flow.name[value]: value for value in reversed(reads)}
-            found.update({value: by_name[flow.name[value]] for value in writes if flow.name[value] in by_name})
+            by_name = None
+            for value in writes:
+                if names[value] in rewritten:
+                    by_name = by_name or {names[read]: read for read in reversed(reads)}
+                    if names[value] in by_name:
+                        found[value] = by_name[names[value]]
         return found
 
     def _walked_back(self, stops_at_pairs: bool) -> list[int]:
@@ -64,7 +69,13 @@ class _Versions:
 
 
 def _gaps(op: Op) -> list[tuple[str, int]]:
-    return [(slot, at) for slot, names in op.outputs.items() for at, name in enumerate(names) if name == NO_VARIABLE]
+    return [
+        (slot, at)
+        for slot, names in op.outputs.items()
+        if NO_VARIABLE in names
+        for at, name in enumerate(names)
+        if name == NO_VARIABLE
+    ]
 
 
 class InputComparer:

@@ -40,10 +40,26 @@ def _size_key(side: Side) -> tuple[int, list[str], list[str]]:
     return len(side.family), side.family, side.flow.name
 
 
+def _first_free(positions: list[int], partners: list[int], held: set[int]) -> list[int]:
+    """It drops the paired ones that it passes, so that no later search meets them."""
+    found: list[int] = []
+    kept, passed = [], 0
+    for position in positions:
+        passed += 1
+        if partners[position] == UNPAIRED:
+            kept.append(position)
+            found += [position] * (position not in held)
+            if len(found) == MAX_CANDIDATES:
+                break
+    positions[:passed] = kept
+    return found
+
+
 class _Matcher:
     def __init__(self, pairing: Pairing) -> None:
         self.pairing, self.a, self.b = pairing, pairing.a, pairing.b
         b = self.b
+        self._unpaired_users: dict[int, list[int]] = {}
         self.exact: dict[tuple[object, ...], list[int]] = {}
         for position, op in enumerate(b.flow.ops):
             key = (b.family[position], b.settings[position], op.role, *b.anchors[position])
@@ -68,7 +84,7 @@ class _Matcher:
         if len(twins) == 1:
             best = twins[0] if pairing.is_free_b(twins[0]) else None
         else:
-            best = self._best(in_a, list(islice(filter(pairing.is_free_b, twins), MAX_CANDIDATES)))
+            best = self._best(in_a, _first_free(twins, pairing.op_in_a, pairing.held_b))
         if best is not None:
             pairing.link(in_a, best, "exact", learn=False)
         return best is not None
@@ -87,15 +103,17 @@ class _Matcher:
         """The free ops on the other side that use a tensor which this op uses."""
         pairing = self.pairing
         if side is self.a:
-            other, across, is_free = self.b, pairing.value_in_b, pairing.is_free_b
+            other, across, partners, held = self.b, pairing.value_in_b, pairing.op_in_a, pairing.held_b
         else:
-            other, across, is_free = self.a, pairing.value_in_a, pairing.is_free_a
+            other, across, partners, held = self.a, pairing.value_in_a, pairing.op_in_b, pairing.held_a
         lists = (other.anchored_at.get((across[value], side.family[position])) for value in side.anchors[position][:32])
         found: set[int] = set()
         for users in sorted(filter(None, lists), key=len):
             if found and len(users) > MAX_CANDIDATES:
                 break
-            found.update(islice(filter(is_free, users), MAX_CANDIDATES))
+            if id(users) not in self._unpaired_users:
+                self._unpaired_users[id(users)] = users.copy()
+            found.update(_first_free(self._unpaired_users[id(users)], partners, held))
         return sorted(found)
 
     def _match_by_shared_tensors(self, in_a: int) -> bool:
@@ -165,4 +183,4 @@ class _Matcher:
         candidates = [in_b for in_b in nearby if pairing.is_free_b(in_b) and may_pair(pairing, in_a, in_b)]
         if (best := self._best(in_a, candidates)) is not None:
             pairing.link(in_a, best, "position")
-            pool.remove(best)
+            del pool[bisect_left(pool, best)]

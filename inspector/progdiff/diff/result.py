@@ -1,6 +1,7 @@
 """What a diff found, as plain data."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -77,6 +78,17 @@ class ProgramDiff:
     def counts(self) -> dict[str, int]:
         """Entries by status."""
         return dict.fromkeys(STATUSES, 0) | Counter(entry.status for entry in self.entries)
+
+    @cached_property
+    def _place_of(self) -> dict[Op, list[int]]:
+        found: dict[Op, list[int]] = {}
+        for at, entry in enumerate(self.entries):
+            for op in (*entry.a, *entry.b):
+                found.setdefault(op, []).append(at)
+        return found
+
+    def entries_with(self, ops: Iterable[Op]) -> set[int]:
+        return {at for op in ops for at in self._place_of.get(op, ())}
 
     @property
     def renames(self) -> dict[str, str]:

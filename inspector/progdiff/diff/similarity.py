@@ -10,6 +10,7 @@ from progdiff.ir.kinds import Kind
 SHARED_TENSOR, SHARED_STATE, DIFFERENT_TENSOR = 4, 6, 3
 #: A tensor with more users of one family than this, like a learning rate, says little about any of them.
 COMMON_TENSOR_USERS = 6
+_READS_WEIGHED = 64
 
 
 class Similarity(NamedTuple):
@@ -81,6 +82,10 @@ def similarity(pairing: Pairing, in_a: int, in_b: int) -> Similarity:
     if flow_a.writes[in_a] and flow_b.writes[in_b]:
         written_a, written_b = flow_a.name[flow_a.writes[in_a][-1]], flow_b.name[flow_b.writes[in_b][-1]]
         score += flow_a.var(written_a).shape == flow_b.var(written_b).shape
-        users_b = flow_b.users(in_b)
-        score += 3 * any(pairing.op_in_b[user] in users_b for user in flow_a.users(in_a)[:COMMON_TENSOR_USERS])
+        written = flow_b.writes[in_b]
+        for user in flow_a.users(in_a, COMMON_TENSOR_USERS):
+            partner = pairing.op_in_b[user]
+            if partner != UNPAIRED and any(value in written for value in flow_b.reads[partner][:_READS_WEIGHED]):
+                score += 3
+                break
     return Similarity(score, dataflow)

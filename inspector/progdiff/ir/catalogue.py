@@ -1,7 +1,7 @@
 """What each op is, in every dialect. Only this table and the readers know Paddle's names for ops and their slots."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache
 from typing import Any
@@ -119,14 +119,15 @@ class OpSpec:
         return self.kind_with_ring if self.kind_with_ring and has_ring else self.kind
 
 
-_TABLE: dict[str, OpSpec] = {name: OpSpec(name) for name in LOCAL_OPS.split()}
+#: The fields of each op's spec. A program needs few of the specs, so each is made when it is first asked for.
+_TABLE: dict[str, dict[str, Any]] = {name: {} for name in LOCAL_OPS.split()}
 
 
 def _define(names: str, kind: Kind | None = None, transfer: Transfer | None = None, **traits: Any) -> None:
     """A later line adds to what an earlier one said of an op."""
     traits |= {key: value for key, value in (("kind", kind), ("transfer", transfer)) if value}
     for name in names.split():
-        _TABLE[name] = replace(_TABLE.get(name) or OpSpec(name), **traits)
+        _TABLE.setdefault(name, {}).update(traits)
 
 
 # Communication
@@ -333,7 +334,8 @@ def has_dialect(op_type: str) -> bool:
 @cache
 def spec_of(op_type: str) -> OpSpec:
     name = plain_name(op_type)
-    spec = _TABLE.get(op_type.rstrip("_")) or _TABLE.get(name.removesuffix("_sr"))  # its form for selected rows
+    spellings = (op_type.rstrip("_"), name.removesuffix("_sr"))  # the latter is its form for selected rows
+    spec = next((OpSpec(known, **_TABLE[known]) for known in spellings if known in _TABLE), None)
     if not name.endswith(("_grad", "_grad2")):
         return spec or OpSpec(name, transfer=Transfer.UNKNOWN)
     forward = spec_of(op_type.rpartition("_grad")[0].removesuffix("_double").removesuffix("_triple"))

@@ -141,9 +141,9 @@ class Flow:
         at = bisect_left(writers, before)
         return writers[at - 1] if at else ENTRY
 
-    def users(self, position: int) -> list[int]:
+    def users(self, position: int, most: int | None = None) -> list[int]:
         """The positions that read anything this op writes."""
-        return [user for value in self.writes[position] for user in self.consumers.get(value, ())]
+        return [user for value in self.writes[position][:most] for user in self.consumers.get(value, ())[:most]][:most]
 
     def suppliers(self, position: int) -> Iterator[int]:
         return (self.producer[value] for value in self.reads[position] if self.producer[value] != ENTRY)

@@ -1,8 +1,9 @@
 """The way each parameter's gradient takes from the backward pass to its update."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from progdiff.ir import operands
 from progdiff.ir.flow import ENTRY, Flow, flow_of
@@ -26,8 +27,7 @@ _PASSES_THROUGH = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class Branch:
+class Branch(NamedTuple):
     """One contribution to a gradient."""
 
     #: The op that produced it, or ENTRY if nothing in this step did.
@@ -101,17 +101,17 @@ class Gradients:
             if name in (parameter, flow.buffer_of.get(parameter)) and branch.steps:
                 continue  # weight decay
             writer, name, member = self._writer(name, before, member)
-            if writer != ENTRY and self._only_sometimes_replaces(writer, name, update):
+            if writer != ENTRY and flow.ops[writer].block and self._only_sometimes_replaces(writer, name, update):
                 pending.append((name, writer, member, branch))
                 continue
             route.forms.append((writer, name))
             step = None if writer == ENTRY else self._step_back(writer, name, member, branch)
             if step is None:
-                route.branches.append(replace(branch, source=writer, name=name))
+                route.branches.append(Branch(writer, name, *branch[2:]))
                 continue
             inputs, member, branch = step
-            branch = replace(branch, steps=(writer, *branch.steps))
-            pending.extend((earlier, writer, member, branch) for earlier in reversed(inputs))
+            branch = Branch(ENTRY, gradient, (writer, *branch.steps), *branch[3:])
+            pending += [(earlier, writer, member, branch) for earlier in reversed(inputs)]
         else:
             route.branches = [Branch(ENTRY, gradient, understood=False)]
         route.steps = sorted({step for branch in route.branches for step in branch.steps})
@@ -148,7 +148,7 @@ class Gradients:
             inputs = op.input_names
             if name in inputs and len(inputs) > 1 and self._outlives_the_step(name):
                 inputs.remove(name)
-                branch = replace(branch, accumulator=name, accumulation=position)
+                branch = branch._replace(accumulator=name, accumulation=position)
             return inputs, member, branch
         if kind is Kind.SCALE and data:
             if (op.role or 0) & BACKWARD and name not in data:
@@ -159,7 +159,7 @@ class Gradients:
             factor = flow.constant(operands.second_input(op), position) or 1.0
             return [data[0]], member, _scaled(branch, factor if kind is Kind.MULTIPLY else 1 / factor)
         if data and kind not in (Kind.CONSTANT, Kind.FILL) and not (op.role or 0) & BACKWARD:
-            return [data[0]], member, replace(branch, factor=None, understood=False)
+            return [data[0]], member, branch._replace(factor=None, understood=False)
         return None
 
     def _outlives_the_step(self, name: str) -> bool:
@@ -277,7 +277,7 @@ class Gradients:
 
 
 def _scaled(branch: Branch, factor: float | None) -> Branch:
-    return replace(branch, factor=None if factor is None or branch.factor is None else branch.factor * factor)
+    return branch._replace(factor=None if factor is None or branch.factor is None else branch.factor * factor)
 
 
 @derived

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import cache, wraps
 from math import prod
 from typing import Any, TypeVar
 
@@ -43,6 +43,7 @@ DTYPE_CODES = {
 }
 
 
+@cache
 def role_name(role: int | None) -> str:
     """The phase that an `op_role` bit set puts an op in."""
     if role is None:

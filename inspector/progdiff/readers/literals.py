@@ -4,7 +4,7 @@ import re
 from sys import intern
 from typing import Any
 
-_STRING = r"""[ub]?(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_STRING = r"""[ub]?(?:'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")"""
 STRING = re.compile(_STRING)
 _ITEM = re.compile(rf"""\s*({_STRING}|[^,'"\[\]()]+(?:\([^()]*(?:\([^()]*\))?\))?)\s*(?:,|$)""")
 _PLAIN_STRINGS = re.compile(r"\['[^'\\]*'(?:, '[^'\\]*')*\]")

@@ -47,7 +47,7 @@ class Loader:
         if self.on_file:
             self.on_file(path)
         data = source.read_bytes(path)
-        key = (len(data), zlib.crc32(data), hash(data))
+        key = (len(data), zlib.crc32(data), zlib.adler32(data))
         if key not in self._seen:
             self._seen[key] = read_programs(data, "standard input" if path == "-" else path, self.partial, self._parser)
         return [replace(program, source=path) for program in self._seen[key]]
@@ -82,7 +82,7 @@ class Loader:
         job = Job([], run=run, is_folder=pick is None)
         if run is not None and not folder.has_dumps(path):
             raise ProgdiffError(f"{path}: this run wrote no program: {run.get('reason') or 'no reason is recorded'}")
-        self._parser.shared_ops = {}
+        self._parser.start_job(has_ranks=True)
         for (name, rank), files in sorted(folder.find_dumps(path, pick).items(), key=lambda item: item[0][::-1]):
             programs = self._read(str(files[0].path))
             if len(programs) > 1:
@@ -91,7 +91,7 @@ class Loader:
             for other in files[1:]:
                 if other.extension in folder.WITH_CALLSTACKS:
                     job.callstack_files.setdefault((name, rank), str(other.path))
-        self._parser.shared_ops = None
+        self._parser.start_job(has_ranks=False)
         if pick is None:
             job.programs += self._other_programs(job, path)
             job.programs.sort(key=lambda program: program.rank)

@@ -1,6 +1,7 @@
 """The text that `str(program)` prints, from Paddle 1.8's `_to_readable_code` to 3.x."""
 
 import re
+from contextlib import suppress
 from sys import intern
 from typing import Any
 
@@ -14,7 +15,9 @@ from progdiff.readers.pastes import LOG_RECORD, prefix_pattern, without_prefix
 HEADER = re.compile(r"\{\s*//\s*block(?:_idx:\s*|\s+)(\d{1,9})(?:\s+parent_idx:\s*(-?\d{1,9}))?")
 _CONTENT = re.compile(r"(?:persist )?(?:trainable )?(?:var|param|parameter) \S.* : |\{[^\s=]+=\[|\w+\(inputs=|\}\s*$")
 #: A whole line of a block, wherever it stands.
-BODY = re.compile(r"(?:persist )?(?:trainable )?(?:var|param) \S+ : [\w.]+\.shape\(|\{[^\s=]+=\[.*\} = \w+\(inputs=\{")
+BODY = re.compile(
+    r"(?:persist )?(?:trainable )?(?:var|param) \S+ : [\w.]+\.shape\(|\{[^\s=]+=\[.*\} = \w+\(inputs=\{|\bvar \S+ : [A-Z_]+\)$"
+)
 _DECLARATION = re.compile(r"(persist )?(trainable )?(var|param|parameter) (.*)")
 _TENSOR = re.compile(
     r"([\w.]+)\.shape[(\[]([-\dL, ]*)[)\]]\.(?:dtype|astype)\(([\w.]+)\)(?:\.stop_gradient\((True|False)\))?(?:, (.*))?"
@@ -28,7 +31,7 @@ _FREE_TEXT = re.compile(r", (?:message|name) = (?!.*, \w+ =)")
 #: Printed without quotes, so only the name tells that "0.0" is a string.
 _STRING_ATTRIBUTES = frozenset({"str_value", "op_device", "op_namescope", "name", "endpoint", "endpoints", "message"})
 
-_Layout = tuple[str, list[tuple[str, int, int]], list[tuple[str, int, int]]]
+_Layout = tuple[str, list[tuple[str, slice]], list[tuple[str, slice]]]
 
 
 class ReadableParser:
@@ -40,8 +43,10 @@ class ReadableParser:
         self._layouts: dict[str, _Layout] = {}
         self._attrs: dict[str, tuple[dict[str, Any], int | None, tuple[int, ...]]] = {}
         self._values: dict[str, Any] = {}
-        #: While a job's ranks are read: its ops by line. Ranks share an op that they have in the same place.
-        self.shared_ops: dict[str, Op] | None = None
+        self._ops: dict[str, Op] = {}
+        #: The ranks of a job share an op that they have in the same place.
+        self._shared: set[Op] = set()
+        self._shares_ops = False
 
     def parse(self, lines: list[str], start: int) -> tuple[Program, int]:
         """Read the program whose first header is `lines[start]`. Also returns the line after its end."""
@@ -82,7 +87,8 @@ class ReadableParser:
     def _read_block(self, lines: list[str], start: int, block: Block, program: Program, is_bare: bool = False) -> int:
         first = next(filter(None, map(_CONTENT.search, lines[start : start + 3])), None)
         prefix = prefix_pattern(first.string[: first.start()]) if first else None
-        known_vars, shared, ops, variables, read_to = self._vars, self.shared_ops, block.ops, block.vars, 0
+        known_vars, known_ops, ops, variables, read_to = self._vars, self._ops, block.ops, block.vars, 0
+        shared = self._shared
         for at in range(start, len(lines)):
             if at < read_to:
                 continue
@@ -90,7 +96,11 @@ class ReadableParser:
             if var := known_vars.get(raw):
                 variables[var.name] = var
                 continue
-            if shared and (op := shared.get(raw)) and op.index == len(ops) and op.block == block.index:
+            if op := known_ops.get(raw):
+                if not (op in shared and op.index == len(ops) and op.block == block.index):
+                    op = Op(op.type, op.inputs, op.outputs, op.attrs, op.role, block.index, len(ops), op.sub_blocks)
+                    known_ops[raw] = op
+                    shared.update([op] * self._shares_ops)
                 ops.append(op)
                 continue
             line = without_prefix(raw, prefix) if prefix else raw.strip()
@@ -118,8 +128,9 @@ class ReadableParser:
                 variables[found.name] = known_vars[raw or line] = found
             else:
                 ops.append(found)
-                if shared is not None and raw and found.kind not in SETUP:
-                    shared[raw] = found
+                if raw and found.kind not in SETUP:
+                    known_ops[raw] = found
+                    shared.update([found] * self._shares_ops)
         if is_bare:
             return len(lines)
         last = len(lines) - (not lines[-1])
@@ -142,23 +153,29 @@ class ReadableParser:
                 self._types[words, spelled] = like
         return Var(intern(name), like.dtype, like.shape, like.persistable, like.parameter, False, False, like.traits)
 
+    def start_job(self, has_ranks: bool) -> None:
+        """Ops are told apart by identity, so two jobs never share one."""
+        self._shared, self._shares_ops = set(), has_ranks
+
     def _op(self, line: str, block: int, index: int) -> Op:
         # Fast path: with the quoted names taken out, most ops look like one already seen.
         end = line.find("}", line.find("(inputs={")) + 1
         pieces = line[:end].split("'")
-        skeleton = "'".join(pieces[::2])
+        skeleton = "''".join(pieces[::2])
         layout = self._layouts.get(skeleton)
         is_plain = len(pieces) % 2 == 1 and "\\" not in line and '"' not in line
+        if layout is None and is_plain:
+            with suppress(ValueError):  # a name may hold a brace
+                layout = self._layouts[skeleton] = _layout(*_parse_call(skeleton)[:3])
         if layout is not None and is_plain:
             names = tuple(map(intern, pieces[1::2]))
-            op_type = layout[0]
-            outputs = {slot: names[first:last] for slot, first, last in layout[1]}
-            inputs = {slot: names[first:last] for slot, first, last in layout[2]}
+            op_type, outputs, inputs = layout[0], {}, {}
+            for slot, span in layout[1]:
+                outputs[slot] = names[span]
+            for slot, span in layout[2]:
+                inputs[slot] = names[span]
         else:
-            op_type, outputs, inputs, true_end = _parse_call(line)
-            if is_plain and true_end == end:
-                self._layouts[skeleton] = _layout(op_type, outputs, inputs)
-            end = true_end
+            op_type, outputs, inputs, end = _parse_call(line)
         tail = line[end:-1]
         attrs, role, sub_blocks = self._attrs.get(tail) or self._attrs.setdefault(tail, self._parse_attrs(tail))
         return Op(op_type, inputs, outputs, attrs, role, block, index, sub_blocks)
@@ -228,7 +245,7 @@ def _parse_slots(line: str, at: int) -> tuple[Slots, int]:
     """Read `X=['a'], Y=[]}` from just inside the opening brace."""
     slots: Slots = {}
     while found := _SLOT.match(line, at):
-        slots[intern(found[1])] = tuple(intern(literals.unquote(name)) for name in literals.STRING.findall(found[2]))
+        slots[intern(found[1])] = tuple(map(intern, map(literals.unquote, literals.STRING.findall(found[2]))))
         at = found.end()
     if line[at : at + 1] != "}":
         raise ValueError(f"an op's variables are unreadable at column {at + 1}: {excerpt(line[at:])}")
@@ -247,6 +264,6 @@ def _parse_call(line: str) -> tuple[str, Slots, Slots, int]:
 def _layout(op_type: str, outputs: Slots, inputs: Slots) -> _Layout:
     spans, first = [], 0
     for slot, names in (*outputs.items(), *inputs.items()):
-        spans.append((slot, first, first + len(names)))
+        spans.append((slot, slice(first, first + len(names))))
         first += len(names)
     return op_type, spans[: len(outputs)], spans[len(outputs) :]

@@ -24,8 +24,9 @@ _Results = dict[str, Value]
 def _ordered_inputs(frame: Frame, position: int) -> list[Value]:
     op = frame.flow.ops[position]
     data = operands.data_inputs(op)
-    names = data if op.kind is Kind.DEPEND else (*data, *(name for name in op.input_names if name not in data))
-    return [frame.read(name) for name in names]
+    taken = set(data)
+    others = [] if op.kind is Kind.DEPEND else [name for name in op.input_names if name not in taken]
+    return [*map(frame.read, data), *map(frame.read, others)]
 
 
 def _local(frame: Frame, position: int, output: str, inputs: list[Value]) -> Value:
