@@ -2,18 +2,26 @@ PYTHON ?= python3
 # The GPU wheel exists only for Linux on x86-64. It needs no GPU, and builds the programs that a GPU job gets.
 EXTRA ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),gpu,cpu)
 BIN := .venv/bin
-BENCHMARKS ?= speed matching faults many_ranks matrix watching eager tui
+BENCHMARKS ?= speed shapes matching faults many_ranks matrix watching eager tui
 
-.PHONY: demo test test-quick lint benchmarks fixtures picture
+.PHONY: demo test test-quick test-lowest lint benchmarks fixtures picture
 
 demo: .venv/.ready
 	$(BIN)/progdiff run gm gm+recompute --steps 12 --out runs/demo --overwrite -- examples/train.py
 
 test: .venv/.ready .venv-paddle3/.ready
+	$(BIN)/python -m compileall -q inspector tui
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-quick: .venv-quick/.ready
 	PROGDIFF_CORPUS=none .venv-quick/bin/pytest --quick --numprocesses 2 $(ARGS)
+
+# The quick tests, on the lowest release of each dependency that pyproject.toml allows.
+test-lowest: .venv/.ready
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable .
+	$(BIN)/uv pip install --quiet --python .venv-lowest hypothesis pytest pytest-xdist
+	PROGDIFF_CORPUS=none .venv-lowest/bin/pytest --quick --numprocesses 2 --ignore tests/tui $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Timing whole processes, and the large dumps that the benchmarks share."""
 
+import compileall
 import lzma
 import os
 import subprocess
@@ -7,7 +8,7 @@ import sys
 import time
 from statistics import median
 
-from tests.support.paths import CORPUS
+from tests.support.paths import CORPUS, ROOT
 
 
 def unpack(model, variant, file_name, target):
@@ -36,6 +37,7 @@ def time_once(command):
 
 def time_in_turns(commands, rounds):
     """Median seconds and peak megabytes for each command. Taking turns spreads any noise over all of them."""
+    compileall.compile_dir(ROOT / "inspector", quiet=1)  # as pip does when it installs
     runs = [[time_once(command) for command in commands] for _ in range(rounds)]
     return [(median(seconds for seconds, _ in column), max(peak for _, peak in column)) for column in zip(*runs)]
 

@@ -1,4 +1,4 @@
-"""Checking 64 ranks of BERT-large against checking one, and 2,048 of a small hybrid against 256."""
+"""Checking and comparing 64 ranks of BERT-large against checking one, and 2,048 of a small hybrid against 256."""
 
 import re
 import shutil
@@ -75,14 +75,21 @@ def hybrid_goals(folder):
     ]
 
 
+def whole_and_one(folder, source):
+    whole, one = folder / f"{source.name}_whole", folder / f"{source.name}_one"
+    widen(source, whole, RANKS)
+    one.mkdir()
+    for path in whole.glob("*.0"):
+        shutil.copy(path, one)
+    return whole, one
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        whole, one = Path(folder) / "whole", Path(folder) / "one"
-        widen(build(Path(folder), "bert-large", ["gm"], "--timeout", "900")["gm"], whole, RANKS)
-        one.mkdir()
-        for path in whole.glob("*.0"):
-            shutil.copy(path, one)
-        (single, _), (many, peak) = time_in_turns([[*PROGDIFF, "check", one], [*PROGDIFF, "check", whole]], 3)
+        built = build(Path(folder), "bert-large", ["gm", "gm+recompute"], "--timeout", "900")
+        (whole, one), (other_whole, other_one) = (whole_and_one(Path(folder), source) for source in built.values())
+        commands = [["check", one], ["check", whole], ["diff", one, other_one], ["diff", whole, other_whole]]
+        (single, _), (many, peak), (pair, _), (pairs, _) = time_in_turns([[*PROGDIFF, *words] for words in commands], 3)
         findings = progdiff.check(whole).findings
         hybrid = hybrid_goals(Path(folder))
     report(
@@ -93,6 +100,10 @@ def main():
                 many <= 15 * single,
             ),
             (f"{len(findings)} findings on the 64 sound ranks", not findings),
+            (
+                f"the diff of two such jobs: {pairs:.1f} s, {pairs / pair:.1f} times one pair's {pair:.2f} s (at most 5)",
+                pairs <= 5 * pair,
+            ),
             *hybrid,
         ]
     )

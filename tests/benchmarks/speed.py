@@ -53,8 +53,8 @@ def main():
     report(
         [
             (
-                f"bert_large: {ours:.2f} s, {ours / lines:.1f} times difflib's {lines:.2f} s (at most 8)",
-                ours <= 8 * lines,
+                f"bert_large: {ours:.2f} s, {ours / lines:.1f} times difflib's {lines:.2f} s (at most 3)",
+                ours <= 3 * lines,
             ),
             (f"bert_large: {peak:.0f} MB (under 200)", peak < 200),
             (

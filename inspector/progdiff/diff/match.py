@@ -84,7 +84,10 @@ class _Matcher:
         if len(twins) == 1:
             best = twins[0] if pairing.is_free_b(twins[0]) else None
         else:
-            best = self._best(in_a, _first_free(twins, pairing.op_in_a, pairing.held_b))
+            free = _first_free(twins, pairing.op_in_a, pairing.held_b)
+            # Of ops that overwrite their operand, only one can read the same version of it.
+            reads = [to_b[value] for value in a.flow.reads[in_a]] if a.flow.works_in_place(in_a) else None
+            best = self._best(in_a, [in_b for in_b in free if self.b.flow.reads[in_b] == reads] or free)
         if best is not None:
             pairing.link(in_a, best, "exact", learn=False)
         return best is not None
@@ -94,10 +97,12 @@ class _Matcher:
         if len(candidates) < 2:
             return candidates[0] if candidates else None
         scores = [similarity(self.pairing, in_a, in_b).score for in_b in candidates]
-        equals = [in_b for in_b, score in zip(candidates, scores) if score == max(scores)]
+        highest = max(scores)
+        equals = [in_b for in_b, score in zip(candidates, scores) if score == highest]
         if len(equals) == 1:
             return equals[0]
-        return next((in_b for in_b in equals if self.b.outlook(in_b) == self.a.outlook(in_a)), equals[0])
+        outlook = self.a.outlook(in_a)
+        return next((in_b for in_b in equals if self.b.outlook(in_b) == outlook), equals[0])
 
     def _neighbours(self, side: Side, position: int) -> list[int]:
         """The free ops on the other side that use a tensor which this op uses."""

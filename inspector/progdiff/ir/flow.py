@@ -66,37 +66,39 @@ class Flow:
     def _connect(self) -> None:
         current: dict[str, int] = {}
         value_names, producers, persistent, entry = self.name, self.producer, self.persistent, self.entry
-        layouts: dict[tuple[str, ...], tuple[str, ...]] = {}
+        writers, layouts = self.writers, dict[tuple[str, ...], tuple[str, ...]]()
         special = CONTROL | MARKERS | {Kind.DECLARE, Kind.COALESCE}
         for position, op in enumerate(self.ops):
             inputs, outputs = self._effects(op) if op.kind in special else (op.inputs, op.outputs)
             values, slots = [], []
-            for slot, names in inputs.items():
-                for name in names:
-                    value = current.get(name)
-                    if value is None:
-                        value = current[name] = self.entry_value(name)
-                    values.append(value)
+            for slot in inputs:
+                for name in inputs[slot]:
+                    if name not in current:
+                        current[name] = self.entry_value(name)
+                    values.append(current[name])
                     slots.append(slot)
             self.reads.append(values)
             layout = tuple(slots)
-            self.read_slots.append(layouts.setdefault(layout, layout))
+            self.read_slots.append(layouts[layout] if layout in layouts else layouts.setdefault(layout, layout))
             values, slots = [], []
-            for slot, names in outputs.items():
-                for name in names:
-                    if name == NO_VARIABLE:
+            for slot in outputs:
+                for name in outputs[slot]:
+                    if name in writers:
+                        writers[name].append(position)
+                    elif name == NO_VARIABLE:
                         continue
-                    if name in persistent and name not in entry:
-                        self.entry_value(name)
+                    else:
+                        writers[name] = [position]
+                        if name in persistent and name not in entry:
+                            self.entry_value(name)
                     value = current[name] = len(value_names)
                     value_names.append(name)
                     producers.append(position)
-                    self.writers.setdefault(name, []).append(position)
                     values.append(value)
                     slots.append(slot)
             self.writes.append(values)
             layout = tuple(slots)
-            self.write_slots.append(layouts.setdefault(layout, layout))
+            self.write_slots.append(layouts[layout] if layout in layouts else layouts.setdefault(layout, layout))
 
     def entry_value(self, name: str) -> int:
         if name not in self.entry:

@@ -163,7 +163,7 @@ class Gradients:
         return None
 
     def _outlives_the_step(self, name: str) -> bool:
-        return any(alias in self.flow.persistent for alias in self.flow.with_members((name,)))
+        return name in self.flow.persistent or not self.flow.persistent.isdisjoint(self.flow.members.get(name, ()))
 
     @cached_property
     def computed(self) -> dict[str, list[int]]:
@@ -219,6 +219,8 @@ class Gradients:
                 continue
             # A shard also reduces gradients that only another rank applies.
             names = flow.with_members(operands.data_inputs(op))
+            if len(names) == len(found.get(position, ())) == 1:
+                continue
             roots = [flow.name[self._root[value]] for value in flow.reads[position]]
             owners = [self.owner.get(name) or self._accumulated_for(name) for name in (*names, *roots)]
             if any(owners) and set(found.get(position, ())).issubset(owners):

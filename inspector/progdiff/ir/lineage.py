@@ -1,5 +1,6 @@
 """Which tensor each value really is, behind casts, collectives and recomputation."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 
 from progdiff.ir.catalogue import has_dialect
@@ -15,6 +16,7 @@ from progdiff.ir.operands import carried_input, data_inputs, data_outputs, dropo
 from progdiff.ir.program import BACKWARD, Op, Program, derived
 
 _NEVER_RECOMPUTED = COMMUNICATION | MARKERS | CONTROL | {Kind.GRADIENT, Kind.COALESCE, Kind.DEPEND, Kind.DECLARE}
+_MOST_TWINS = 32
 _PLACEMENT_ATTRS = frozenset(
     {
         "op_role",
@@ -117,8 +119,12 @@ class _Tracer:
         if not twins:
             return None
         settings = _settings(op)
-        twins = [twin for twin in twins if _settings(flow.ops[twin]) == settings]
         plain = before_recompute(name)
+        namesake = flow.last_writer(plain, position)
+        if len(twins) > _MOST_TWINS:
+            at = bisect_left(twins, namesake)
+            twins = twins[at : at + 1] + twins[:_MOST_TWINS]
+        twins = [twin for twin in twins if _settings(flow.ops[twin]) == settings]
         return min(
             twins, key=lambda twin: (flow.name[flow.writes[twin][-1]] != plain, twin in self.repeated), default=None
         )

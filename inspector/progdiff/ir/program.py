@@ -75,7 +75,7 @@ class Var:
 
     @property
     def elements(self) -> int | None:
-        if self.shape is None or any(size < 0 for size in self.shape):
+        if self.shape is None or (self.shape and min(self.shape) < 0):
             return None
         return prod(self.shape)
 

@@ -69,7 +69,7 @@ def _printed_programs(lines: list[str], parser: readable.ReadableParser, has_oth
     quoted: int | None = None
     while at < len(lines):
         line, header = lines[at], None
-        if "{" not in line and " : " not in line and ") =" not in line:
+        if "{" not in line and " : " not in line and ") =" not in line and "^" not in line:
             at += 1
             continue
         if header := readable.HEADER.search(line):

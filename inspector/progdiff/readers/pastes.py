@@ -35,13 +35,15 @@ def unwrap(lines: list[str]) -> None:
         return
     for start in [at for at, line in enumerate(lines) if len(line) == width and line.startswith("  ")]:
         end = start + 1
-        while end < len(lines) and len(lines[end - 1]) == width and _is_remainder(lines[end]):
+        while end < len(lines) and len(lines[end - 1]) == width and _is_remainder(lines, start, end):
             end += 1
         lines[start:end] = ["".join(lines[start:end]), *[""] * (end - start - 1)]
 
 
-def _is_remainder(line: str) -> bool:
-    return not (line.startswith("  ") or line.startswith("}{") or line.rstrip() == "}" or LOG_RECORD.match(line))
+def _is_remainder(lines: list[str], start: int, at: int) -> bool:
+    if (line := lines[at]).startswith("}"):
+        return sum(piece.count("{") - piece.count("}") for piece in lines[start:at]) > 0 and line.rstrip() != "}"
+    return not (line.startswith("  ") or LOG_RECORD.match(line))
 
 
 def is_notebook(text: str) -> bool:

@@ -11,7 +11,7 @@ from progdiff.readers.pastes import LOG_RECORD, prefix_pattern, without_prefix
 from progdiff.readers.pir import UNTYPED, PirBuilder, ValueType, dtype_named
 
 #: The start of an op, which in the kernel dialect has no dialect in front, or of a block's arguments.
-BODY = re.compile(r"""\((?:%[^()]*)?\)\s*=\s*"?\w+(?:\.\w|\(\w+\)")|\^kw:|\^%arg""")
+BODY = re.compile(r"""\((?:%[^()]*)?\)\s*=\s*"?\w+(?:\.\w|\(\w+\)")|\^kw:|\^%arg|%kwarg_\S+ \{""")
 _STATEMENT = re.compile(r"\((?:%[^()]*)?\)\s*=|\(%[^()]*,$|\^|%kwarg|[{}]\s*(?:$|//|#|(?:else\s*|,\s*)?\{)|//|#")
 _HEAD = re.compile(r"""\(([^()]*)\)\s*=\s*"?([\w.]+)(?:\([^"]*\))?"?\s*(?:\[id:\d+\]\s*)?\(([^()]*)\)\s*""")
 _OPENING = re.compile(r"\{\s*(?:(?://|#).*)?$")

@@ -27,6 +27,8 @@ _SLOT = re.compile(rf"\s*([^\s=,{{}}]+)=\[((?:{literals.STRING.pattern}(?:,\s*)?
 _CALL = re.compile(r"\s*(?:=\s*)?([\w.]+)\(inputs=\{")
 _ATTRIBUTE = re.compile(r", ([A-Za-z_@][\w@.]*) =(?: |$|(?=,))")
 _BLOCK_ATTRIBUTE = re.compile(r"blocks?\[([\d, L]*)\]")
+#: The last bracket is a value's, so the op's own is yet to come.
+_ENDS_IN_A_VALUE = re.compile(r"= Scalar\((?:\w+\([^()]*\)|[^()]*)\)$")
 _FREE_TEXT = re.compile(r", (?:message|name) = (?!.*, \w+ =)")
 #: Printed without quotes, so only the name tells that "0.0" is a string.
 _STRING_ATTRIBUTES = frozenset({"str_value", "op_device", "op_namescope", "name", "endpoint", "endpoints", "message"})
@@ -139,7 +141,7 @@ class ReadableParser:
     def _statement(self, line: str, block: Block) -> Op | Var:
         if "(inputs={" not in line or line.startswith(("var ", "persist ")):
             return self._var(line)
-        if line[-1] != ")":
+        if line[-1] != ")" or _ENDS_IN_A_VALUE.search(line[-40:]):
             raise ValueError(f"an op is cut short: {excerpt(line)}")
         return self._op(line, block.index, len(block.ops))
 
@@ -218,7 +220,8 @@ def _with_continuation(line: str, lines: list[str], start: int, prefix: re.Patte
     pieces, is_in_text = [line], False
     for at in range(start, len(lines)):
         more = without_prefix(lines[at], prefix)
-        if (_CONTENT.match(more) and not pieces[-1].endswith("} =")) or LOG_RECORD.match(more):
+        is_statement = _CONTENT.match(more) or more.startswith(("persist ", "var ", "param ", "}{"))
+        if (is_statement and not pieces[-1].endswith("} =")) or LOG_RECORD.match(more):
             return "".join(pieces), at
         is_in_text = bool(_FREE_TEXT.search(pieces[-1])) or (is_in_text and not _ATTRIBUTE.search(pieces[-1]))
         pieces += ["\n" if is_in_text and not pieces[-1].endswith(",") else " " * bool(more), more]
@@ -227,7 +230,7 @@ def _with_continuation(line: str, lines: list[str], start: int, prefix: re.Patte
 
 def _parse_declaration(head: str, spelled: str) -> tuple[Var, str]:
     found = _DECLARATION.match(head)
-    if found is None:
+    if found is None or " : " in head:
         raise ValueError(f"neither a variable nor an op: {excerpt(f'{head} : {spelled}' if head else spelled)}")
     var = Var("", persistable=found[1] is not None, parameter=found[3] != "var")
     traits: dict[str, Any] = {"trainable": found[2] is not None} if var.parameter else {}
