@@ -101,7 +101,7 @@ def main():
             ),
             (f"{len(findings)} findings on the 64 sound ranks", not findings),
             (
-                f"the diff of two such jobs: {pairs:.1f} s, {pairs / pair:.1f} times one pair's {pair:.2f} s (at most 5)",
+                f"two such jobs: {pairs:.1f} s, {pairs / pair:.1f} times one pair's {pair:.2f} s (at most 5)",
                 pairs <= 5 * pair,
             ),
             *hybrid,

@@ -18,10 +18,11 @@ EDITS = int(os.environ.get("PROGDIFF_EDITS", 90))
 TOKEN = re.compile(r"[%\w@.]+")
 BOOKKEEPING = "op_role_var|op_namescope|op_callstack|struct_name|skip_eager_deletion_vars|origin_id|\\w+_recompute_id"
 ADDRESSES = "endpoints?|other_endpoints|trainers"
+UNREAD = f"{BOOKKEEPING}|{ADDRESSES}"
 #: What stands before an edit that cannot matter, in each format.
 CANNOT_MATTER = {
-    "text": rf"\n\{{ //[^\n]*$|^[^\n]*$|, ({BOOKKEEPING}|{ADDRESSES}) = (\[[^]]*|[^,]*)$",
-    "protobuf text": rf'name: "({BOOKKEEPING}|{ADDRESSES})"[^}}]*$|\n  \w*$|\n  \w*idx: -?$',
+    "text": rf"\n\{{ //[^\n]*$|^[^\n]*$|, ({UNREAD}) = (\[[^]]*|[^,]*)$",
+    "protobuf text": rf'name: "({UNREAD})"[^}}]*$|\n  \w*$|\n  \w*idx: -?$',
     "PIR text": rf'({BOOKKEEPING}):("[^"]*)?$|\}} : \((?:(?!->)[^\n])*$',
     "PIR JSON": r'^\{"base_code":[^}]*$|"(region|block)_\d+"$|"#":"(\d\.a_)?$|a_place","D":\[1,$|\{"%":$|"O?A":\[[01,]*$',
     "trace": r'"callstack": \[[^\n]*$|"version": $',
@@ -138,7 +139,7 @@ def are_tied(first, second):
         has_sync
         or feeds(first, second)
         or feeds(second, first)
-        or any(map(lambda f: f(first) and f(second), (talks, draws)))
+        or any(does(first) and does(second) for does in (talks, draws))
     )
 
 

@@ -159,7 +159,7 @@ def test_a_second_program_is_never_dropped(tmp_path, first, between, second):
 
 
 KERNELS = """IR after lowering = {
-    (%0) = "data(phi_kernel)" () {kernel_key:<backend:CPU|dtype:float32>,name:"x",op_name:"pd_op.data"} : () -> cpu_tensor<4xf32>
+    (%0) = "data(phi_kernel)" () {kernel_key:<backend:CPU>,name:"x",op_name:"pd_op.data"} : () -> cpu_tensor<4xf32>
     (%1) = "print(phi_kernel)" (%0) {message:"loss is:
 now",op_name:"pd_op.print"} : (cpu_tensor<4xf32>) -> cpu_tensor<4xf32>
 }"""
@@ -198,3 +198,9 @@ def test_a_saved_model_of_paddle_3_and_what_its_text_cannot_show(tmp_path, cli):
         (tmp_path / name).write_bytes(lzma.decompress((SAMPLES / f"{sample}.xz").read_bytes()))
     status, report, _ = cli(tmp_path / "text", tmp_path / "model")
     assert status == 0 and "only one of the dumps shows layout" in report
+
+
+@pytest.mark.parametrize("spelled", [float, str])
+def test_json_whose_numbers_were_spelled_anew(tmp_path, spelled):
+    clean = lzma.decompress((SAMPLES / "pir_main_program.json.xz").read_bytes())
+    assert blocks_of(tmp_path, json.dumps(json.loads(clean, parse_int=spelled)).encode()) == blocks_of(tmp_path, clean)

@@ -30,6 +30,6 @@ def aside(compute: Callable[[], Result]) -> Callable[[], Result]:
             sent = pipe.read()
         os.waitpid(child, os.WNOHANG)
         # If the copy failed, the same error is raised here.
-        return pickle.loads(sent) if sent else compute()  # type: ignore[no-any-return]
+        return pickle.loads(sent) if sent else compute()
 
     return wait

@@ -54,7 +54,7 @@ def notebook_outputs(text: str) -> str:
     def joined(printed: Any) -> str:
         return printed if isinstance(printed, str) else "".join(printed)
 
-    parts = []
+    parts: list[str] = []
     try:
         for cell in json.loads(text)["cells"]:
             # A stream comes in chunks that end anywhere, with the other stream's in between.

@@ -18,6 +18,19 @@ def is_pir(document: Any) -> bool:
     return isinstance(document, dict) and "base_code" in document and "program" in document
 
 
+def _whole(number: Any) -> int:
+    """A tool that rewrites JSON may spell 8 as 8.0 or "8"."""
+    if isinstance(number, int):
+        return number
+    if not float(number).is_integer():
+        raise ValueError(f"{number!r} is no whole number")
+    return int(float(number))
+
+
+def _value(node: dict[str, Any], key: str = "%") -> str:
+    return f"%{_whole(node[key])}"
+
+
 def _attribute(node: dict[str, Any]) -> Any:
     kind, value = node["#"].rpartition(".")[2], node.get("D")
     if "VD" in node:
@@ -25,8 +38,12 @@ def _attribute(node: dict[str, Any]) -> Any:
     if kind == "a_array":
         return [_attribute(item) for item in node["D"]]
     if kind == "a_place":
-        place = _PLACES.get(node["D"][0], "custom")
-        return f"Place({place})" if place in ("cpu", "gpu_pinned") else f"Place({place}:{node['D'][1]})"
+        place = _PLACES.get(_whole(node["D"][0]), "custom")
+        return f"Place({place})" if place in ("cpu", "gpu_pinned") else f"Place({place}:{_whole(node['D'][1])})"
+    if kind == "a_intarray":
+        return list(map(_whole, node["D"]))
+    if kind in ("a_i32", "a_i64", "a_f32", "a_f64"):
+        return _whole(value) if kind.startswith("a_i") else float(node["D"])
     return node["D"][-1] if kind == "a_scalar" else value
 
 
@@ -39,7 +56,7 @@ def _value_type(node: dict[str, Any]) -> ValueType | None:
     if kind in _TENSORS:
         dtype, shape, *storage = node["D"]
         traits = {"kind": _TENSORS[kind], "layout": str(storage)}
-        return ValueType(dtype_named(dtype["#"].rpartition("t_")[2]), shape_of(shape), traits)
+        return ValueType(dtype_named(dtype["#"].rpartition("t_")[2]), shape_of(map(_whole, shape)), traits)
     return ValueType(traits={"structure": str(node)})
 
 
@@ -47,7 +64,7 @@ def _add_op(builder: PirBuilder, node: dict[str, Any]) -> None:
     if node["#"] == "p":
         op_type, results = "builtin.parameter", [node["O"]]
         flags = (*zip(_PARAMETER_ATTRIBUTES, node["A"]), *zip(_PARAMETER_RESULT_ATTRIBUTES, node.get("OA", ())))
-        attrs = {name: value if isinstance(value, str) else [bool(value)] for name, value in flags}
+        attrs = {name: value if name == "parameter_name" else [bool(_whole(value))] for name, value in flags}
         named = [*node.get("DA", ()), *node.get("QA", ())]
     else:
         dialect, _, name = node["#"].partition(".")
@@ -56,8 +73,8 @@ def _add_op(builder: PirBuilder, node: dict[str, Any]) -> None:
     attrs |= {str(item["N"]): _attribute(item["AT"]) for item in named}
     builder.add_op(
         op_type,
-        [(f"%{operand['%']}" if operand["%"] else None, None) for operand in node.get("I", ())],
-        [(f"%{result['%']}", _value_type(result["TT"])) for result in results],
+        [(_value(operand) if _whole(operand["%"]) else None, None) for operand in node.get("I", ())],
+        [(_value(result), _value_type(result["TT"])) for result in results],
         attrs,
     )
     for region in node.get("regions", ()):
@@ -69,9 +86,9 @@ def _add_op(builder: PirBuilder, node: dict[str, Any]) -> None:
 
 def _add_block(builder: PirBuilder, block: dict[str, Any]) -> None:
     for argument in block.get("args", ()):
-        builder.add_block_argument(f"%{argument['#']}", _value_type(argument["TT"]))
+        builder.add_block_argument(_value(argument, "#"), _value_type(argument["TT"]))
     for argument in block.get("kwargs", ()):
-        builder.add_keyword_argument(f"%{argument['#']}", str(argument["key"]), _value_type(argument["TT"]), True)
+        builder.add_keyword_argument(_value(argument, "#"), str(argument["key"]), _value_type(argument["TT"]), True)
     for node in block["ops"]:
         _add_op(builder, node)
 
@@ -80,7 +97,7 @@ def parse(document: dict[str, Any]) -> Program:
     builder = PirBuilder("pir-json")
     try:
         _add_block(builder, document["program"]["regions"][0]["blocks"][0])
-    except (LookupError, TypeError, AttributeError, ValueError) as error:
+    except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
         count = sum(len(block.ops) for block in builder.program.blocks)
         cause = f"the field {error} is missing" if isinstance(error, KeyError) else f"malformed PIR JSON ({error})"
         raise DamagedDump(f"op {count}", cause, builder.finish()) from None

@@ -16,7 +16,8 @@ HEADER = re.compile(r"\{\s*//\s*block(?:_idx:\s*|\s+)(\d{1,9})(?:\s+parent_idx:\
 _CONTENT = re.compile(r"(?:persist )?(?:trainable )?(?:var|param|parameter) \S.* : |\{[^\s=]+=\[|\w+\(inputs=|\}\s*$")
 #: A whole line of a block, wherever it stands.
 BODY = re.compile(
-    r"(?:persist )?(?:trainable )?(?:var|param) \S+ : [\w.]+\.shape\(|\{[^\s=]+=\[.*\} = \w+\(inputs=\{|\bvar \S+ : [A-Z_]+\)$"
+    r"(?:persist )?(?:trainable )?(?:var|param) \S+ : [\w.]+\.shape\("
+    r"|\{[^\s=]+=\[.*\} = \w+\(inputs=\{|\bvar \S+ : [A-Z_]+\)$"
 )
 _DECLARATION = re.compile(r"(persist )?(trainable )?(var|param|parameter) (.*)")
 _TENSOR = re.compile(

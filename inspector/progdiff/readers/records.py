@@ -28,7 +28,7 @@ def read_run(path: Path) -> RunRecord:
 
     document = read_json(path)
     if isinstance(document, dict) and document.get("schema", RUN_SCHEMA) != RUN_SCHEMA:
-        raise ProgdiffError(f"{path}: schema {document['schema']} is not one that this progdiff reads; upgrade it")
+        raise ProgdiffError(f"{path}: schema {document['schema']!r} is not one that this progdiff reads; upgrade it")
     try:
         msgspec.convert(document, RunRecord)
     except msgspec.ValidationError as error:

@@ -14,11 +14,13 @@ def is_trace(document: Any) -> bool:
 
 
 def _slots(given: dict[str, Any]) -> Slots:
-    return {slot: tuple(str(name) for name in names) for slot, names in given.items()}
+    """In the order of their positions, whichever order a JSON tool has left them in."""
+    ordered = sorted(given, key=lambda slot: (not slot.isdecimal(), len(slot) * slot.isdecimal(), slot))
+    return {slot: tuple(map(str, given[slot])) for slot in ordered}
 
 
 def parse(document: dict[str, Any]) -> Program:
-    if document.get("version") not in range(1, VERSION + 1):
+    if document.get("version") not in [spelled(known) for known in range(1, VERSION + 1) for spelled in (int, str)]:
         raise DamagedDump(
             "", f"trace version {document.get('version')} is not one that this progdiff reads; upgrade it"
         )
@@ -28,9 +30,9 @@ def parse(document: dict[str, Any]) -> Program:
     try:
         for var in document["vars"]:
             shape = None if var["shape"] is None else shape_of(var["shape"])
-            flags = (bool(var.get(flag)) for flag in FLAGS)
+            flags: dict[str, Any] = {flag: bool(var.get(flag)) for flag in FLAGS}
             name = str(var["name"])
-            block.vars[name] = Var(name, var["dtype"] and str(var["dtype"]), shape, *flags)
+            block.vars[name] = Var(name, var["dtype"] and str(var["dtype"]), shape, **flags)
         for index, op in enumerate(document["ops"]):
             inputs, outputs = _slots(op["inputs"]), _slots(op["outputs"])
             attrs, role, callstack = dict(op["attrs"]), int(op["role"]), tuple(map(str, op.get("callstack", ())))

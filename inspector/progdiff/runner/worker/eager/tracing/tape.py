@@ -45,7 +45,7 @@ class Tape:
     def number(self) -> int:
         return next(self._numbers)
 
-    def declare(self, like: Any, name: str | None = None, **flags: bool) -> str:
+    def declare(self, like: Any, name: str | None = None, **flags: Any) -> str:
         """`like` is a tensor or a variable."""
         name = name or f"%{self.number()}"
         dtype = like.dtype if isinstance(like, Var) else dtype_name(like.dtype)
