@@ -20,11 +20,11 @@ __all__ = ["ProgdiffError", "check", "diff", "load", "to_json"]
 __version__ = "0.1.0"
 
 
-def load(source: Any, *, partial: bool = False) -> Job:
+def load(source: Any, *, partial: bool = False, batch_size: int | None = None) -> Job:
     """Read a dump, a job folder or a live Paddle Program. With `partial`, keep what there is of a damaged dump."""
     from progdiff.readers.load import Loader
 
-    return Loader(partial).load(source)
+    return Loader(partial, batch_size=batch_size).load(source)
 
 
 def diff(a: Any, b: Any, *, ignore_attrs: Collection[str] = ()) -> Diff:
@@ -39,8 +39,9 @@ def check(
 ) -> CheckResult:
     """Look for faults in a job, or anything that `load` takes. `expect` is the variant that was asked for."""
     from progdiff.checks.run import check, expected
+    from progdiff.readers.load import Loader
 
-    return check(load(job), expected(expect), select, ignore)
+    return check(Loader().load(job, logs_suffice=True), expected(expect), select, ignore)
 
 
 def to_json(result: Job | Diff | CheckResult) -> dict[str, Any]:

@@ -30,6 +30,8 @@ def all_rules() -> dict[str, Rule]:
 
 def _obstacle(job: Job) -> str | None:
     """Why nothing can be inferred from the programs."""
+    if not job.programs:
+        return "there are logs, but no dumps"
     if any(program.partial for program in job.programs):
         return "a dump is partial"  # what was cut off would look like a fault to every rule
     if any(program.is_global_view for program in job.programs):
@@ -47,7 +49,7 @@ def check(
     result = CheckResult(require_single(job), [], {})
     context = Context(job, request or job.request)
     if obstacle := _obstacle(job):
-        result.skipped[obstacle] = [rule.name for rule in rules if rule.evidence == INFERRED or not job.run]
+        result.skipped[obstacle] = [rule.name for rule in rules if rule.evidence == INFERRED or not (job.run or job.launch)]
         rules = [rule for rule in rules if rule.name not in result.skipped[obstacle]]
     elif not context.mains:
         result.skipped["no main program"] = ["the rules about training steps"]

@@ -36,10 +36,10 @@ def command(
     fail_on: str,
     partial: bool,
 ) -> int:
-    """Find hangs and silent wrong results in a dump or job folder. Exit 1 on an error."""
+    """Find hangs and silent wrong results in a dump or job folder, or the cause in a launch's logs. Exit 1 on an error."""
     chosen, left_out = ([name for given in names for name in given.split(",")] for names in (select, ignore))
     request = expected(expect)
-    result = check(Loader(partial).load(path), request, chosen, left_out)
+    result = check(Loader(partial).load(path, logs_suffice=True), request, chosen, left_out)
     if output_format == "json":
         from progdiff.report import as_json
 

@@ -37,6 +37,9 @@ format_option = click.option(
 partial_option = click.option(
     "--partial", is_flag=True, help="Read what there is of a damaged dump, and mark the result partial."
 )
+batch_size_option = click.option(
+    "--batch-size", type=click.IntRange(1, 2**31), help="What open batch dimensions are taken to be in the estimates."
+)
 filter_options: Callable[[Any], Any] = options(
     click.option("--role", multiple=True, type=click.Choice(ROLE_NAMES), help="Only ops of this role."),
     click.option(

@@ -110,6 +110,15 @@ class OpSpec:
     keeps_float32_weights: bool = False
     #: Whether it reads or writes anything but its operands.
     has_side_effects: bool = False
+    #: Whether its result has the elements of its operand, in another shape.
+    keeps_elements: bool = False
+    #: Whether its last operand says which rows its result has.
+    picks_rows: bool = False
+    #: Whether the executor lets its result overwrite an operand that nothing needs any more.
+    may_overwrite: bool = False
+    gradient_may_overwrite: bool = False
+    #: How it multiplies: matrix, flattened, convolution, transposed, or `inside` if that is not counted.
+    product: str | None = None
 
     def slots(self, meaning: str) -> tuple[str, ...]:
         return self.operands.get(meaning) or _USUAL_OPERANDS[meaning]
@@ -301,6 +310,26 @@ _define(
     "full_like empty_like set_value set_value_with_tensor",
     only_moves_values=True,
 )
+
+# Cost
+_define("matmul matmul_v2 bmm linear linear_v2 fused_gemm_epilogue", product="matrix")
+_define("mul matmul_with_flatten fc", product="flattened")
+_define("conv2d conv3d depthwise_conv2d", product="convolution")
+_define("conv2d_transpose conv3d_transpose depthwise_conv2d_transpose", product="transposed")
+_define(
+    "fused_attention fused_feedforward fused_multi_transformer fused_dot_product_attention memory_efficient_attention "
+    "flash_attn flash_attn_unpadded flash_attn_qkvpacked flashmask_attention rnn cudnn_lstm einsum",
+    product="inside",
+)
+_RESHAPES = "reshape reshape2 flatten flatten2 flatten_contiguous_range squeeze squeeze2 unsqueeze unsqueeze2"
+_define(f"{_RESHAPES} transpose transpose2", keeps_elements=True)
+_define("gather gather_nd index_select", picks_rows=True)
+_BOTH_WAYS = (
+    f"{_RESHAPES} elementwise_add elementwise_sub add subtract relu leaky_relu elu tanh sigmoid exp log sqrt rsqrt pow "
+    "clip sin cos softmax_with_cross_entropy cross_entropy_with_softmax c_softmax_with_cross_entropy"
+)
+_define(f"{_BOTH_WAYS} scale softmax sum assign abs where c_allreduce_sum mp_allreduce_sum", may_overwrite=True)
+_define(f"{_BOTH_WAYS} silu swish relu6 hard_swish hard_sigmoid mish square group_norm", gradient_may_overwrite=True)
 
 # Structure
 _define("nop", Kind.KEEP_ALIVE)

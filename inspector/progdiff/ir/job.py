@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from progdiff.ir.launch import Launch
 from progdiff.ir.program import Program
 from progdiff.ir.run import RunRecord
 
@@ -30,6 +31,10 @@ class Job:
     is_folder: bool = False
     #: Other dumps of the same programs that hold call stacks, by (name, rank).
     callstack_files: dict[tuple[str, int], str] = field(default_factory=dict, repr=False)
+    #: What the launcher's logs say, if they lie beside the dumps or are all that there is.
+    launch: Launch | None = None
+    #: What open batch dimensions are taken to be.
+    batch_size: int | None = None
 
     @property
     def ranks(self) -> list[int]:

@@ -161,6 +161,21 @@ class CoverageRecord(TypedDict):
     unverified: list[dict[str, str]]
 
 
+class CostRecord(TypedDict):
+    """Estimates, from one rank's dump."""
+
+    peak_bytes: int
+    flops: int
+    batch_size: int | None
+    batch_size_is_assumed: bool
+    #: The peak, as parameters, optimizer state, gradients and activations.
+    parts: dict[str, int]
+    bytes_per_update: int | None
+    micro_batches_in_flight: int
+    unknown_shapes: list[str]
+    uncounted_ops: list[str]
+
+
 class Problem(TypedDict):
     verdict: str
     key: str
@@ -196,6 +211,8 @@ class RunRecord(TypedDict, total=False):
     problems: list[Problem]
     warnings: list[str]
     coverage: CoverageRecord
+    #: Of the rank with the highest peak.
+    cost: CostRecord
     notes: list[str]
     strategies: Strategies
     ranks: list[RankRecord]

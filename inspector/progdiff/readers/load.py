@@ -13,7 +13,7 @@ from progdiff.ir.job import Job
 from progdiff.ir.kinds import SETUP, Kind
 from progdiff.ir.program import Program
 from progdiff.ir.run import RunRecord
-from progdiff.readers import folder, records, source
+from progdiff.readers import folder, logs, records, source
 from progdiff.readers.dump import read_programs
 from progdiff.readers.readable import ReadableParser
 
@@ -23,13 +23,26 @@ _INITIALISERS = SETUP | {Kind.CONSTANT, Kind.RANDOM}
 class Loader:
     """Reads identical files once, and shares what is derived from them."""
 
-    def __init__(self, partial: bool = False, on_file: Callable[[str], object] | None = None) -> None:
-        self.partial, self.on_file = partial, on_file
+    def __init__(self, partial: bool = False, on_file: Callable[[str], object] | None = None, batch_size: int | None = None) -> None:
+        self.partial, self.on_file, self.batch_size = partial, on_file, batch_size
         self._parser = ReadableParser()
         self._seen: dict[tuple[int, int, int], list[Program]] = {}
 
-    def load(self, what: Any) -> Job:
+    def load(self, what: Any, logs_suffice: bool = False) -> Job:
         """`what` is a Job, a Program, a live Paddle program, or a path with an optional `#pick`."""
+        job = self._logs_alone(Path(what)) if isinstance(what, (str, os.PathLike)) and logs_suffice else None
+        job = job or self._load(what)
+        job.batch_size = self.batch_size or job.batch_size
+        return job
+
+    @staticmethod
+    def _logs_alone(path: Path) -> Job | None:
+        if not path.is_dir() or folder.is_job_folder(path) or not (files := logs.log_files(path)):
+            return None
+        request = records.request_in_log(next(iter(files.values())))
+        return Job([], str(path), request=request, is_folder=True, launch=logs.read_launch(files))
+
+    def _load(self, what: Any) -> Job:
         if isinstance(what, Job):
             return what
         if isinstance(what, Program):
@@ -76,7 +89,12 @@ class Loader:
 
     def _load_folder(self, path: Path, pick: str | None) -> Job:
         run = records.read_run(path / "run.json") if (path / "run.json").is_file() else None
-        return self.load_folder(path, run, pick)
+        files = {} if run or pick else logs.log_files(path)
+        if files and not folder.has_dumps(path):
+            raise ProgdiffError(f"{path}: holds logs but no program dumps; `progdiff check` says how that launch ended")
+        job = self.load_folder(path, run, pick)
+        job.launch = logs.read_launch(files, len(job.ranks)) if files else None
+        return job
 
     def load_folder(self, path: Path, run: RunRecord | None, pick: str | None = None) -> Job:
         job = Job([], run=run, is_folder=pick is None)

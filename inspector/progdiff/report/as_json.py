@@ -7,6 +7,7 @@ from typing import Any
 
 from progdiff.checks.findings import CheckResult, Finding
 from progdiff.checks.run import check
+from progdiff.cost.estimate import cost_of
 from progdiff.diff.result import Diff, Entry, ProgramDiff
 from progdiff.ir import operands
 from progdiff.ir.inventory import memory_table, role_counts
@@ -40,6 +41,7 @@ def _totals(job: Job, program: Program) -> Json:
         "roles": {role: types.total() for role, types in role_counts(program).items()},
         "communication": [asdict(row) for row in traffic_of(job, program)],
         "memory": memory_table(program) if program.name == "main" else None,
+        "cost": cost_of(job, program).as_record() if program.name != "startup" else None,
         "never_run": [{"block": block.index, "ops": len(block.ops)} for block in program.blocks if not block.live],
         "partial": program.partial,
     }

@@ -91,6 +91,10 @@ def coverage_line(coverage: CoverageRecord, whose: str = "") -> Line:
 def add_limits(document: Document, result: CheckResult) -> None:
     """How far the check got."""
     coverage = result.coverage.as_record()
+    if not result.job.programs:
+        silent = [line(("No log shows an error", "ok"), ". Ranks that were all killed at once would leave none either.")]
+        document.add("", *silent * (not result.findings), line(("There are no dumps here, so no program was checked.", "dim")))
+        return
     if result.findings:
         document.add("Coverage", line(verified_count(coverage)))
     else:
@@ -101,7 +105,8 @@ def add_limits(document: Document, result: CheckResult) -> None:
 
 
 def check_document(result: CheckResult) -> Document:
-    document = Document(result.job.name, f"{words.count(len(result.job.ranks), 'rank')}: {tally(result.findings)}")
+    ranks = len(result.job.ranks) or len(result.job.launch.logs if result.job.launch else ())
+    document = Document(result.job.name, f"{words.count(ranks, 'rank')}: {tally(result.findings)}")
     for finding in result.findings:
         document.add("", *finding_lines(result.job, finding), line())
     add_limits(document, result)

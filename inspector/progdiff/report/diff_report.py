@@ -11,7 +11,7 @@ from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.inventory import role_counts
 from progdiff.ir.program import ROLE_NAMES, Program
-from progdiff.report import check_report, program_report, stats, words
+from progdiff.report import check_report, cost_report, program_report, stats, words
 from progdiff.report.document import Document, Line, Span, line
 from progdiff.report.program_report import live_op_count
 from progdiff.strategies.recompute import RUN_AGAIN, segments
@@ -191,7 +191,8 @@ def _add_totals(document: Document, diff: Diff, a: Program, b: Program) -> None:
         table = program_report.communication_table([before, after], ["before", "after"])
         table.targets = ["communication"] * len(table.rows)
         document.add("Communication", table)
-    document.add("Memory", program_report.memory_line(a, b))
+    if "startup" not in (a.name, b.name):
+        document.add("Cost", *cost_report.cost_lines([(diff.a, a), (diff.b, b)]))
 
 
 def _add_program(document: Document, diff: Diff, program: ProgramDiff, is_brief: bool) -> None:

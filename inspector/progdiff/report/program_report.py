@@ -13,7 +13,7 @@ from progdiff.ir.names import (
     is_recomputed,
 )
 from progdiff.ir.program import Program
-from progdiff.report import check_report, stats, words
+from progdiff.report import check_report, cost_report, stats, words
 from progdiff.report.document import Document, Line, Span, Table, line
 from progdiff.strategies.marks import detect, marks_in
 
@@ -45,17 +45,6 @@ def communication_table(sides: Sequence[list[TrafficRow]], titles: Sequence[str]
         ["", "ring", "runs", *titles],
         [[kind, "" if ring is None else str(ring), when, *cells[kind, ring, when]] for kind, ring, when in ordered],
     )
-
-
-def memory_line(a: Program, b: Program | None = None) -> Line:
-    before, after = memory_table(a), memory_table(b or a)
-    parts = [
-        f"{kind} {words.size(before[kind])}" + (f" → {words.size(after[kind])}" if before[kind] != after[kind] else "")
-        for kind in MEMORY_KINDS
-        if (before[kind] or after[kind]) and kind != "other"
-    ]
-    is_same = b is not None and all(before[kind] == after[kind] for kind in MEMORY_KINDS[:-1])
-    return line(("unchanged: " * is_same, "dim"), ", ".join(parts) or "no parameters", target="roles")
 
 
 def never_run(program: Program | None, whose: str = "") -> list[Line]:
@@ -169,7 +158,7 @@ def show_document(
             table.targets = ["communication"] * len(table.rows)
             document.add("Communication", table)
         if program.name == "main":
-            document.add("Memory", memory_line(program))
+            document.add("Cost", *cost_report.cost_lines([(job, program)]))
             document.add("Buffers", *buffer_lines(program))
         document.add("Never run", *never_run(program))
         if with_ops:

@@ -27,6 +27,14 @@ def size(number: float | None) -> str:
     return f"{number:.1f} TiB"
 
 
+def flops(number: float) -> str:
+    for prefix in ("", "k", "M", "G", "T"):
+        if number < 1000:
+            return f"{number:.3g} {prefix}FLOP" if number < 999.5 else f"999 {prefix}FLOP"
+        number /= 1000
+    return f"{number:,.1f} PFLOP"
+
+
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "–"

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from progdiff import __version__
+from progdiff.cost.estimate import largest_cost
 from progdiff.ir.run import RunRecord
 from progdiff.runner import equivalence, job_folder, resolution
 from progdiff.runner.measurements import origin_in
@@ -78,6 +79,8 @@ class Session:
         job, strategies = load_dumps(folder, record), record["strategies"]
         if job and len(outcome.reader.of_kind("built")) >= len(job.ranks) and outcome.status != "build failed":
             add_what_was_applied(strategies, job, facts)
+        if job and (cost := largest_cost(job)) and not any(program.partial for program in job.programs):
+            record["cost"] = cost.as_record()
         record["ranks"] = rank_records(outcome.reader, job, strategies["settings"])
         if self.is_matrix:
             files, variables = dict(facts["files"]), dict(facts["variables"])

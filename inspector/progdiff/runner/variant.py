@@ -117,7 +117,7 @@ def read_variants(texts: list[str], config: str | None, shared: list[str], defau
     for key in document.keys() - {"version", "settings", "variants"}:
         raise ProgdiffError(f"{path}: {unknown_name('section', key, ['version', 'settings', 'variants'])}")
     if document.get("version", SETTINGS_VERSION) != SETTINGS_VERSION:
-        raise ProgdiffError(f"{path}: version {document['version']} is not one that this progdiff reads; upgrade it")
+        raise ProgdiffError(f"{path}: version {document['version']!r} is not one that this progdiff reads; upgrade it")
     defined = _table(document.get("variants"), path, "variants")
     common = [*_table(document.get("settings"), path, "settings").items(), *map(parse_setting, shared)]
     variants = []

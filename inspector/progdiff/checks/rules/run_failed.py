@@ -1,7 +1,8 @@
 """A rank raised an error, or died."""
 
 from progdiff.checks.context import Context
-from progdiff.checks.findings import ERROR, MEASURED
+from progdiff.checks.findings import ERROR, MEASURED, NOTE
+from progdiff.checks.launch import failures
 from progdiff.checks.rule import Fault, Reports, Rule
 
 FAILED = Fault(
@@ -11,6 +12,11 @@ FAILED = Fault(
 
 def check(context: Context) -> Reports:
     run = context.job.run or {}
+    if context.job.launch:
+        # Logs that lie beside dumps may be of another launch than theirs.
+        severity = NOTE if context.job.programs else ERROR
+        for found in failures(context.job.launch, context.job.request):
+            yield found._replace(fault=found.fault.graded(severity))
     if stage := {"crashed": "run", "build failed": "build"}.get(run.get("status") or ""):
         yield FAILED.at([], stage=stage, reason=run.get("reason") or "no reason is recorded")
 

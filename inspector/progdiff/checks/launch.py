@@ -1,0 +1,79 @@
+"""Which rank of a launch failed first, and what to try next."""
+
+import shlex
+from collections.abc import Iterator
+from math import prod
+
+from progdiff.checks.findings import ERROR, rank_list
+from progdiff.checks.rule import Fault, Occurrence
+from progdiff.ir.job import Request
+from progdiff.ir.launch import Ending, Launch, RankLog
+from progdiff.strategies.registry import all_strategies
+
+_DEGREES = {"dp": "data_parallel", "mp": "tensor_parallel", "pp": "pipeline", "sharding": "sharding"}
+_OWN_ERROR = Fault(ERROR, "{who} failed{first}{where}: {message}", "{aftermath}", "{advice}")
+_VANISHED = Fault(
+    ERROR,
+    "{who} ended first, with no error in its log: it was killed, as when memory runs out, or it exited by itself",
+    "{aftermath}",
+    "Look for the kill in `dmesg` and in the launcher's exit code (-9). {advice}",
+)
+_NO_CAUSE = Fault(ERROR, "No log here shows the cause: {told}", "{aftermath}", "{advice}")
+
+
+def strategies_in_force(launch: Launch, request: Request | None) -> list[str]:
+    found = [name for name, strategy in all_strategies().items() if strategy.meta_optimizer in launch.meta_optimizers]
+    found += [_DEGREES[name] for name, degree in launch.degrees.items() if degree > 1]
+    return list(dict.fromkeys([*filter(all_strategies().__contains__, request.strategies if request else ()), *found]))
+
+
+def _ranks(logs: list[RankLog]) -> str:
+    return rank_list(log.rank for log in logs)
+
+
+def _advice(launch: Launch, log: RankLog | None, strategies: list[str]) -> str:
+    script = shlex.quote(next((found.script for found in launch.logs if found.script), "SCRIPT"))
+    size, needed = launch.world_size, prod(launch.degrees.values())
+    if log and log.was_building and needed > 1 and size % needed:
+        return f"The degrees need {needed} ranks, and it had {size}. Try: progdiff run --ranks {needed} -- {script}"
+    if log and log.was_building and strategies[1:]:
+        return f"Find the smallest set of strategies that fails: progdiff matrix --build-only --ranks {size} -- {script}"
+    return f"Watch it fail, with each rank's programs: progdiff run --ranks {size} -- {script}"
+
+
+def _aftermath(launch: Launch, strategies: list[str]) -> str:
+    lost, stopped = ([log for log in launch.logs if log.ending is end] for end in (Ending.LOST_PEER, Ending.STOPPED))
+    told = [f"The connection errors on {_ranks(lost)} only followed."] * bool(lost)
+    told += [f"The launcher then stopped {_ranks(stopped)}."] * bool(stopped)
+    return " ".join([*told, f"Strategies in force: {', '.join(strategies) or 'none that the logs name'}."])
+
+
+def _where(log: RankLog) -> str:
+    parts = [log.op and f"in the op {log.op}", log.place and f"at {log.place}" + f" (`{log.code}`)" * bool(log.code)]
+    return "".join(f", {part}" for part in parts if part)
+
+
+def failures(launch: Launch, request: Request | None) -> Iterator[Occurrence]:
+    strategies, logs = strategies_in_force(launch, request), sorted(launch.logs, key=lambda log: log.time)
+    aftermath, errors = _aftermath(launch, strategies), dict[tuple[str, str | None], list[RankLog]]()
+    for log in logs:
+        if log.ending is Ending.OWN_ERROR:
+            errors.setdefault((log.message, log.place), []).append(log)
+    for at, (log, *alike) in enumerate(errors.values()):
+        is_first = len(alike) + 1 < len(logs) and not at and (len(errors) == 1 or log.time)
+        words = {"who": _ranks([log, *alike]).capitalize(), "first": " first" * bool(is_first), "where": _where(log)}
+        words |= {"message": log.message.rstrip("."), "advice": _advice(launch, log, strategies)}
+        yield _OWN_ERROR.at([], aftermath=aftermath, **words).on([found.rank for found in (log, *alike)])
+    silent = [log for log in logs if log.ending is Ending.SILENT]
+    if errors or len(silent) == len(logs):
+        return
+    advice = _advice(launch, None, strategies)
+    if suspects := [log for log in silent if any(other.peer == log.rank for other in logs)] or silent:
+        who = f"One of {_ranks(suspects)}" if suspects[1:] else _ranks(suspects).capitalize()
+        last = f"Its last line is `{suspects[0].message}`. " * (len(suspects) == 1 and bool(suspects[0].message))
+        yield _VANISHED.at([], who=who, aftermath=last + aftermath, advice=advice).on([log.rank for log in suspects])
+        return
+    lost = [log for log in logs if log.ending is Ending.LOST_PEER]
+    told = f"{_ranks(lost)} lost a connection ({lost[0].message})" if lost else "every rank was stopped from outside"
+    effect = "The job hung, or the cause is outside it." if len(logs) == launch.world_size else "Other ranks' logs are absent."
+    yield _NO_CAUSE.at([], told=told, aftermath=effect, advice=advice).on([log.rank for log in logs])

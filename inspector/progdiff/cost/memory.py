@@ -1,0 +1,163 @@
+"""Which tensors are alive at each op of a step."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from progdiff.ir import operands
+from progdiff.ir.catalogue import Transfer
+from progdiff.ir.flow import ENTRY, flow_of
+from progdiff.ir.gradients import gradients_of
+from progdiff.ir.inventory import state_kinds
+from progdiff.ir.kinds import MARKERS, Kind
+from progdiff.ir.lineage import lineage_of
+from progdiff.ir.names import is_gradient
+from progdiff.ir.program import Program, dtype_bytes
+
+PARTS = PARAMETERS, OPTIMIZER_STATE, GRADIENTS, ACTIVATIONS = "parameters", "optimizer state", "gradients", "activations"
+_PART_OF_STATE = {"parameters": PARAMETERS, "accumulators": GRADIENTS}
+#: The gradients of these need no more of the forward operands than their shapes.
+_LINEAR = frozenset({Transfer.ADDITIVE, Transfer.RESHAPE, Transfer.SLICE, Transfer.SUM, Transfer.MEAN, Transfer.LINEAR})
+
+
+@dataclass(slots=True)
+class Allocation:
+    """One stretch of memory, from the op at `start` to that at `end`."""
+
+    #: The value that it was made for.
+    value: int
+    bytes: int
+    start: int
+    end: int
+    #: How many micro-batches hold one at a time.
+    copies: int = 1
+
+
+class Memory:
+    def __init__(self, program: Program, counts: list[int | None], in_flight: int) -> None:
+        self._program, self._flow, self._counts = program, flow_of(program), counts
+        self._last = max(len(self._flow.ops) - 1, 0)
+        self.allocations: list[Allocation] = []
+        self._allocate(self._last_reads())
+        self._add_micro_batches(in_flight)
+        for found in self.allocations if program.dialect != "eager" else ():
+            found.end = min(found.end + 1, self._last)  # the executor frees on another thread, as the next op starts
+
+    def _bytes(self, value: int) -> int:
+        return (self._counts[value] or 0) * (dtype_bytes(self._flow.var(self._flow.name[value]).dtype) or 0)
+
+    def _last_reads(self) -> list[int]:
+        flow, copies = self._flow, lineage_of(self._program).original
+        last = flow.producer.copy()
+        for position, op in enumerate(flow.ops):
+            forward = op.spec.forward
+            if op.spec.transfer is Transfer.SHAPE and not op.is_in_place:
+                continue
+            for value in flow.reads[position]:
+                if forward and forward.transfer in _LINEAR:
+                    maker = flow.producer[value]
+                    is_forward = maker == ENTRY or maker in copies or flow.ops[maker].phase == "forward"
+                    if is_forward and "float" in (flow.var(flow.name[value]).dtype or ""):
+                        continue
+                last[value] = position
+        return last
+
+    def _host(self, position: int, value: int, holders: list[Allocation | None]) -> Allocation | None:
+        """The memory of an operand that the result shares or takes over."""
+        flow, op = self._flow, self._flow.ops[position]
+        spec, reads = op.spec.forward or op.spec, flow.reads[position]
+        if not reads or value not in flow.writes[position][:2]:
+            return None
+        is_view = spec.keeps_elements and spec.only_moves_values and self._program.dialect != "desc"
+        if (op.kind is Kind.DEPEND or is_view) and value == flow.writes[position][0]:
+            return holders[reads[-1 if op.spec.forward else 0]]
+        if self._program.dialect == "eager" or not (spec.gradient_may_overwrite if op.spec.forward else spec.may_overwrite):
+            return None
+        data = operands.data_inputs(op)[:1]
+        for read in reads:
+            host, name = holders[read], flow.name[read]
+            # The gradient of a loss takes the place of the probabilities.
+            is_offered = is_gradient(name) or spec.transfer is Transfer.NORMALISATION if op.spec.forward else name in data
+            is_offered |= bool(op.spec.forward) and read == reads[-1] and self._program.dialect == "pir"
+            if is_offered and host and (host.end, host.bytes) == (position, self._bytes(value)) and host.start != ENTRY:
+                return host
+        return None
+
+    def _allocate(self, last_reads: list[int]) -> None:
+        flow, is_eager = self._flow, self._program.dialect == "eager"
+        lasting = flow.persistent | (set(gradients_of(self._program).owner) if is_eager else set())
+        lasting |= {route.gradient for route in gradients_of(self._program).routes if is_eager}
+        holders: list[Allocation | None] = [None] * len(flow.name)
+        by_name: dict[str, Allocation] = {}
+        hollow = {name for op in flow.ops if len(op.outputs) > 1 for name in operands.result(op, "hollow")}
+        for value, (name, position) in enumerate(zip(flow.name, flow.producer)):
+            if name in hollow or (position != ENTRY and flow.ops[position].kind in (Kind.PACK, Kind.UNPACK)):
+                continue
+            is_lasting = name in lasting or position == ENTRY
+            key = flow.buffer_of.get(name, name)
+            holder = by_name.get(key)
+            if holder is None and not is_lasting and key not in flow.members:
+                holder = self._host(position, value, holders)
+            if holder is None:
+                holder = Allocation(value, self._bytes(value), ENTRY if is_lasting else position, position)
+                if key in flow.members:
+                    holder.bytes = flow.var(key).bytes or sum(flow.var(part).bytes or 0 for part in flow.members[key])
+                self.allocations.append(holder)
+            holders[value] = by_name[key] = holder
+            holder.end = self._last if is_lasting else max(holder.end, last_reads[value])
+        for position in reversed(flow.of_kind(Kind.PACK, Kind.UNPACK, *MARKERS)):
+            # A vector of tensors keeps its members alive.
+            end = max((last_reads[value] for value in flow.writes[position]), default=position)
+            for value in flow.reads[position]:
+                last_reads[value] = max(last_reads[value], end)
+                if holder := holders[value]:
+                    holder.end = max(holder.end, end)
+
+    def _add_micro_batches(self, in_flight: int) -> None:
+        """What the forward pass leaves for the backward pass is there once for each micro-batch under way."""
+        ops = self._flow.ops
+        for found in self.allocations if in_flight > 1 else ():
+            if found.start != ENTRY and ops[found.start].phase == "forward" and ops[found.end].phase == "backward":
+                found.copies = in_flight
+
+    @cached_property
+    def curve(self) -> list[int]:
+        """The live bytes while each op runs."""
+        changes = [0] * (self._last + 2)
+        for found in self.allocations:
+            changes[max(found.start, 0)] += found.bytes
+            changes[found.end + 1] -= found.bytes
+            changes[0] += found.bytes * (found.copies - 1)
+        return list(accumulate(changes[:-1]))
+
+    @cached_property
+    def peak_position(self) -> int:
+        return self.curve.index(max(self.curve))
+
+    def alive_at(self, position: int) -> list[tuple[Allocation, int]]:
+        """With the bytes that each takes then."""
+        sizes = ((found, found.copies - (not found.start <= position <= found.end)) for found in self.allocations)
+        return [(found, found.bytes * copies) for found, copies in sizes if copies and found.bytes]
+
+    def part_of(self, allocation: Allocation) -> str:
+        flow, name = self._flow, self._flow.name[allocation.value]
+        if kind := state_kinds(self._program).get(name):
+            return _PART_OF_STATE.get(kind, OPTIMIZER_STATE)
+        root = flow.name[lineage_of(self._program).root[allocation.value]]
+        if root in gradients_of(self._program).parameters or root in self._gradients[1]:
+            return PARAMETERS
+        return GRADIENTS if name in self._gradients[0] or name in flow.buffer_of else ACTIVATIONS
+
+    @cached_property
+    def _gradients(self) -> tuple[set[str], set[str]]:
+        """The variables that hold a parameter's gradient, and the parameters that this rank only borrows."""
+        gradients = gradients_of(self._program)
+        forms = {name for route in gradients.routes for _, name in route.forms}
+        has_all = len(gradients.updated) == len(gradients.parameters) and not self._flow.of_kind(Kind.BROADCAST)
+        return (forms, set()) if has_all and forms else (forms | gradients.owner.keys(), set(gradients.computed))
+
+    def parts_at(self, position: int) -> dict[str, int]:
+        parts = dict.fromkeys(PARTS, 0)
+        for found, size in self.alive_at(position):
+            parts[self.part_of(found)] += size
+        return parts
