@@ -45,7 +45,9 @@ def main(folder):
             goals.append((f"{told}, {estimate / measured - 1:+.1%} (within 10%)", abs(estimate / measured - 1) <= 0.1))
         apart = [(a, b) for a, b in combinations(found, 2) if max(a[1], b[1]) > 1.1 * min(a[1], b[1])]
         right = sum((a[0] < b[0]) == (a[1] < b[1]) for a, b in apart)
-        goals.append((f"{model}: the smaller is right in {right} of {len(apart)} pairs that differ", right == len(apart)))
+        goals.append(
+            (f"{model}: the smaller is right in {right} of {len(apart)} pairs that differ", right == len(apart))
+        )
     job = progdiff.load(build(folder / "bert", "bert-base", ["baseline"], "--batch-size", 8, "--overwrite")["baseline"])
     error = cost_of(job, job.programs[0]).flops / textbook_flops(8) - 1
     report([*goals, (f"bert-base's arithmetic is {error:+.2%} off the textbook's (within 2%)", abs(error) <= 0.02)])

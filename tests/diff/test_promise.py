@@ -24,7 +24,8 @@ CANNOT_MATTER = {
     "text": rf"\n\{{ //[^\n]*$|^[^\n]*$|, ({UNREAD}) = (\[[^]]*|[^,]*)$",
     "protobuf text": rf'name: "({UNREAD})"[^}}]*$|\n  \w*$|\n  \w*idx: -?$',
     "PIR text": rf'({BOOKKEEPING}):("[^"]*)?$|\}} : \((?:(?!->)[^\n])*$',
-    "PIR JSON": r'^\{"base_code":[^}]*$|"(region|block)_\d+"$|"#":"(\d\.a_)?$|a_place","D":\[1,$|\{"%":$|"O?A":\[[01,]*$',
+    "PIR JSON": r'^\{"base_code":[^}]*$'
+    r'|"(region|block)_\d+"$|"#":"(\d\.a_)?$|a_place","D":\[1,$|\{"%":$|"O?A":\[[01,]*$',
     "trace": r'"callstack": \[[^\n]*$|"version": $',
 }
 #: What stands at such an edit: the name of an attribute or of an empty slot, a default, or a value's number.

@@ -53,9 +53,11 @@ def test_names_stay_text_in_markdown(cli, hostile):
 
 
 def test_the_page_is_self_contained_and_has_folds_and_plots(cli):
-    page = Page(cli(RUNS / "gm", RUNS / "gm+recompute", "--format", "html")[1])
-    assert not page.attributes & {"src", "href"}
-    assert (page.tags.count("svg"), page.tags.count("polyline")) == (2, 4)
+    page = Page(text := cli(RUNS / "gm", RUNS / "gm+recompute", "--format", "html")[1])
+    links = set(re.findall(r'href="([^"]*)"', text))
+    assert "src" not in page.attributes and len(links) > 200
+    assert links <= {f"#{name}" for name in re.findall(r' id="([^"]*)"', text)}
+    assert (page.tags.count("svg"), page.tags.count("polyline")) == (3, 6)
     assert page.tags.count("details") > 3
     assert "16 ops, all by recompute" in page.text
 
@@ -69,7 +71,7 @@ def test_introduced_findings_head_the_report(cli):
 def test_a_finding_shows_its_op_among_its_neighbours(cli):
     status, out, _ = cli("check", RUNS / "sharding+gm")
     assert status == 1
-    assert re.search(r"scale\(.*\n  >\s+\d+ O adam\(.*\n.*adam\(", out)
+    assert re.search(r"scale\(.*\n  >\s+#\d+ O adam\(.*\n.*adam\(", out)
     assert "and 17 more; ranks 0-1" in out
 
 

@@ -12,7 +12,9 @@ fleet.init(is_collective=True)
 image, label = paddle.static.data("image", [None, 3, 16, 16]), paddle.static.data("label", [None, 1], "int64")
 hidden = nn.Conv2D(3, 16, 3, padding=1)(image)
 for _ in range(6):
-    inner = nn.Sequential(nn.Conv2D(16, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.ReLU(), nn.Conv2D(16, 16, 3, padding=1))
+    inner = nn.Sequential(
+        nn.Conv2D(16, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.ReLU(), nn.Conv2D(16, 16, 3, padding=1)
+    )
     hidden = nn.functional.relu(hidden + inner(hidden))
 logits = nn.Linear(16, 10)(nn.AdaptiveAvgPool2D(1)(hidden).flatten(1))
 loss = nn.functional.cross_entropy(logits, label)

@@ -10,7 +10,7 @@ RECOMPUTE, FAULTY = ("runs/gm", "runs/gm+recompute"), ("runs/gm", "runs/sharding
 
 
 async def until(pilot, is_done):
-    for _ in range(6000):
+    for _ in range(1500):
         if is_done():
             return await pilot.pause()
         await pilot.pause(0.02)
@@ -31,7 +31,7 @@ def text_of(app):
 def drive(paths, script, size=(160, 48)):
     async def main():
         app = ProgdiffApp(Inputs([str(path) for path in paths]))
-        async with app.run_test(size=size) as pilot:
+        async with app.run_test(size=size, notifications=True) as pilot:
             await until(pilot, lambda: isinstance(app.screen, Browser) or app.error)
             await script(pilot, app.screen)
 

@@ -1,7 +1,11 @@
 import asyncio
+import re
 
 import pytest
 
+from progdiff.ir.operands import source_line
+from progdiff.report.as_text import render
+from progdiff.report.words import op_place
 from progdiff.runner import session
 from progdiff.runner.plan import Options, make_plan
 from progdiff.runner.variant import read_variants
@@ -25,9 +29,22 @@ from tests.support.pilot import FAULTY, RECOMPUTE, current, drive, press, text_o
         (FAULTY, "6"),
         (["runs"], ""),
         (RECOMPUTE, "t n"),
-        (RECOMPUTE, "t ctrl+p f i l"),
+        (RECOMPUTE, "8 enter j enter"),
+        (RECOMPUTE, "9"),
     ],
-    ids=["overview", "diff", "op", "roles", "communication", "findings", "runtime", "matrix", "light", "palette"],
+    ids=[
+        "overview",
+        "diff",
+        "op",
+        "roles",
+        "communication",
+        "findings",
+        "runtime",
+        "matrix",
+        "light",
+        "layers",
+        "memory",
+    ],
 )
 def test_snapshots(snap_compare, monkeypatch, paths, keys, size):
     monkeypatch.delenv("NO_COLOR", raising=False)
@@ -85,7 +102,7 @@ def test_search_filters_and_folds():
         await press(pilot, "x", "r", "G", "k", "enter")
         assert (browser.workspace.filter.roles, browser.diff_view.count) == (("optimize",), 36)
         await press(pilot, "slash", *"silu", "enter")
-        assert "Nothing matches silu among the ops that pass the filter" in text_of(pilot.app)
+        await until(pilot, lambda: "Nothing matches silu among the ops that pass" in text_of(pilot.app))
         await press(pilot, "escape", "r", "enter", "c", "j", "enter")
         assert browser.diff_view.count == 32
         await press(pilot, "c", "enter", "g", "z")
@@ -100,7 +117,7 @@ def test_views_ranks_programs_variants_and_help():
         for _ in VIEWS:
             await press(pilot, "]")
             seen.append(browser.view)
-        assert seen == list(VIEWS)
+        assert seen == [*VIEWS[7:], *VIEWS[:7]]
         await press(pilot, "[", ">", "s")
         assert (browser.view, browser.workspace.program.program.rank, browser.workspace.program.program.name) == (
             "runtime",
@@ -131,7 +148,7 @@ def test_a_matrix_cell_opens_its_diff_and_a_finding_its_op(size):
 
 def test_the_mouse_and_the_palette():
     async def script(pilot, browser):
-        await pilot.click("Header", offset=(20, 0))
+        await pilot.click("Header", offset=(18, 0))
         assert browser.view == "roles"
         for _ in range(2):
             await pilot.click("#roles", offset=(5, 4))
@@ -202,3 +219,55 @@ def test_a_run_is_watched_live(tmp_path):
         app.thread.join()
 
     asyncio.run(main())
+
+
+def test_a_point_on_the_memory_plot_leads_to_its_op():
+    async def script(pilot, browser):
+        await press(pilot, "9", "j", "h", "h", "h")
+        named = re.search(r"gm: .* at (\S+) (\w+)", text_of(pilot.app))
+        await press(pilot, "enter")
+        assert (op_place(current(browser).a), current(browser).a.type) == named.groups()
+        await press(pilot, "9")
+        await pilot.click("#memory", offset=(12, 5))
+        assert re.search(r"gm: .* at #0 matmul_v2", text_of(pilot.app))
+
+    drive(RECOMPUTE, script)
+
+
+def test_a_layer_leads_to_its_ops():
+    async def script(pilot, browser):
+        await press(pilot, "8")
+        assert "4 × block0" in text_of(pilot.app)
+        await press(pilot, "enter", "j", "enter", "j", "enter", "enter")
+        assert (browser.view, current(browser).op.input_names[1]) == ("diff", "block0.up.w")
+
+    drive(RECOMPUTE, script)
+
+
+@pytest.mark.parametrize(("text", "found"), [("int64", "softmax_with_cross_entropy"), ("beta1=0.8999", "adam")])
+def test_search_finds_dtypes_and_attributes(text, found):
+    async def script(pilot, browser):
+        await press(pilot, "slash", *text, "enter")
+        assert current(browser).op.type == found
+
+    drive(RECOMPUTE, script)
+
+
+def test_search_finds_source_lines_and_lanes_name_global_ranks(built):
+    async def script(pilot, browser):
+        await press(pilot, "slash", *"mlp.py", "enter")
+        assert "mlp.py" in source_line(current(browser).op)
+        await press(pilot, "4")
+        assert "send to rank 1" in text_of(pilot.app) and "recv from rank 0" in text_of(pilot.app)
+
+    drive([built["mlp/pipeline"]], script)
+
+
+def test_one_job_has_the_same_answer_as_in_a_pipe(cli):
+    piped = cli("runs/gm")[:2]
+
+    async def script(pilot, browser):
+        comparison = browser.workspace.comparison
+        assert piped == (int(not comparison.is_same), render(comparison.overview, 120, colour=False))
+
+    drive(["runs/gm"], script)

@@ -53,6 +53,8 @@ def test_the_lanes_follow_the_program_on_show():
         await press(pilot, "4")
         assert "all-reduce 16.0 KiB" in text_of(pilot.app)
         await press(pilot, "s")
-        assert "all-reduce 16.0 KiB" not in text_of(pilot.app) and "broadcast 16.0 KiB" in text_of(pilot.app)
+        assert "all-reduce 16.0 KiB" not in text_of(pilot.app) and "broadcast from rank 0 16.0 KiB" in text_of(
+            pilot.app
+        )
 
     drive(RECOMPUTE, script)

@@ -1,19 +1,20 @@
-import os
+import re
 
-import pytest
-
-from progdiff_tui.driver import read_input
+from tests.support.paths import ROOT
 from tests.support.pilot import RECOMPUTE
 from tests.support.terminal import Terminal
 
 
-@pytest.mark.parametrize(("typed", "read"), [(b"\x1b", b"\x1b[27u"), (b"\x1b[A", b"\x1b[A"), (b"j\x1b", b"j\x1b")])
-def test_only_a_lone_escape_byte_is_taken_for_the_key(typed, read):
-    output, source = os.pipe()
-    os.write(source, typed)
-    assert read_input(output) == read
-    os.close(output)
-    os.close(source)
+def test_no_private_name_of_textual_is_used():
+    from textual.app import App
+    from textual.screen import Screen
+    from textual.widgets import Input
+
+    private = {name for kind in (App, Screen, Input) for name in dir(kind) if re.match("_[a-z]", name)}
+    for path in (ROOT / "tui").rglob("*.py"):
+        text = path.read_text()
+        assert not re.search(r"textual\S*\._|textual.* import .*\b_", text), path
+        assert not private & set(re.findall(r"(?:def |\.)(_\w+)", text)), path
 
 
 def test_the_real_command_reads_a_real_terminal():

@@ -1,15 +1,12 @@
 """The application: it loads in the background, or watches a run, and then hands over to the browser."""
 
 import gc
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from textual import events
 from textual.app import App, ComposeResult
 from textual.binding import Binding
-from textual.driver import Driver
 from textual.widgets import Static
 
 from progdiff.diff.fold import Filter
@@ -29,7 +26,7 @@ class ProgdiffApp(App[None]):
     TITLE = "progdiff"
     CSS = "#message { height: 100%; content-align: center middle; text-align: center; padding: 0 4; }"
     BINDINGS = [Binding("q,ctrl+c", "quit", show=False)]
-    ENABLE_COMMAND_PALETTE = False  # the browser has a quicker one
+    COMMANDS = set()  # the browser has its own
 
     def __init__(self, inputs: Inputs | None, keep: Filter | None = None) -> None:
         super().__init__()
@@ -37,20 +34,6 @@ class ProgdiffApp(App[None]):
         self.workspace: Workspace | None = None
         self.error: ProgdiffError | None = None
         self._message = Static("Loading…", id="message", markup=False)
-
-    def get_driver_class(self) -> type[Driver]:
-        default = super().get_driver_class()
-        if default.__name__ != "LinuxDriver" or "ESCDELAY" in os.environ:
-            return default
-        from progdiff_tui.driver import QuickEscapeDriver  # it needs termios, which Windows lacks
-
-        return QuickEscapeDriver
-
-    async def on_event(self, event: events.Event) -> None:
-        is_new_input = isinstance(event, (events.Key, events.MouseDown)) and not event.is_forwarded
-        if is_new_input and isinstance(self.screen, Browser):
-            self.screen.footer.show("")
-        await super().on_event(event)
 
     def compose(self) -> ComposeResult:
         yield self._message
@@ -121,7 +104,7 @@ def browse(inputs: Inputs, keep: Filter) -> int:
     app.run()
     if app.error is not None:
         raise app.error
-    return app.return_code or int(app.workspace is None or not app.workspace.comparison.diff.same)
+    return app.return_code or int(app.workspace is None or not app.workspace.comparison.is_same)
 
 
 def watch(run: Run) -> Records:

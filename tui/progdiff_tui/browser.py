@@ -1,15 +1,17 @@
 """The main screen's commands: what each key does, and where each kind of line leads."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from progdiff.checks.findings import Finding, Place
 from progdiff.diff.align import Row
 from progdiff.diff.fold import Filter, Fold
-from progdiff.ir.program import Op
+from progdiff.ir.program import Op, variables
 from progdiff.readers.load import attach_callstacks
 from progdiff.report import op_report, stats, words
 from progdiff.report.document import printable
+from progdiff.report.layer_tree import Layer
 from progdiff.report.variants_report import explaining_pair
 from progdiff_tui import keys, sheets
 from progdiff_tui.navigator import Navigator
@@ -34,6 +36,8 @@ class Browser(Navigator, inherit_bindings=False):
                 self._show_details(target)
             case keys.Key():
                 self.call_next(self.run_action, target.action)
+            case Layer():
+                self.ask(sheets.layer_ops(target, variables(self.workspace.program.program)))
             case Combination():
                 self._explain(target)
             case Filter():
@@ -47,21 +51,31 @@ class Browser(Navigator, inherit_bindings=False):
         job, program = self.workspace.side_of(row.op)
         entry = None if self.workspace.comparison.is_single else row.entry
 
-        def read_source_lines(report: Progress) -> None:
-            report("Reading source lines")
-            attach_callstacks(job, program)
-
         def show(_: None = None) -> None:
-            if self.dialog is None and self.view == "diff" and self.diff_view.target() is row:
+            if self.is_active and self.view == "diff" and self.diff_view.target() is row:
                 self.ask(
-                    op_report.op_document(self.workspace.comparison.check_of(job), program, row.op, entry),
+                    op_report.op_document(
+                        self.workspace.comparison.check_of(job), program, row.op, entry, self.workspace.comparison.diff
+                    ),
                     is_about_op=True,
                 )
 
-        if (program.name, program.rank) in job.callstack_files or self.is_waiting:
-            self.in_background(read_source_lines, show)
+        self._with_source_lines(show)
+
+    def _with_source_lines(self, then: Callable[[None], None]) -> None:
+        """They are in a binary dump beside the text, which is read when they are first needed."""
+        sides, listing = self.workspace.sides(), self.workspace.comparison.listing(self.workspace.program)
+
+        def read(report: Progress) -> None:
+            report("Reading source lines")
+            for side in sides:
+                attach_callstacks(*side)
+            listing.index_text()
+
+        if self.is_waiting or any((program.name, program.rank) in job.callstack_files for job, program in sides):
+            self.in_background(read, then)
         else:
-            show()
+            then(None)
 
     def _current_op(self) -> Op | None:
         target = self.diff_view.target() if self.view == "diff" else None
@@ -107,10 +121,13 @@ class Browser(Navigator, inherit_bindings=False):
             self.say(f"Nothing matches {self.search} {where}" if self.search else f"No changes {where}")
 
     def action_search(self) -> None:
-        def search(text: str) -> None:
-            self.search = text.strip()
+        def find(_: None = None) -> None:
             self.action_next(1)
             self.action_view("diff")
+
+        def search(text: str) -> None:
+            self.search = text.strip()
+            self._with_source_lines(find)
 
         self.ask_for_text(search)
 

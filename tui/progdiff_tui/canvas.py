@@ -1,7 +1,6 @@
 """The base of the widgets that draw their own lines.
 
-Their colours come from the palette, not from CSS. Textual's styling of each line costs more than drawing it, and a
-change of its theme parses every style sheet again.
+Their colours come from the palette, not from CSS: Textual's styling of each line costs more than drawing it.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -35,6 +34,9 @@ class Canvas(Widget):
         #: The size that the lines are drawn for.
         self.area = Size()
         self.set_dark(self.app.current_theme.dark)
+
+    def on_mount(self) -> None:
+        self.app.theme_changed_signal.subscribe(self, lambda theme: self.set_dark(theme.dark), immediate=True)
 
     def set_dark(self, is_dark: bool) -> None:
         self.is_dark, self.plain = is_dark, palette.surface(self.SURFACE, is_dark)

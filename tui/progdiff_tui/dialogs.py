@@ -1,41 +1,26 @@
-"""What opens over a view: a report to read or choose from, the command palette, and a line to type in.
+"""What opens over a view: a report to read or choose from, the command palette's commands, and a line to type in."""
 
-They stay mounted and hidden. A modal screen is built, styled and blended each time, which takes 100 ms.
-"""
-
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from rich.segment import Segment
 from textual import events
+from textual.app import ComposeResult
 from textual.binding import Binding
-from textual.color import Color
-from textual.fuzzy import Matcher
-from textual.strip import Strip
+from textual.command import DiscoveryHit, Hit, Hits, Provider
+from textual.containers import Container
+from textual.screen import ModalScreen
 from textual.widgets import Input
 
-from progdiff.report.document import Document, Table, line
-from progdiff_tui import keys, palette
+from progdiff.report.document import Document
+from progdiff_tui import keys
 from progdiff_tui.line_list import DocumentList
-
-#: Closes the dialog, and takes its answer, or None if it was cancelled.
-Answer = Callable[[Any], None]
 
 _WIDEST = 140
 #: The border, the cursor and the scroll bar.
 _FRAME_WIDTH = 4
 
 
-class Overlay(DocumentList):
-    """Answers with the target of the line that is opened."""
-
-    DEFAULT_CSS = "Overlay { layer: dialog; display: none; }"
-    BORDER = 1
-
-    def __init__(self, answer: Answer) -> None:
-        super().__init__()
-        self.opener = self.answer = answer
-
+class _SheetLines(DocumentList):
     @property
     def text_width(self) -> int:
         return max(min(self.app.size.width * 96 // 100, _WIDEST) - _FRAME_WIDTH, 20)
@@ -44,91 +29,80 @@ class Overlay(DocumentList):
     def page_height(self) -> int:
         return max(min(self.count, self.app.size.height * 92 // 100 - 2), 1)
 
-    def start(self, document: Document) -> None:
-        self.cursor = self.top = self.offset_x = 0
-        self.show(document)
-        self.fit_screen()
 
-    def fit_screen(self) -> None:
-        self.styles.width, self.styles.height = self.text_width + _FRAME_WIDTH, self.page_height + 2
+class Sheet(ModalScreen[Any]):
+    """Answers with the target of the line that is opened. If it is about an op, also with any key that acts on one."""
 
-    def render_line(self, y: int) -> Strip:
-        style, inner = self.plain + palette.text_style("border", self.is_dark), self.area.width - 2
-        if y == 0:
-            return Strip([Segment(f"╭{'─' * inner}╮", style)])
-        if y == self.area.height - 1:
-            return Strip([Segment(f"╰{' Enter opens · Esc closes ─'.rjust(inner, '─')}╯", style)])
-        side = Segment("│", style)
-        return Strip([side, *super().render_line(y - 1), side], self.area.width)
-
-    def action_cancel(self) -> None:
-        self.answer(None)
-
-    def on_click(self, event: events.Click) -> None:
-        if not self.region.contains_point(event.screen_offset):
-            event.prevent_default()
-            self.answer(None)
-
-
-class Sheet(Overlay):
-    """If it is about an op, it also answers with any key that acts on the op."""
-
+    DEFAULT_CSS = """
+    Sheet { align: center middle; background: transparent; }
+    Sheet > Container { border: round $primary; background: $background; }
+    """
+    # On the screen itself, so that keys that are typed ahead need not wait for the focus.
     BINDINGS = [
-        Binding("escape,q,question_mark", "cancel", priority=True),
+        Binding("escape,q,question_mark", "answer(None)", priority=True),
         *(Binding(key.keys, f"pass_on({at})", priority=True) for at, key in enumerate(keys.ON_OP)),
+        *(Binding(key.keys, f"to_lines({at})", priority=True) for at, key in enumerate(keys.MOVING)),
     ]
-    is_about_op = False
+    AUTO_FOCUS = ""
+
+    def __init__(self, document: Document, is_about_op: bool = False) -> None:
+        super().__init__()
+        self.lines, self._is_about_op = _SheetLines(), is_about_op
+        self.lines.opener, self._box = self.action_answer, Container(self.lines)
+        self._box.border_subtitle = "Enter opens · Esc closes"
+        self.lines.show(document)
+        self._fit()
+
+    def compose(self) -> ComposeResult:
+        yield self._box
+
+    def _fit(self) -> None:
+        self._box.styles.width, self._box.styles.height = (
+            self.lines.text_width + _FRAME_WIDTH,
+            self.lines.page_height + 2,
+        )
+
+    def on_resize(self) -> None:
+        self.lines.on_resize()
+        self._fit()
+
+    def action_answer(self, answer: Any) -> None:
+        if self.is_active:
+            self.dismiss(answer)
 
     def action_pass_on(self, index: int) -> None:
-        if self.is_about_op:
-            self.answer(keys.ON_OP[index])
+        if self._is_about_op:
+            self.action_answer(keys.ON_OP[index])
+
+    async def action_to_lines(self, index: int) -> None:
+        await self.lines.run_action(keys.MOVING[index].action)
+
+    def on_click(self, event: events.Click) -> None:
+        if not self._box.region.contains_point(event.screen_offset):
+            self.action_answer(None)
 
 
-class CommandPalette(Overlay, inherit_bindings=False):
-    """Answers with the key of the command that is chosen."""
+class Commands(Provider):
+    """Every key of the main screen, for Textual's command palette."""
 
-    # Not priority bindings, which would overtake the letters typed before them.
-    BINDINGS = [("escape", "cancel"), ("down", "move(1)"), ("up", "move(-1)"), ("enter", "open")]
-    typed = ""
+    _KEYS = (*keys.VIEW_KEYS, *keys.GLOBAL)
 
-    def look_for(self, typed: str) -> None:
-        commands = [key for key in (*keys.VIEW_KEYS, *keys.GLOBAL) if key.action != "palette"]
-        if typed.strip():
-            scores = {key: Matcher(typed.strip()).match(key.meaning) for key in commands}
-            commands = sorted((key for key in commands if scores[key]), key=lambda key: -scores[key])
-        rows = Table(["command", "key"], [[key.meaning, (f"key {key.shown}", "dim")] for key in commands], commands)
-        document = Document(f"> {typed}▏", "Type to find a command")
-        document.add("", rows if commands else line(("No command matches", "dim")))
-        self.typed = typed
-        self.start(document)
+    async def discover(self) -> Hits:
+        for key in self._KEYS:
+            yield DiscoveryHit(key.meaning, partial(self.screen.run_action, key.action), help=f"key {key.shown}")
 
-    def on_key(self, event: events.Key) -> None:
-        if event.key == "backspace" or event.is_printable:
-            event.stop()
-            self.look_for(self.typed[:-1] if event.key == "backspace" else self.typed + (event.character or ""))
+    async def search(self, query: str) -> Hits:
+        matcher = self.matcher(query)
+        for key in self._KEYS:
+            if score := matcher.match(key.meaning):
+                run = partial(self.screen.run_action, key.action)
+                yield Hit(score, matcher.highlight(key.meaning), run, help=f"key {key.shown}")
 
 
 class Prompt(Input):
-    DEFAULT_CSS = """
-    Prompt { layer: dialog; display: none; dock: bottom; }
-    Prompt > .input--cursor { background: #808080; color: white; }
-    Prompt > .input--placeholder { color: #808080; }
-    """
-    BINDINGS = [("escape", "cancel")]
+    DEFAULT_CSS = "Prompt { display: none; dock: bottom; layer: prompt; }"
+    BINDINGS = [("escape", "screen.close_prompt")]
 
-    def __init__(self, answer: Answer) -> None:
-        super().__init__(placeholder="Search op types and variables", compact=True)
-        self.answer, self.cursor_blink = answer, False
-
-    def _on_hide(self, event: events.Hide) -> None:
-        event.prevent_default()  # it can arrive after this is shown again, and would take the focus away
-
-    def set_dark(self, is_dark: bool) -> None:
-        bar = palette.surface("bar", is_dark)
-        self.styles.color, self.styles.background = map(Color.from_rich_color, (bar.color, bar.bgcolor))
-
-    def action_cancel(self) -> None:
-        self.answer(None)
-
-    async def action_submit(self) -> None:
-        self.answer(self.value)
+    def __init__(self) -> None:
+        super().__init__(placeholder="Search types, variables, dtypes, attributes and source lines", compact=True)
+        self.cursor_blink = False

@@ -3,21 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-from rich.cells import cell_len
 from textual.app import ComposeResult
 from textual.screen import Screen
+from textual.widgets import Footer, Input
 
-from progdiff.report.document import Document
-from progdiff_tui import keys, sheets
-from progdiff_tui.canvas import Canvas
-from progdiff_tui.dialogs import CommandPalette, Overlay, Prompt, Sheet
-from progdiff_tui.footer import Footer
+from progdiff.report.document import Document, printable
+from progdiff_tui import sheets
+from progdiff_tui.dialogs import Commands, Prompt, Sheet
 from progdiff_tui.header import VIEWS, Header, describe_selection
 from progdiff_tui.line_list import LineList
 from progdiff_tui.views.communication import Communication
 from progdiff_tui.views.diff import DiffView
 from progdiff_tui.views.findings import Findings
+from progdiff_tui.views.layers import Layers
 from progdiff_tui.views.matrix import Matrix
+from progdiff_tui.views.memory import Memory
 from progdiff_tui.views.overview import Overview
 from progdiff_tui.views.report_view import ReportView
 from progdiff_tui.views.roles import Roles
@@ -25,17 +25,19 @@ from progdiff_tui.views.runtime import Runtime
 from progdiff_tui.workspace import Workspace
 
 Then = Callable[[Any], object]
+_LETTERS_PER_SECOND = 15
 
 
 class Frame(Screen[None]):
-    DEFAULT_CSS = "Frame { layers: views dialog; align: center middle; overflow: hidden; }"
+    DEFAULT_CSS = "Frame { layers: views prompt; overflow: hidden; }"
     AUTO_FOCUS = ""
+    COMMANDS = {Commands}
     BLANK = True  # nothing of it shows behind its parts
 
     def __init__(self, workspace: Workspace, view: str = "overview") -> None:
         super().__init__()
         self.workspace, self.view, self.search = workspace, view, ""
-        self.header, self.footer, self.diff_view = Header(), Footer(keys.GLOBAL), DiffView("diff")
+        self.header, self.prompt, self.diff_view = Header(), Prompt(), DiffView("diff")
         self.views: dict[str, ReportView | DiffView | Runtime] = {
             "overview": Overview(id="overview"),
             "diff": self.diff_view,
@@ -44,10 +46,10 @@ class Frame(Screen[None]):
             "findings": Findings(id="findings"),
             "runtime": Runtime(id="runtime"),
             "matrix": Matrix(id="matrix"),
+            "layers": Layers(id="layers"),
+            "memory": Memory(id="memory"),
         }
-        self.sheet, self.palette, self.prompt = Sheet(self._answer), CommandPalette(self._answer), Prompt(self._answer)
-        self.dialog: Overlay | Prompt | None = None
-        self._then: Then = self.open
+        self._on_text: Then = self.open
         #: What each view was last drawn for, so that coming back to it costs nothing.
         self._presented: dict[str, object] = {}
 
@@ -56,26 +58,22 @@ class Frame(Screen[None]):
         raise NotImplementedError
 
     def compose(self) -> ComposeResult:
-        yield from (self.header, *self.views.values(), self.footer, self.sheet, self.palette, self.prompt)
+        yield from (self.header, *self.views.values(), Footer(), self.prompt)
 
     def on_mount(self) -> None:
-        self.prompt.set_dark(self.header.is_dark)
         for name in VIEWS:
             self._lines_of(name).opener = self.open
         self.action_view(self.view)
 
     def on_resize(self) -> None:
         self.action_view(self.view)
-        if isinstance(self.dialog, Overlay):
-            self.dialog.on_resize()
-            self.dialog.fit_screen()
 
     def on_header_chosen(self, message: Header.Chosen) -> None:
         self.action_view(message.view)
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        """An open dialog has the keys to itself."""
-        return self.dialog is None
+        """The prompt has the keys to itself."""
+        return not self.prompt.display or action == "close_prompt"
 
     def action_view(self, name: str) -> None:
         workspace = self.workspace
@@ -87,7 +85,7 @@ class Frame(Screen[None]):
             self._presented[name] = state
             self.views[name].present(workspace)
         self._give_focus()
-        self.show_status(describe_selection(workspace, self.search))
+        self.show_status(describe_selection(workspace, self.search, self.app.size.width))
 
     def action_step_view(self, by: int) -> None:
         self.action_view(VIEWS[(VIEWS.index(self.view) + by) % len(VIEWS)])
@@ -97,52 +95,39 @@ class Frame(Screen[None]):
         return view.figures if isinstance(view, Runtime) else view
 
     def _give_focus(self) -> None:
-        self.set_focus(self.dialog or self._lines_of(self.view), scroll_visible=False)
+        self.set_focus(self.prompt if self.prompt.display else self._lines_of(self.view), scroll_visible=False)
 
     def show_status(self, status: str) -> None:
         self.header.show(self.view, status, len(self.workspace.comparison.checks[-1].findings))
 
     def say(self, message: str) -> None:
-        if cell_len(message) < self.app.size.width and "\n" not in message:
-            self.footer.show(message)
-        else:
-            self.ask(sheets.message(message))
-
-    def _show_dialog(self, dialog: Overlay | Prompt | None) -> None:
-        if self.dialog is not None:
-            self.dialog.display = False
-        self.dialog = dialog
-        if dialog is not None:
-            dialog.display = True
-        self.app.capture_mouse(dialog if isinstance(dialog, Overlay) else None)
-        self._give_focus()
-
-    def _answer(self, answer: Any) -> None:
-        self._show_dialog(None)
-        if answer is not None:
-            self._then(answer)
+        self.app.clear_notifications()
+        self.notify(printable(message), markup=False, timeout=max(3, len(message) / _LETTERS_PER_SECOND))
 
     def ask(self, document: Document, then: Then | None = None, is_about_op: bool = False) -> None:
-        self._then, self.sheet.is_about_op = then or self.open, is_about_op
-        self.sheet.start(document)
-        self._show_dialog(self.sheet)
+        def answer(target: Any) -> None:
+            if target is not None:
+                (then or self.open)(target)
+
+        self.app.push_screen(Sheet(document, is_about_op), answer)
 
     def ask_for_text(self, then: Then) -> None:
-        self._then, self.prompt.value = then, ""
-        self._show_dialog(self.prompt)
+        self._on_text, self.prompt.value, self.prompt.display = then, "", True
+        self._give_focus()
 
-    def action_palette(self) -> None:
-        self._then = self.open
-        self.palette.look_for("")
-        self._show_dialog(self.palette)
+    def action_close_prompt(self) -> None:
+        self.prompt.display = False
+        self._give_focus()
+
+    def on_input_submitted(self, message: Input.Submitted) -> None:
+        self.action_close_prompt()
+        self._on_text(message.value)
 
     def action_help(self) -> None:
         self.ask(sheets.key_help())
 
     def action_switch_theme(self) -> None:
-        is_dark = not self.header.is_dark
-        for part in (*self.query(Canvas), self.prompt):
-            part.set_dark(is_dark)
+        self.app.action_toggle_dark()
 
     def action_quit(self) -> None:
         self.app.exit()

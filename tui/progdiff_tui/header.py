@@ -6,17 +6,17 @@ from textual.strip import Strip
 
 from progdiff.report import stats
 from progdiff.report.diff_report import status_counts
-from progdiff.report.document import Span
+from progdiff.report.document import Span, cell_count, shortened
 from progdiff_tui.canvas import Canvas
 from progdiff_tui.workspace import Workspace
 
-VIEWS = ("overview", "diff", "roles", "communication", "findings", "runtime", "matrix")
+VIEWS = ("overview", "diff", "roles", "communication", "findings", "runtime", "matrix", "layers", "memory")
+_SHORTEST_NAME = 12
 
 
-def describe_selection(workspace: Workspace, search: str) -> str:
+def describe_selection(workspace: Workspace, search: str, width: int) -> str:
     keep, shown, ranks = workspace.filter, workspace.program.program, len(workspace.ranks)
     parts = [
-        " → ".join(stats.short_names(workspace.comparison.jobs)),
         f"{shown.name}, rank {shown.rank}" + f" of {ranks}" * (ranks > 1),
     ]
     only = [
@@ -26,7 +26,10 @@ def describe_selection(workspace: Workspace, search: str) -> str:
         *["collectives"] * keep.communication_only,
     ]
     parts += [f"only {', '.join(only)}"] * bool(only) + [f"/{search}"] * bool(search)
-    return " · ".join(parts if workspace.comparison.is_single else [*parts, status_counts(workspace.program)])
+    rest = " · ".join(parts if workspace.comparison.is_single else [*parts, status_counts(workspace.program)])
+    names = stats.short_names(workspace.comparison.jobs)
+    room = max((width - cell_count(rest) - 7) // len(names), _SHORTEST_NAME)
+    return f"{' → '.join(shortened(name, room) for name in names)} · {rest}"
 
 
 class Header(Canvas):
@@ -51,7 +54,7 @@ class Header(Canvas):
         labels = [
             name.capitalize() + (f" {self.findings}" if name == "findings" and self.findings else "") for name in VIEWS
         ]
-        return [f"[{label}]" if name == self.view else f" {label} " for name, label in zip(VIEWS, labels)]
+        return [f"[{label}]" if name == self.view else label for name, label in zip(VIEWS, labels)]
 
     def render_line(self, y: int) -> Strip:
         spans: list[Span] = [(f" {self.selection}", "")]

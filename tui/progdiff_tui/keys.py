@@ -19,7 +19,7 @@ class Key(NamedTuple):
 MOVING = (
     Key("down,j", "j ↓", "move(1)", "Down"),
     Key("up,k", "k ↑", "move(-1)", "Up"),
-    Key("left,h", "h ←", "shift(-8)", "Scroll left"),
+    Key("left,h", "h ←", "shift(-8)", "Scroll left; move the point on a plot"),
     Key("right,l", "l →", "shift(8)", "Scroll right"),
     Key("pagedown,ctrl+d", "PgDn", "page(1)", "Page down"),
     Key("pageup,ctrl+u", "PgUp", "page(-1)", "Page up"),
@@ -30,13 +30,13 @@ MOVING = (
 GLOBAL = (
     Key("n", "n", "next(1)", "Next change, or next match after a search", "next"),
     Key("N", "N", "next(-1)", "Previous change or match"),
-    Key("slash", "/", "search", "Search op types and variables", "search"),
-    Key("right_square_bracket", "]", "step_view(1)", "Next view (or 1 to 7)", "views"),
+    Key("slash", "/", "search", "Search types, variables, dtypes, attributes and source lines", "search"),
+    Key("right_square_bracket", "]", "step_view(1)", "Next view (or 1 to 9)", "views"),
     Key("left_square_bracket", "[", "step_view(-1)", "Previous view"),
     Key("greater_than_sign", ">", "step_rank(1)", "Next rank"),
     Key("less_than_sign", "<", "step_rank(-1)", "Previous rank"),
     Key("s", "s", "switch_program", "Main or startup program"),
-    Key("v", "v", "choose_variants", "Choose the variants to compare", "variants"),
+    Key("v", "v", "choose_variants", "Choose the variants to compare"),
     Key("r", "r", "filter_role", "Filter by role"),
     Key("c", "c", "filter_cause", "Filter by cause"),
     Key("x", "x", "filter_collectives", "Only collectives and syncs"),
@@ -48,7 +48,6 @@ GLOBAL = (
     Key("f", "f", "follow", "Follow the op's parameter from gradient to update"),
     Key("y", "y", "copy", "Copy the op"),
     Key("t", "t", "switch_theme", "Light or dark theme"),
-    Key("ctrl+p", "^p", "palette", "Command palette", "palette"),
     Key("escape", "Esc", "go_back", "Go back; clear a search or filter", "back"),
     Key("question_mark", "?", "help", "Help", "help"),
     Key("q,ctrl+c", "q", "quit", "Quit", "quit"),
@@ -60,4 +59,8 @@ ON_OP = tuple(key for key in GLOBAL if key.action.startswith(("related", "follow
 
 def bindings(keys: tuple[Key, ...]) -> list[Binding]:
     # Priority bindings run as keys arrive, so a key typed ahead finds the dialog that the one before it opened.
-    return [Binding(key.keys, key.action, priority=True) for key in keys]
+    return [
+        Binding(name, key.action, key.hint, show=bool(key.hint) and not at, key_display=key.shown, priority=True)
+        for key in keys
+        for at, name in enumerate(key.keys.split(","))
+    ]

@@ -21,8 +21,6 @@ class LineList(Canvas, can_focus=True):
     FOCUS_ON_CLICK = False
     #: Lines kept in view beyond the cursor.
     SCROLL_MARGIN = 2
-    #: Cells on each side that a subclass draws.
-    BORDER = 0
 
     def __init__(self, id: str | None = None) -> None:
         super().__init__(id=id)
@@ -33,7 +31,7 @@ class LineList(Canvas, can_focus=True):
     @property
     def page_height(self) -> int:
         # A view that has just been switched to has no size yet.
-        return max((self.size.height or self.app.size.height - 3) - 2 * self.BORDER, 1)
+        return max(self.size.height or self.app.size.height - 3, 1)
 
     def set_count(self, count: int) -> None:
         self.count = count
@@ -41,7 +39,7 @@ class LineList(Canvas, can_focus=True):
 
     def edge(self, y: int) -> list[Segment]:
         """The rightmost cell of a line: a scroll bar."""
-        height = self.area.height - 2 * self.BORDER
+        height = self.area.height
         is_thumb = (
             self.count > height
             and self.top * height // self.count <= y <= (self.top + height - 1) * height // self.count
@@ -55,7 +53,7 @@ class LineList(Canvas, can_focus=True):
         raise NotImplementedError
 
     def render_line(self, y: int) -> Strip:
-        index, width = y + self.top, self.area.width - 2 * self.BORDER
+        index, width = y + self.top, self.area.width
         if index >= self.count:
             return Strip.blank(width, self.plain)
         # The cursor has a symbol as well as a colour, for NO_COLOR.
@@ -75,22 +73,10 @@ class LineList(Canvas, can_focus=True):
             self.refresh()
         elif previous != self.cursor:
             width = self.area.width or self.app.size.width
-            self.refresh(*(Region(0, line - top + self.BORDER, width, 1) for line in (previous, self.cursor)))
+            self.refresh(*(Region(0, line - top, width, 1) for line in (previous, self.cursor)))
 
     def on_resize(self) -> None:
         self.move_to(self.cursor)
-
-    def _on_focus(self, event: events.Focus) -> None:
-        """A list looks the same with focus and without, so Textual need not style and draw it again."""
-        event.prevent_default()
-        self.set_reactive(LineList.has_focus, True)
-
-    def _on_blur(self, event: events.Blur) -> None:
-        event.prevent_default()
-        self.set_reactive(LineList.has_focus, False)
-
-    def _on_hide(self, event: events.Hide) -> None:
-        event.prevent_default()  # it can arrive after this is shown again, and would take the focus away
 
     def _scroll_by(self, lines: int) -> None:
         self.top = max(min(self.top + lines, self.count - self.page_height), 0)
@@ -121,8 +107,7 @@ class LineList(Canvas, can_focus=True):
             self.opener(target)
 
     def on_click(self, event: events.Click) -> None:
-        y = event.y - self.BORDER
-        if 0 <= y < self.page_height and (index := y + self.top) < self.count:
+        if 0 <= event.y < self.page_height and (index := event.y + self.top) < self.count:
             if index == self.cursor:
                 self.action_open()
             else:

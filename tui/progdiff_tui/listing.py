@@ -2,14 +2,19 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from functools import cached_property
-from itertools import chain
+from functools import cache, cached_property
+from itertools import accumulate, chain
 
 from progdiff.diff.align import Row, Span
 from progdiff.diff.fold import Filter
 from progdiff.diff.result import ProgramDiff
+from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
+from progdiff.ir.program import Op, Program, variables
 from progdiff.report import words
+from progdiff.report.op_row import short_type
+
+_LONGEST_ATTRIBUTE = 120
 
 
 class Listing:
@@ -36,18 +41,28 @@ class Listing:
                 *[(op.type, op.role, op.block) for op in (row.a, row.b) if op],
             )
             self._groups.setdefault(key, []).append(at)
-        self._starts = [0]
-        texts = [
-            " ".join(
-                text
-                for op in dict.fromkeys((row.a, row.b))
-                if op
-                for text in (op.type, *op.input_names[:64], *op.output_names[:64])
-            ).lower()
-            for row in rows
-        ]
-        for text in texts:
-            self._starts.append(self._starts[-1] + len(text) + 1)
+        self.index_text()
+
+    def index_text(self) -> None:
+        """Again, if the ops have been given their source lines."""
+        told: dict[int, str] = {}
+        source_of = cache(operands.line_in)
+
+        def text_of(op: Op, program: Program) -> str:
+            if id(op.attrs) not in told:
+                told[id(op.attrs)] = " ".join(
+                    f"{name}={value}"[:_LONGEST_ATTRIBUTE] for name, value in op.attrs.items()
+                )
+            names, known = (*op.input_names[:64], *op.output_names[:64]), variables(program)
+            dtypes = {var.dtype or "" for var in map(known.get, names) if var}
+            types = short_type(known.get(next(iter(op.output_names), "")))
+            return " ".join((op.type, *names, *dtypes, types, told[id(op.attrs)], source_of(op.callstack) or ""))
+
+        texts = []
+        for row in self.rows:
+            sides = ((row.b, self.program.b), (row.a if row.a is not row.b else None, self.program.a))
+            texts.append(" ".join(dict.fromkeys(text_of(op, side) for op, side in sides if op and side)).lower())
+        self._starts = [0, *accumulate(len(text) + 1 for text in texts)]
         self._text = "\n".join(texts)
 
     @cached_property

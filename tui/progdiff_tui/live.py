@@ -4,11 +4,11 @@ from typing import Any
 
 from textual.app import ComposeResult
 from textual.screen import Screen
+from textual.widgets import Footer
 
 from progdiff.ir.job import Job
 from progdiff.ir.run import RunRecord
 from progdiff_tui import keys
-from progdiff_tui.footer import Footer
 from progdiff_tui.views.runtime import Runtime
 
 _REDRAW_SECONDS = 0.2
@@ -25,7 +25,7 @@ class Live(Screen[None]):
 
     def compose(self) -> ComposeResult:
         yield Runtime()
-        yield Footer(_KEYS)
+        yield Footer(show_command_palette=False)
 
     def on_mount(self) -> None:
         self.set_interval(_REDRAW_SECONDS, self._redraw)

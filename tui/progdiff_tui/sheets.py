@@ -1,14 +1,19 @@
 """What the dialogs show."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from progdiff.diff.fold import Filter
-from progdiff.ir.program import ROLE_NAMES, Op
+from progdiff.diff.result import Entry
+from progdiff.ir.program import ROLE_NAMES, Op, Var
 from progdiff.report import op_report, words
+from progdiff.report.diff_report import marked_parts
 from progdiff.report.document import DeferredLine, Document, Line, Table, line
+from progdiff.report.layer_tree import Layer
+from progdiff.report.op_row import op_spans
 from progdiff_tui import keys
+from progdiff_tui.views.diff import MAP_SYMBOLS
 from progdiff_tui.workspace import Workspace
 
 
@@ -29,7 +34,7 @@ def cause_choices(keep: Filter, causes: list[str | None]) -> Document:
 
 
 def _op_choice(op: Op) -> Line:
-    return line(*words.op_spans(op), target=op, hang=None)
+    return line(*op_spans(op), target=op, hang=None)
 
 
 def op_choices(title: str, ops: list[Op]) -> Document:
@@ -52,19 +57,28 @@ def journeys(workspace: Workspace, parameter: str) -> Document:
     return document
 
 
-def message(text: str) -> Document:
-    document = Document("Note")
-    document.add("", *map(line, text.splitlines()))
+def layer_ops(layer: Layer, known: Mapping[str, Var]) -> Document:
+    def write(entry: Entry) -> Line:
+        sign = (f"{words.STATUS_SYMBOLS[entry.status]} {words.op_place(entry.op):>8} ", entry.status)
+        return line(sign, *op_spans(entry.op, marked_parts(entry), known), target=entry.op, hang=None)
+
+    document = Document(layer.name, words.count(len(layer.entries), "op"))
+    for role in ROLE_NAMES:
+        if entries := [entry for entry in layer.entries if entry.op.phase == role]:
+            document.heading(role)
+            document.add("", *(DeferredLine(write, entry) for entry in entries))
     return document
 
 
 def key_help() -> Document:
     document = Document("Keys", "Click a line twice to open it")
     table = Table(["key", "does"], [[(key.shown, "title"), key.meaning] for key in (*keys.GLOBAL, *keys.MOVING)])
+    table.rows.append([("^p", "title"), "Command palette"])
     document.add("", table, line())
     document.add("Roles", line(*((f"{symbol} {name}  ", name) for name, symbol in words.ROLE_SYMBOLS.items())))
     document.add(
         "Changes",
         line(*((f"{symbol} {name}  ", name) for name, symbol in words.STATUS_SYMBOLS.items() if name != "same")),
     )
+    document.add("Change map", line(*((f"{symbol} {name}  ", name) for name, symbol in MAP_SYMBOLS.items())))
     return document

@@ -15,11 +15,14 @@ from progdiff.ir.inventory import role_counts
 from progdiff.ir.job import Job
 from progdiff.ir.program import Op, Program
 from progdiff.readers.variants import load_all, only_rank, steps_of, variant_records
+from progdiff.report import cost_report
 from progdiff.report.diff_report import diff_document
 from progdiff.report.document import Document
 from progdiff.report.lanes import lanes_of
+from progdiff.report.layer_tree import Layer, layer_tree
 from progdiff.report.op_report import op_document
-from progdiff.report.program_report import show_document, traffic_of
+from progdiff.report.program_report import traffic_of
+from progdiff.report.ranks_report import chosen_ranks, job_document, pairs_within
 from progdiff_tui.listing import Listing
 
 #: Is told what is being done.
@@ -35,6 +38,7 @@ class Inputs:
     ignore_attrs: Collection[str] = ()
     rank: int | None = None
     ranks: tuple[int, int] | None = None
+    batch_size: int | None = None
 
 
 @dataclass
@@ -44,7 +48,10 @@ class Comparison:
     diff: Diff
     checks: list[CheckResult]
     overview: Document
+    #: Whether there are no differences. For one job, that is between its ranks.
+    is_same: bool
     _listings: dict[int, Listing] = field(default_factory=dict)
+    _layers: dict[int, Layer] = field(default_factory=dict)
 
     @property
     def is_single(self) -> bool:
@@ -74,6 +81,11 @@ class Comparison:
         """Whether preparing the program on demand would keep a key waiting."""
         return len(program.entries) > _QUICK_ENTRIES and id(program.entries) not in self._listings
 
+    def layers(self, program: ProgramDiff) -> Layer:
+        if id(program.entries) not in self._layers:
+            self._layers[id(program.entries)] = layer_tree(program, self.diff.b if program.b else self.diff.a)
+        return self._layers[id(program.entries)]
+
     def listing(self, program: ProgramDiff) -> Listing:
         """The program's rows. The first call also derives the facts that the other views need."""
         if id(program.entries) not in self._listings:
@@ -82,6 +94,7 @@ class Comparison:
             for job, side in ((self.diff.a, program.a), (self.diff.b, program.b)):
                 if side is not None:
                     _derive_facts(self.check_of(job), side)
+            self.layers(program)
             rows = align(program)
             self._listings[id(program.entries)] = Listing(program, rows, [] if self.is_single else foldable_spans(rows))
         return self._listings[id(program.entries)]
@@ -91,6 +104,7 @@ def _derive_facts(result: CheckResult, program: Program) -> None:
     """Each of these is kept with the program once it has been asked for."""
     role_counts(program)
     traffic_of(result.job, program)
+    cost_report.cost_lines([(result.job, program)])
     for op in flow_of(program).ops[:1]:
         op_document(result, program, op, None)
 
@@ -105,12 +119,14 @@ def _against_itself(job: Job) -> Diff:
 class Workspace:
     def __init__(self, inputs: Inputs, keep: Filter, on_progress: Progress) -> None:
         self.inputs, self.filter = inputs, keep
-        self.jobs = load_all(inputs.paths, inputs.partial, lambda path: on_progress(f"Reading {path}"))
+        self.jobs = load_all(
+            inputs.paths, inputs.partial, lambda path: on_progress(f"Reading {path}"), inputs.batch_size
+        )
         self.records = variant_records(inputs.paths[0]) if len(inputs.paths) == 1 else []
         if len(self.jobs) == 1 and self.jobs[0].is_sequence:
             self.jobs = steps_of(self.jobs[0])
-        elif inputs.ranks:
-            self.jobs = [only_rank(self.jobs[0], rank) for rank in inputs.ranks]
+        elif len(self.jobs) == 1 and (ranks := chosen_ranks(self.jobs[0], inputs.rank, inputs.ranks)):
+            self.jobs = [only_rank(self.jobs[0], rank) for rank in ranks]
         elif inputs.rank is not None:
             self.jobs = [only_rank(job, inputs.rank) for job in self.jobs]
         self._comparisons: dict[tuple[int, int], Comparison] = {}
@@ -128,12 +144,13 @@ class Workspace:
             for index in set(pair) - self._checks.keys():
                 self._checks[index] = check(self.jobs[index])
             checks = [self._checks[index] for index in dict.fromkeys(pair)]
-            overview = (
-                show_document(a, result=checks[0])
-                if a is b
-                else diff_document(diff, replace(checks[1], findings=introduced(*checks)))
-            )
-            comparison = self._comparisons[pair] = Comparison(diff, checks, overview)
+            if a is b:
+                diffs = [compare(*ranks, self.inputs.ignore_attrs) for ranks in pairs_within(a, None)]
+                overview = job_document(checks[0], diffs)
+            else:
+                diffs, overview = [diff], diff_document(diff, replace(checks[1], findings=introduced(*checks)))
+            comparison = Comparison(diff, checks, overview, all(found.same for found in diffs))
+            self._comparisons[pair] = comparison
             on_progress("Aligning the programs")
             comparison.listing(diff.programs[0])
         return self._comparisons[pair]

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
+from progdiff.checks.communicators import Communicators
 from progdiff.ir.job import Job
 from progdiff.ir.program import Op, Program
 from progdiff.ir.run import CoverageRecord
@@ -71,6 +73,10 @@ class CheckResult:
     coverage: Coverage = field(default_factory=Coverage)
     #: How each of an op's results lies on the ranks, in words.
     placements: Callable[[Program, Op], dict[str, str]] = field(default=lambda program, op: {}, repr=False)
+
+    @cached_property
+    def communicators(self) -> Communicators:
+        return Communicators(self.job)
 
     @property
     def errors(self) -> list[Finding]:

@@ -37,7 +37,9 @@ def _advice(launch: Launch, log: RankLog | None, strategies: list[str]) -> str:
     if log and log.was_building and needed > 1 and size % needed:
         return f"The degrees need {needed} ranks, and it had {size}. Try: progdiff run --ranks {needed} -- {script}"
     if log and log.was_building and strategies[1:]:
-        return f"Find the smallest set of strategies that fails: progdiff matrix --build-only --ranks {size} -- {script}"
+        return (
+            f"Find the smallest set of strategies that fails: progdiff matrix --build-only --ranks {size} -- {script}"
+        )
     return f"Watch it fail, with each rank's programs: progdiff run --ranks {size} -- {script}"
 
 
@@ -75,5 +77,9 @@ def failures(launch: Launch, request: Request | None) -> Iterator[Occurrence]:
         return
     lost = [log for log in logs if log.ending is Ending.LOST_PEER]
     told = f"{_ranks(lost)} lost a connection ({lost[0].message})" if lost else "every rank was stopped from outside"
-    effect = "The job hung, or the cause is outside it." if len(logs) == launch.world_size else "Other ranks' logs are absent."
+    effect = (
+        "The job hung, or the cause is outside it."
+        if len(logs) == launch.world_size
+        else "Other ranks' logs are absent."
+    )
     yield _NO_CAUSE.at([], told=told, aftermath=effect, advice=advice).on([log.rank for log in logs])

@@ -49,7 +49,9 @@ def check(
     result = CheckResult(require_single(job), [], {})
     context = Context(job, request or job.request)
     if obstacle := _obstacle(job):
-        result.skipped[obstacle] = [rule.name for rule in rules if rule.evidence == INFERRED or not (job.run or job.launch)]
+        result.skipped[obstacle] = [
+            rule.name for rule in rules if rule.evidence == INFERRED or not (job.run or job.launch)
+        ]
         rules = [rule for rule in rules if rule.name not in result.skipped[obstacle]]
     elif not context.mains:
         result.skipped["no main program"] = ["the rules about training steps"]

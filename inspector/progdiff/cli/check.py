@@ -36,7 +36,7 @@ def command(
     fail_on: str,
     partial: bool,
 ) -> int:
-    """Find hangs and silent wrong results in a dump or job folder, or the cause in a launch's logs. Exit 1 on an error."""
+    """Find hangs and silent wrong results in dumps, or the cause in a launch's logs. Exit 1 on an error."""
     chosen, left_out = ([name for given in names for name in given.split(",")] for names in (select, ignore))
     request = expected(expect)
     result = check(Loader(partial).load(path, logs_suffice=True), request, chosen, left_out)

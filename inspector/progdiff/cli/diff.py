@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
 import click
@@ -17,24 +16,13 @@ from progdiff.diff.fold import filtered
 from progdiff.errors import ProgdiffError
 from progdiff.ir.job import Job
 from progdiff.readers.load import attach_callstacks
-from progdiff.readers.variants import load_all, only_rank, steps_of
+from progdiff.readers.variants import load_all, only_rank
 from progdiff.report.diff_report import diff_document
+from progdiff.report.ranks_report import chosen_ranks, job_document, pairs_within
 
 _Judged = list[tuple[list[Finding], Coverage]]
 #: From this size on, checking takes long enough to be worth a second process.
 _MANY_OPS = 1000
-
-
-def _pairs_within(job: Job, ranks: tuple[int, int] | None) -> list[tuple[Job, Job]]:
-    if job.is_sequence:
-        return list(pairwise(steps_of(job)))
-    if ranks:
-        return [(only_rank(job, ranks[0]), only_rank(job, ranks[1]))]
-    if len(job.ranks) == 1:
-        raise ProgdiffError(f"{job.name}: one rank is nothing to compare; name a second dump, or use `progdiff show`")
-    distinct = {id(main.cache): rank for rank, main in reversed(job.named("main").items())}
-    others = sorted(set(distinct.values()) - {job.ranks[0]}) or job.ranks[1:2]
-    return [(only_rank(job, job.ranks[0]), only_rank(job, rank)) for rank in others]
 
 
 def _what_each_introduces(pairs: list[tuple[Job, Job]]) -> _Judged:
@@ -50,11 +38,12 @@ def _what_each_introduces(pairs: list[tuple[Job, Job]]) -> _Judged:
 )
 @output.format_option
 @click.option("--ops", "--full", "with_ops", is_flag=True, help="List every op, with its changes and its source line.")
-@click.option("--rank", type=int, help="Compare only this rank of each job.")
+@click.option("--rank", type=int, help="Compare only this rank of each job; in one job, with the first rank.")
 @click.option("--ranks", type=(int, int), help="Compare two ranks of one job.")
 @output.filter_options
 @click.option("--ignore-attr", multiple=True, metavar="PATTERN", help="Ignore this attribute; '*' ignores all.")
 @output.partial_option
+@output.batch_size_option
 def command(
     paths: tuple[str, ...],
     output_format: str | None,
@@ -63,6 +52,7 @@ def command(
     ranks: tuple[int, int] | None,
     ignore_attr: tuple[str, ...],
     partial: bool,
+    batch_size: int | None,
     **filters: Any,
 ) -> int:
     """Compare dumps or job folders. Exit 0 if they are the same, 1 if not.
@@ -77,9 +67,14 @@ def command(
         from progdiff_tui.app import browse
         from progdiff_tui.workspace import Inputs
 
-        return browse(Inputs(paths, partial, ignore_attr, rank, ranks), keep)
-    jobs = load_all(paths, partial)
-    pairs = _pairs_within(jobs[0], ranks) if len(jobs) == 1 else [(jobs[0], job) for job in jobs[1:]]
+        return browse(Inputs(paths, partial, ignore_attr, rank, ranks, batch_size), keep)
+    jobs = load_all(paths, partial, batch_size=batch_size)
+    ranks = chosen_ranks(jobs[0], rank, ranks) if len(jobs) == 1 else None
+    pairs = pairs_within(jobs[0], ranks) if len(jobs) == 1 else [(jobs[0], job) for job in jobs[1:]]
+    if not pairs and (with_ops or keep or output_format == "json"):
+        raise ProgdiffError(
+            f"{jobs[0].name}: one rank is nothing to compare; name a second dump, or use `progdiff show`"
+        )
     if rank is not None and len(jobs) > 1:
         pairs = [(only_rank(a, rank), only_rank(b, rank)) for a, b in pairs]
     for job in jobs if with_ops else ():
@@ -105,6 +100,10 @@ def command(
 
             documents = [as_json.diff_document(*found) for found in zip(diffs, findings)]
             output.print_json(documents[0] if len(documents) == 1 else {"diffs": documents})
+        elif len(jobs) == 1 and not (ranks or with_ops or keep or jobs[0].is_sequence):
+            output.print_documents(
+                output_format, [job_document(findings[0], diffs)], jobs, diffs[0] if len(diffs) == 1 else None
+            )
         else:
             reports = [diff_document(diff, found, with_ops) for diff, found in zip(diffs, findings)]
             output.print_documents(output_format, reports, jobs, diffs[0] if len(diffs) == 1 else None)

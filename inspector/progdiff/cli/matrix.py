@@ -43,6 +43,7 @@ def command(strategies: tuple[str, ...], output_format: str | None, max_size: in
                 for key in ("variant", "verdict", "status", "reason", "strategies", "warnings", "command")
             }
             | {
+                "cost": record.get("cost"),
                 "reused": record.get("reused", False),
                 "problems": [
                     problem | {"smallest": other["variant"], "command": other["command"]}

@@ -20,7 +20,13 @@ from progdiff.report.program_report import show_document
 @output.partial_option
 @output.batch_size_option
 def command(
-    path: str, output_format: str | None, with_ops: bool, rank: int | None, partial: bool, batch_size: int | None, **filters: Any
+    path: str,
+    output_format: str | None,
+    with_ops: bool,
+    rank: int | None,
+    partial: bool,
+    batch_size: int | None,
+    **filters: Any,
 ) -> None:
     """Describe one dump or job folder. `progdiff PATH` opens it in the TUI."""
     keep, job = output.make_filter(**filters), Loader(partial, batch_size=batch_size).load(path)

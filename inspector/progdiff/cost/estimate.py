@@ -44,12 +44,14 @@ class Cost:
 
     @cached_property
     def parts(self) -> dict[str, int]:
-        return self.memory.parts_at(self.memory.peak_position)
+        return self.memory.parts_of_peak()
 
     def _runs(self, position: int) -> float:
         """In one step, on average."""
         op = self.flow.ops[position]
-        return (self.setting.micro_batches if op.phase in ("forward", "backward") else 1) / self._periods.get(op.block, 1)
+        return (self.setting.micro_batches if op.phase in ("forward", "backward") else 1) / self._periods.get(
+            op.block, 1
+        )
 
     @cached_property
     def _products(self) -> dict[int, int | None]:
@@ -83,7 +85,9 @@ class Cost:
             if size is None or (message.op.block and message.op.block not in self._periods):
                 return None
             total += size * self._runs(message.position)
-        return round(total * max((self._periods.get(flow.ops[at].block, 1) for at in flow.of_kind(Kind.UPDATE)), default=1))
+        return round(
+            total * max((self._periods.get(flow.ops[at].block, 1) for at in flow.of_kind(Kind.UPDATE)), default=1)
+        )
 
     def as_record(self) -> CostRecord:
         return {
@@ -115,7 +119,10 @@ def _stage(program: Program) -> object:
     """Equal for the ranks of one stage."""
     flow = flow_of(program)
     sends = [flow.ops[at] for at in flow.of_kind(Kind.SEND, Kind.RECV)]
-    return {(op.kind, op.phase, op.attrs.get("op_device"), op.attrs.get("ring_id") if program.dialect == "pir" else 0) for op in sends}
+    return {
+        (op.kind, op.phase, op.attrs.get("op_device"), op.attrs.get("ring_id") if program.dialect == "pir" else 0)
+        for op in sends
+    }
 
 
 def _micro_batches(job: Job, program: Program) -> tuple[int, int]:

@@ -11,10 +11,15 @@ from progdiff.ir.gradients import gradients_of
 from progdiff.ir.inventory import state_kinds
 from progdiff.ir.kinds import MARKERS, Kind
 from progdiff.ir.lineage import lineage_of
-from progdiff.ir.names import is_gradient
+from progdiff.ir.names import gradient_name, is_gradient
 from progdiff.ir.program import Program, dtype_bytes
 
-PARTS = PARAMETERS, OPTIMIZER_STATE, GRADIENTS, ACTIVATIONS = "parameters", "optimizer state", "gradients", "activations"
+PARTS = PARAMETERS, OPTIMIZER_STATE, GRADIENTS, ACTIVATIONS = (
+    "parameters",
+    "optimizer state",
+    "gradients",
+    "activations",
+)
 _PART_OF_STATE = {"parameters": PARAMETERS, "accumulators": GRADIENTS}
 #: The gradients of these need no more of the forward operands than their shapes.
 _LINEAR = frozenset({Transfer.ADDITIVE, Transfer.RESHAPE, Transfer.SLICE, Transfer.SUM, Transfer.MEAN, Transfer.LINEAR})
@@ -71,13 +76,17 @@ class Memory:
         is_view = spec.keeps_elements and spec.only_moves_values and self._program.dialect != "desc"
         if (op.kind is Kind.DEPEND or is_view) and value == flow.writes[position][0]:
             return holders[reads[-1 if op.spec.forward else 0]]
-        if self._program.dialect == "eager" or not (spec.gradient_may_overwrite if op.spec.forward else spec.may_overwrite):
+        if self._program.dialect == "eager" or not (
+            spec.gradient_may_overwrite if op.spec.forward else spec.may_overwrite
+        ):
             return None
         data = operands.data_inputs(op)[:1]
         for read in reads:
             host, name = holders[read], flow.name[read]
             # The gradient of a loss takes the place of the probabilities.
-            is_offered = is_gradient(name) or spec.transfer is Transfer.NORMALISATION if op.spec.forward else name in data
+            is_offered = (
+                is_gradient(name) or spec.transfer is Transfer.NORMALISATION if op.spec.forward else name in data
+            )
             is_offered |= bool(op.spec.forward) and read == reads[-1] and self._program.dialect == "pir"
             if is_offered and host and (host.end, host.bytes) == (position, self._bytes(value)) and host.start != ENTRY:
                 return host
@@ -85,8 +94,8 @@ class Memory:
 
     def _allocate(self, last_reads: list[int]) -> None:
         flow, is_eager = self._flow, self._program.dialect == "eager"
-        lasting = flow.persistent | (set(gradients_of(self._program).owner) if is_eager else set())
-        lasting |= {route.gradient for route in gradients_of(self._program).routes if is_eager}
+        # An eager parameter keeps its gradient's memory from step to step.
+        lasting = flow.persistent | {gradient_name(name) for name in flow.persistent if is_eager}
         holders: list[Allocation | None] = [None] * len(flow.name)
         by_name: dict[str, Allocation] = {}
         hollow = {name for op in flow.ops if len(op.outputs) > 1 for name in operands.result(op, "hollow")}
@@ -134,15 +143,18 @@ class Memory:
     def peak_position(self) -> int:
         return self.curve.index(max(self.curve))
 
-    def alive_at(self, position: int) -> list[tuple[Allocation, int]]:
-        """With the bytes that each takes then."""
-        sizes = ((found, found.copies - (not found.start <= position <= found.end)) for found in self.allocations)
-        return [(found, found.bytes * copies) for found, copies in sizes if copies and found.bytes]
+    @cached_property
+    def at_peak(self) -> list[tuple[Allocation, int]]:
+        """What is alive then, with the bytes that each takes. The largest come first."""
+        peak = self.peak_position
+        sizes = ((found, found.copies - (not found.start <= peak <= found.end)) for found in self.allocations)
+        return sorted(((found, found.bytes * n) for found, n in sizes if n and found.bytes), key=lambda pair: -pair[1])
 
     def part_of(self, allocation: Allocation) -> str:
         flow, name = self._flow, self._flow.name[allocation.value]
         if kind := state_kinds(self._program).get(name):
-            return _PART_OF_STATE.get(kind, OPTIMIZER_STATE)
+            has_optimizer = bool(gradients_of(self._program).routes)
+            return _PART_OF_STATE.get(kind, OPTIMIZER_STATE if has_optimizer else PARAMETERS)
         root = flow.name[lineage_of(self._program).root[allocation.value]]
         if root in gradients_of(self._program).parameters or root in self._gradients[1]:
             return PARAMETERS
@@ -156,8 +168,8 @@ class Memory:
         has_all = len(gradients.updated) == len(gradients.parameters) and not self._flow.of_kind(Kind.BROADCAST)
         return (forms, set()) if has_all and forms else (forms | gradients.owner.keys(), set(gradients.computed))
 
-    def parts_at(self, position: int) -> dict[str, int]:
+    def parts_of_peak(self) -> dict[str, int]:
         parts = dict.fromkeys(PARTS, 0)
-        for found, size in self.alive_at(position):
+        for found, size in self.at_peak:
             parts[self.part_of(found)] += size
         return parts

@@ -29,6 +29,10 @@ def _filled(flow: Flow, value: int, known: list[int | None], by_name: dict[str, 
     """An open dimension stands for the batch only in an input. After a reshape it may be the batch times a length."""
     name, position = flow.name[value], flow.producer[value]
     shape = flow.var(name).shape or ()
+    sent = flow.ops[position].attrs.get("out_shape") if position != ENTRY else None
+    if isinstance(sent, list) and sent and flow.ops[position].kind is Kind.RECV:
+        shape = tuple(size for size in sent if isinstance(size, int))
+        return _fixed(shape) * batch ** _open(shape) if _open(shape) < 2 else None
     if position == ENTRY or flow.ops[position].kind in (Kind.FEED, Kind.RECV):
         return _fixed(shape) * batch if _open(shape) == 1 else None
     op = flow.ops[position]
@@ -38,6 +42,13 @@ def _filled(flow: Flow, value: int, known: list[int | None], by_name: dict[str, 
     if op.spec.keeps_elements or (op.spec.forward and op.spec.forward.keeps_elements):
         data = flow.name[flow.reads[position][-1]] if op.spec.forward else next(iter(operands.data_inputs(op)), "")
         return by_name.get(data) or None
+    for other, count in given:
+        if (
+            len(other) == len(shape)
+            and _open(other) < _open(shape)
+            and all(own in (-1, size) for own, size in zip(shape, other))
+        ):
+            return count  # Paddle has forgotten a size that the operand has
     alike = [(other, count) for other, count in given if _open(other) == _open(shape) and _fixed(other)]
     if not alike or any(count is None for _, count in alike):
         return None
@@ -60,7 +71,7 @@ def element_counts(flow: Flow, batch: int) -> list[int | None]:
         count = by_shape[var.shape]
         if count is None:
             count = 0 if 0 in (var.shape or ()) else _filled(flow, value, counts, by_name, batch)
-        is_undeclared = var.shape is None and not var.traits and (name in flow.writers or value in flow.consumers)
+        is_undeclared = var.shape is None and not var.traits and name in flow.writers
         counts.append(None if is_undeclared else count)
         by_name[name] = count
     return counts

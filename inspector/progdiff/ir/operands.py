@@ -164,9 +164,13 @@ def constant_value(op: Op) -> float | None:
 
 def source_line(op: Op) -> str | None:
     """The line that added the op: Fleet's own for a rewrite, else the user's."""
+    return line_in(op.callstack)
+
+
+def line_in(callstack: tuple[str, ...]) -> str | None:
     frames = [
-        (line.strip(), op.callstack[at + 1].strip() if at + 1 < len(op.callstack) else "")
-        for at, line in enumerate(op.callstack)
+        (line.strip(), callstack[at + 1].strip() if at + 1 < len(callstack) else "")
+        for at, line in enumerate(callstack)
         if line.lstrip().startswith("File ")
     ]
     if not frames:

@@ -23,7 +23,9 @@ _INITIALISERS = SETUP | {Kind.CONSTANT, Kind.RANDOM}
 class Loader:
     """Reads identical files once, and shares what is derived from them."""
 
-    def __init__(self, partial: bool = False, on_file: Callable[[str], object] | None = None, batch_size: int | None = None) -> None:
+    def __init__(
+        self, partial: bool = False, on_file: Callable[[str], object] | None = None, batch_size: int | None = None
+    ) -> None:
         self.partial, self.on_file, self.batch_size = partial, on_file, batch_size
         self._parser = ReadableParser()
         self._seen: dict[tuple[int, int, int], list[Program]] = {}

@@ -19,8 +19,9 @@ _LIBRARY = re.compile(r"[/\\](?:site|dist)-packages[/\\]|[/\\]lib[/\\]python\d|^
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(?::|$)")
 _NATIVE = re.compile(r"\s*what\(\):\s*(.*)|(FatalError: .*)|(Fatal Python error: .*)|F\d{4} [\d:. ]+\S+\] (.*)")
 _LOST_PEER = re.compile(
-    r"gloo[:/].*(?:Exception|TIMEOUT|error|closed)|Connection (?:reset|closed|refused)|Broken pipe|TCP (?:send|receive) error"
-    r"|NCCL error.*(?:remote|[Ss]ystem)|nccl(?:Remote|System)Error|(?:[Ss]ocket|[Cc]onnect|collective|Store).*[Tt]ime(?:d )?out"
+    r"gloo[:/].*(?:Exception|TIMEOUT|error|closed)|Connection (?:reset|closed|refused)|Broken pipe"
+    r"|TCP (?:send|receive) error|NCCL error.*(?:remote|[Ss]ystem)|nccl(?:Remote|System)Error"
+    r"|(?:[Ss]ocket|[Cc]onnect|collective|Store).*[Tt]ime(?:d )?out"
 )
 _STOPPED = re.compile(r"Termination signal|SIGTERM|^KeyboardInterrupt")
 #: Errors that only pass on an earlier one.
@@ -108,7 +109,9 @@ def _rank_log(rank: int, text: str) -> RankLog:
     errors = [error for error in errors if not _ECHO.search(error.message)] or errors
     error = next((found for found in errors if _ending_of(found) is Ending.OWN_ERROR), next(iter(errors), None))
     times = (_TIME.search(line) for line in reversed(lines[: error.start if error else None]))
-    log = RankLog(rank, message=lines[-1].strip()[:_LONGEST_MESSAGE], time="".join(next((t.groups() for t in times if t), ())))
+    log = RankLog(
+        rank, message=lines[-1].strip()[:_LONGEST_MESSAGE], time="".join(next((t.groups() for t in times if t), ()))
+    )
     if error is None:
         return log
     told = lines[error.start : error.end]

@@ -21,7 +21,11 @@ def only_rank(job: Job, rank: int) -> Job:
 def steps_of(sequence: Job) -> list[Job]:
     """Each program of a log as a job of its own."""
     return [
-        Job([program], f"{sequence.name}#{at}" + f" ({program.label})" * bool(program.label), batch_size=sequence.batch_size)
+        Job(
+            [program],
+            f"{sequence.name}#{at}" + f" ({program.label})" * bool(program.label),
+            batch_size=sequence.batch_size,
+        )
         for at, program in enumerate(sequence.programs, 1)
     ]
 
@@ -35,7 +39,12 @@ def variant_records(path: str) -> list[RunRecord]:
     ]
 
 
-def load_all(paths: Sequence[str], partial: bool = False, on_file: Callable[[str], object] | None = None, batch_size: int | None = None) -> list[Job]:
+def load_all(
+    paths: Sequence[str],
+    partial: bool = False,
+    on_file: Callable[[str], object] | None = None,
+    batch_size: int | None = None,
+) -> list[Job]:
     """One job for each path; a single folder of variants gives those of them that have programs."""
     if list(paths).count("-") > 1:
         raise ProgdiffError("standard input can be only one of the inputs")

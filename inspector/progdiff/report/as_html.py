@@ -1,15 +1,21 @@
 """One self-contained page: the summary, the plots and a foldable diff. It has no script and loads nothing."""
 
 from collections.abc import Sequence
+from functools import partial
 from html import escape
 
+from progdiff.cost.estimate import Cost, cost_of
 from progdiff.diff.align import Row, align, foldable_spans
 from progdiff.diff.fold import group_ranks
-from progdiff.diff.result import Diff
+from progdiff.diff.result import Diff, ProgramDiff
 from progdiff.ir.job import Job
+from progdiff.ir.program import Op, variables
 from progdiff.report import stats, words
+from progdiff.report.cost_report import peak_table
 from progdiff.report.diff_report import group_title, marked_parts
 from progdiff.report.document import Document, Section, Span, Table, printable
+from progdiff.report.memory_plot import points_of
+from progdiff.report.op_row import op_spans
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; }
@@ -34,8 +40,11 @@ span.mark { background: #e3b34155; text-decoration: underline; }
 .row.moved, .row.fused, .row.split { background: #56d4dd1c; }
 summary { cursor: pointer; } .diff summary { opacity: .7; background: #8881; }
 svg { width: 460px; max-width: 100%; margin-right: 2em; font-size: 11px; } svg text { fill: currentColor; }
+svg.memory { width: 1000px; } circle { opacity: .35; } circle:hover { opacity: 1; }
+:target { outline: 2px solid #2f81f7; scroll-margin-top: 30vh; }
 """
 _SERIES_COLOURS = ("#2f81f7", "#e8743b", "#19a979", "#c34fd1", "#b89b00", "#e5484d")
+_ROW_CELLS, _PLOT_POINTS, _TENSORS_SHOWN = 80, 160, 30
 _SERIES_DASHES = ("none", "6 4", "2 3")
 
 
@@ -63,31 +72,33 @@ def _section(section: Section) -> str:
     )
 
 
-def _row(row: Row) -> str:
-    marked, entry = marked_parts(row.entry), row.entry
-    sides = [
-        _spans([(f"{words.op_place(op):>7} ", "dim"), *words.op_spans(op, marked)]) if op else ""
-        for op in (row.a, row.b)
-    ]
+def _anchor(side: int, op: Op) -> str:
+    return f"{'ab'[side]}{op.block}-{op.index}"
+
+
+def _row(program: ProgramDiff, has_anchors: bool, row: Row) -> str:
+    marked, entry, sides = marked_parts(row.entry), row.entry, ["<div></div>"] * 2
+    for side, (op, owner) in enumerate(((row.a, program.a), (row.b, program.b))):
+        if op and owner:
+            spans = [(f"{words.op_place(op):>7} ", "dim"), *op_spans(op, marked, variables(owner), _ROW_CELLS)]
+            sides[side] = "<div" + f' id="{_anchor(side, op)}"' * has_anchors + f">{_spans(spans)}</div>"
     told = "; ".join(filter(None, (entry.cause, entry.purpose, *(change.summary for change in entry.changes))))
     symbol = words.STATUS_SYMBOLS[entry.status]
-    return (
-        f'<div class="row {entry.status}" title="{_text(told)}"><div>{sides[0]}</div><div>{symbol}</div>'
-        f"<div>{sides[1]}</div></div>"
-    )
+    cells = f"{sides[0]}<div>{symbol}</div>{sides[1]}"
+    return f'<div class="row {entry.status}" title="{_text(told)}">{cells}</div>'
 
 
 def _side_by_side(diff: Diff) -> str:
     parts = ["<h2>Ops, side by side</h2>"]
     for at, (program, ranks) in enumerate(group_ranks(diff)):
         rows, done, body = align(program), 0, list[str]()
+        written = partial(_row, program, program is diff.programs[0])
         for span in foldable_spans(rows):
-            body += map(_row, rows[done : span.start])
-            body.append(
-                f"<details><summary>{span.label}</summary>{''.join(map(_row, rows[span.start : span.end]))}</details>"
-            )
+            body += map(written, rows[done : span.start])
+            folded = "".join(map(written, rows[span.start : span.end]))
+            body.append(f"<details><summary>{span.label}</summary>{folded}</details>")
             done = span.end
-        body += map(_row, rows[done:])
+        body += map(written, rows[done:])
         title = _text(group_title(program, ranks))
         parts.append(
             f'<details{" open" * (at == 0)}><summary><b>{title}</b></summary><div class="diff">'
@@ -120,6 +131,46 @@ def _plot(title: str, series: dict[str, list[tuple[int, float]]]) -> str:
     return f'<svg viewBox="0 0 460 {228 + 15 * len(series)}" role="img" aria-label="{title}">{"".join(parts)}</svg>'
 
 
+def _memory_plot(sides: list[tuple[str, Cost]], is_linked: bool) -> str:
+    """Each point links to its op in the rows below."""
+    high = max(cost.peak_bytes for _, cost in sides) or 1
+    parts = ['<path d="M70 10V210H990" fill="none" stroke="#888"/><text x="70" y="226">first op</text>']
+    parts.append('<text x="990" y="226" text-anchor="end">last op</text>')
+    parts += [f'<text x="64" y="{y}" text-anchor="end">{words.size(size)}</text>' for y, size in ((20, high), (210, 0))]
+    for side, (name, cost) in enumerate(sides):
+        points, colour = points_of(cost, min(_PLOT_POINTS, len(cost.flow.ops))), _SERIES_COLOURS[side]
+        places = [
+            (70 + 920 * at / max(len(points) - 1, 1), 210 - 194 * point.bytes / high) for at, point in enumerate(points)
+        ]
+        path = " ".join(f"{x:.1f},{y:.1f}" for x, y in places)
+        parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
+        for point, (x, y) in zip(points, places):
+            told = _text(f"{words.size(point.bytes)} at {words.op_place(point.op)} {point.op.type}")
+            dot = f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"><title>{told}</title></circle>'
+            parts.append(f'<a href="#{_anchor(side, point.op)}">{dot}</a>' if is_linked else dot)
+        parts.append(f'<path d="M70 {240 + 15 * side}h24" stroke="{colour}" stroke-width="2"/>')
+        parts.append(f'<text x="100" y="{244 + 15 * side}">{_text(name)}</text>')
+    return f'<svg class="memory" viewBox="0 0 1000 268" role="img" aria-label="Live memory">{"".join(parts)}</svg>'
+
+
+def _memory(jobs: Sequence[Job], diff: Diff | None) -> str:
+    shown = (
+        [(diff.a, diff.programs[0].a), (diff.b, diff.programs[0].b)]
+        if diff
+        else [(job, job.programs[0]) for job in jobs[:1] if job.programs]
+    )
+    names = stats.short_names([job for job, _ in shown])
+    sides = [(name, cost_of(job, main)) for name, (job, main) in zip(names, shown) if main and main.name != "startup"]
+    if not sides or len(sides) < len(shown) or not all(cost.flow.ops for _, cost in sides):
+        return ""
+    peaks = (
+        f"<details><summary>The peak of {_text(name)}: {words.size(cost.peak_bytes)}</summary>"
+        f"{_section(Section('', [peak_table(cost, _TENSORS_SHOWN)]))}</details>"
+        for name, cost in sides
+    )
+    return f"<h2>Live memory over the step, estimated</h2>{_memory_plot(sides, diff is not None)}{''.join(peaks)}"
+
+
 def _plots(jobs: Sequence[Job]) -> str:
     runs = {name: job.run for name, job in zip(stats.short_names(jobs), jobs) if job.run}
     plots = _plot("Loss", {name: stats.loss_curve(run) for name, run in runs.items()})
@@ -137,5 +188,5 @@ def render(document: Document, jobs: Sequence[Job] = (), diff: Diff | None = Non
         f'<h1>{_text(document.title)}</h1><p class="dim">{_text(document.subtitle)}</p>',
         *map(_section, document.sections),
     ]
-    body += [_plots(jobs), _side_by_side(diff) if diff else ""]
+    body += [_memory(jobs, diff), _plots(jobs), _side_by_side(diff) if diff else ""]
     return '<!doctype html>\n<html lang="en"><head>' + head + "</head><body>\n" + "\n".join(body) + "\n</body></html>\n"

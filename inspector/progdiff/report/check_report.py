@@ -4,9 +4,11 @@ from collections import Counter
 
 from progdiff.checks.findings import MEASURED, SEVERITIES, CheckResult, Finding
 from progdiff.ir.job import Job
+from progdiff.ir.program import variables
 from progdiff.ir.run import CoverageRecord
 from progdiff.report import words
 from progdiff.report.document import Document, Line, Span, line
+from progdiff.report.op_row import op_spans
 
 #: Ops shown on each side of the first bad one.
 NEIGHBOURS = 2
@@ -43,13 +45,20 @@ def finding_lines(job: Job, finding: Finding) -> list[Line]:
     for place in finding.places[:1]:
         program = job.program(place.program, place.rank)
         ops = program.blocks[place.op.block].ops if program else [place.op]
+        known = variables(program) if program else None
         lines.append(
             line((f"  rank {place.rank}, {place.program} program, block {place.op.block}:", "dim"), target=finding)
         )
         for op in ops[max(place.op.index - NEIGHBOURS, 0) : place.op.index + NEIGHBOURS + 1]:
             pointer = ("  > ", finding.severity) if op.index == place.op.index else ("    ", "")
             lines.append(
-                line(pointer, (f"{op.index:>5} ", "dim"), *words.op_spans(op), target=place._replace(op=op), hang=None)
+                line(
+                    pointer,
+                    (f"{f'#{op.index}':>6} ", "dim"),
+                    *op_spans(op, known=known),
+                    target=place._replace(op=op),
+                    hang=None,
+                )
             )
     return lines
 
@@ -92,8 +101,12 @@ def add_limits(document: Document, result: CheckResult) -> None:
     """How far the check got."""
     coverage = result.coverage.as_record()
     if not result.job.programs:
-        silent = [line(("No log shows an error", "ok"), ". Ranks that were all killed at once would leave none either.")]
-        document.add("", *silent * (not result.findings), line(("There are no dumps here, so no program was checked.", "dim")))
+        silent = [
+            line(("No log shows an error", "ok"), ". Ranks that were all killed at once would leave none either.")
+        ]
+        document.add(
+            "", *silent * (not result.findings), line(("There are no dumps here, so no program was checked.", "dim"))
+        )
         return
     if result.findings:
         document.add("Coverage", line(verified_count(coverage)))

@@ -9,9 +9,10 @@ from progdiff.ir.program import Program
 from progdiff.ir.run import CostRecord
 from progdiff.report import words
 from progdiff.report.document import Line, Span, Table, line
+from progdiff.report.op_row import short_type
 
 _NAMES_SHOWN = 3
-COLUMNS = ("peak memory", "arithmetic", "sent per update")
+COLUMNS = ("est. peak", "arithmetic", "sent/update")
 
 
 def _change(texts: Sequence[str]) -> str:
@@ -58,6 +59,7 @@ def cost_lines(sides: Sequence[tuple[Job, Program]]) -> list[Line]:
         arithmetic = "unchanged" if before == after else f"{after / before - 1:+.0%}"
     first: list[str | Span] = [
         f"peak memory {_change([words.size(cost.peak_bytes) for cost in costs])} ",
+        "on both sides " * (len(costs) > 1 and words.size(costs[0].peak_bytes) == words.size(costs[1].peak_bytes)),
         (f"({_basis(costs)})", "dim"),
         f", arithmetic {arithmetic}" * bool(before or after),
     ]
@@ -95,14 +97,18 @@ def largest_records(jobs: Sequence[Job]) -> list[CostRecord | None]:
     return [cost.as_record() if (cost := largest_cost(job)) else None for job in jobs]
 
 
-def tensors_at(cost: Cost, position: int, most: int) -> Table:
-    """The largest of what is alive at an op. Each leads to the op that made it."""
+def peak_table(cost: Cost, most: int) -> Table:
+    """The largest of the tensors that make up the peak. Each leads to the op that made it."""
     flow = cost.flow
-    alive = sorted(cost.memory.alive_at(position), key=lambda found: -found[1])
+    alive = cost.memory.at_peak
     rows: list[list[str | Span]] = []
     for found, size in alive[:most]:
         name = flow.name[found.value]
-        rows.append([words.size(size), cost.memory.part_of(found), (words.tensor_type(flow.var(name)), "dim"), name])
+        rows.append([words.size(size), cost.memory.part_of(found), (short_type(flow.var(name)), "dim"), name])
     if rest := alive[most:]:
         rows.append([words.size(sum(size for _, size in rest)), "", "", (f"{len(rest):,} smaller ones", "dim")])
-    return Table(["size", "part", "type", "tensor"], rows, [flow.ops[max(found.start, 0)] if found.start >= 0 else None for found, _ in alive[:most]])
+    return Table(
+        ["size", "part", "type", "tensor"],
+        rows,
+        [flow.ops[found.start] if found.start >= 0 else None for found, _ in alive[:most]],
+    )

@@ -10,9 +10,10 @@ from progdiff.diff.result import STATUSES, Change, Diff, Entry, ProgramDiff
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.inventory import role_counts
-from progdiff.ir.program import ROLE_NAMES, Program
+from progdiff.ir.program import ROLE_NAMES, Program, variables
 from progdiff.report import check_report, cost_report, program_report, stats, words
 from progdiff.report.document import Document, Line, Span, line
+from progdiff.report.op_row import op_spans
 from progdiff.report.program_report import live_op_count
 from progdiff.strategies.recompute import RUN_AGAIN, segments
 
@@ -31,6 +32,13 @@ def marked_parts(entry: Entry) -> frozenset[str]:
     """What to point out within a changed op."""
     wholes = {"type": "type", "role": "role", "variable": "outputs", "output": "outputs"}
     return frozenset(wholes.get(change.aspect, change.subject) for change in entry.changes)
+
+
+def blame(diff: Diff, cause: str | None) -> str:
+    """`by recompute` would say that B has it."""
+    if cause in diff.strategies_a and cause not in diff.strategies_b:
+        return f"as only A has {cause}"
+    return f"by {cause}" if cause else "of unknown cause"
 
 
 def describe_change(change: Change) -> list[str]:
@@ -81,7 +89,7 @@ def _segment_patterns(program: Program, found: Fold) -> tuple[int, list[Line]]:
     return len(runs), [line((" " * _INDENT + text, "dim"), target=found, hang=_INDENT + 2) for text in listed]
 
 
-def _fold_lines(diff: ProgramDiff, found: Fold, names_cause: bool) -> list[Line]:
+def _fold_lines(diff: ProgramDiff, found: Fold, blamed: str) -> list[Line]:
     number, what, types, below = len(found.entries), found.what, words.histogram(found.types, 3), list[Line]()
     first = found.entries[0]
     if found.status in ("fused", "split"):
@@ -103,7 +111,7 @@ def _fold_lines(diff: ProgramDiff, found: Fold, names_cause: bool) -> list[Line]
             )
     if found.constants:
         what += f"{', ' * bool(what)}with {words.count(len(found.constants), 'constant')}"
-    cause = f"  [{found.cause or 'cause unknown'}]" if names_cause else ""
+    cause = blamed and f"  [{blamed.removeprefix('by ').removeprefix('as ') if found.cause else 'cause unknown'}]"
     detail = (f": {types}" if types else "", "dim") if what else (types, "")
     lines = [line((f"{number:>6,}  ", found.status), what, detail, (cause, "dim"), target=found, hang=_INDENT), *below]
     if found.status == "added" and (source := operands.source_line(first.op)):
@@ -111,11 +119,11 @@ def _fold_lines(diff: ProgramDiff, found: Fold, names_cause: bool) -> list[Line]
     return lines
 
 
-def _status_lines(diff: ProgramDiff, status: str, folds: list[Fold], shown: int) -> list[Line]:
+def _status_lines(whole: Diff, diff: ProgramDiff, status: str, folds: list[Fold], shown: int) -> list[Line]:
     causes: Counter[str | None] = Counter()
     for found in folds:
         causes[found.cause] += sum(len(entry.a) or 1 for entry in found.entries + found.constants)
-    by = [(f"by {cause}" if cause else "of unknown cause", number) for cause, number in causes.most_common()]
+    by = [(blame(whole, cause), number) for cause, number in causes.most_common()]
     told = (
         f", {'all ' * (causes.total() > 1)}{by[0][0]}"
         if len(by) == 1
@@ -123,7 +131,7 @@ def _status_lines(diff: ProgramDiff, status: str, folds: list[Fold], shown: int)
     )
     lines = [line((words.count(causes.total(), "op"), status), told, target=folds[0], hang=2)]
     for found in folds[:shown]:
-        lines += _fold_lines(diff, found, len(causes) > 1)
+        lines += _fold_lines(diff, found, blame(whole, found.cause) if len(causes) > 1 else "")
     if rest := folds[shown:]:
         lines.append(
             line(
@@ -201,7 +209,7 @@ def _add_program(document: Document, diff: Diff, program: ProgramDiff, is_brief:
         if of_status := [found for found in folds if found.status == status]:
             document.add(
                 status.capitalize(),
-                *_status_lines(program, status, of_status, STARTUP_FOLDS_SHOWN if is_brief else FOLDS_SHOWN),
+                *_status_lines(diff, program, status, of_status, STARTUP_FOLDS_SHOWN if is_brief else FOLDS_SHOWN),
             )
     if not (is_brief and folds):
         document.add("Renamed", *_rename_lines(program))
@@ -229,7 +237,7 @@ def _add_program(document: Document, diff: Diff, program: ProgramDiff, is_brief:
 
 
 def listing(program: ProgramDiff, with_same: bool) -> list[Line]:
-    lines = []
+    lines, known = [], [variables(side) if side else {} for side in (program.a, program.b)]
     for entry in program.entries:
         if entry.status == "same" and not with_same:
             continue
@@ -242,7 +250,12 @@ def listing(program: ProgramDiff, with_same: bool) -> list[Line]:
         told = "  ".join(str(note) for note in notes if note)
         head = [(words.STATUS_SYMBOLS[entry.status], entry.status), (f" {places[0]:>7} {places[1]:>7}  ", "dim")]
         lines.append(
-            line(*head, *words.op_spans(entry.op, marked_parts(entry)), (told and f"  # {told}", "dim"), hang=None)
+            line(
+                *head,
+                *op_spans(entry.op, marked_parts(entry), known[bool(entry.b)]),
+                (told and f"  # {told}", "dim"),
+                hang=None,
+            )
         )
         lines += [line(" " * 21 + text, hang=None) for change in entry.changes for text in describe_change(change)]
     return lines + [line(f"renamed {old} → {new}", hang=None) for old, new in program.renames.items()]

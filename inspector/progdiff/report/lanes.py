@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass, replace
 
-from progdiff.checks.findings import Finding, Place, rank_list
+from rich.cells import set_cell_size
+
+from progdiff.checks.communicators import Communicators
+from progdiff.checks.findings import CheckResult, Finding, Place, rank_list
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.job import Job
-from progdiff.ir.kinds import COMMUNICATION, SYNCS, Kind
+from progdiff.ir.kinds import COMMUNICATION, SYNCS, TRANSFERS, Kind
 from progdiff.ir.program import Op, Program, derived
 from progdiff.ir.traffic import Message, messages_of
 from progdiff.report import words
-from progdiff.report.document import DeferredLine, Line, Span, line
+from progdiff.report.document import DeferredLine, Line, Span, cell_count, line, padded
 
 MIN_LANE_WIDTH = 36
 
@@ -26,15 +29,24 @@ class Lane:
     ranks: list[int]
 
 
+def partner(communicators: Communicators, rank: int, op: Op) -> str:
+    """A transfer's peer or a collective's root. Dumps count them within the ring, and people within the job."""
+    word = {Kind.SEND: "to", Kind.RECV: "from", Kind.BROADCAST: "from", Kind.REDUCE: "to"}.get(op.kind)
+    place = operands.peer_of(op) if op.kind in TRANSFERS else operands.root_of(op)
+    if word is None or place is None:
+        return ""
+    found = communicators.of(rank, operands.ring_of(op))
+    member = found.members[place] if found and 0 <= place < len(found.members) else None
+    return f"{word} place {place} of its ring" if member is None else f"{word} rank {member}"
+
+
 def _cell(op: Op, message: Message | None) -> Span:
     if op.kind is Kind.SYNC_COMPUTE:
         return f"      {op.kind.value}", "dim"
     ring = f"r{operands.ring_of(op):<4} "
     if message is None:
         return f"{ring}{op.kind.value}", "dim"
-    arrow = {Kind.SEND: "→", Kind.RECV: "←"}.get(op.kind)
-    towards = f" {arrow}{operands.peer_of(op)}" if arrow else ""
-    return f"{ring}{op.kind.value}{towards} {words.size(message.bytes)} {message.tensor}", op.phase
+    return f"{ring}{op.kind.value} {words.size(message.bytes)} {message.tensor}", op.phase
 
 
 @derived
@@ -42,7 +54,9 @@ def _lane_of(program: Program) -> Lane:
     flow, messages = flow_of(program), {found.op: found for found in messages_of(program)}
     ops = [flow.ops[at] for at in flow.of_kind(*COMMUNICATION, *SYNCS)]
     cells = [_cell(op, messages.get(op)) for op in ops]
-    pattern = repr([(cell, op.type, op.block, operands.root_of(op)) for op, cell in zip(ops, cells)])
+    pattern = repr(
+        [(cell, op.type, op.block, operands.root_of(op), operands.peer_of(op)) for op, cell in zip(ops, cells)]
+    )
     return Lane(ops, cells, {(op.block, op.index): row for row, op in enumerate(ops)}, pattern, [])
 
 
@@ -55,9 +69,12 @@ def lanes_of(job: Job, name: str) -> list[Lane]:
     return list(lanes.values())
 
 
+def _title(lane: Lane) -> str:
+    return rank_list(lane.ranks) + f", as on rank {lane.ranks[0]}" * bool(lane.ranks[1:])
+
+
 def _fit(span: Span, width: int) -> Span:
-    text = span[0] if len(span[0]) <= width else span[0][: width - 1] + "…"
-    return text.ljust(width), span[1]
+    return padded(set_cell_size(span[0], width - 1) + "…" if cell_count(span[0]) > width else span[0], width), span[1]
 
 
 def _faults_by_row(lanes: list[Lane], name: str, findings: list[Finding]) -> dict[int, list[list[Finding]]]:
@@ -73,15 +90,17 @@ def _faults_by_row(lanes: list[Lane], name: str, findings: list[Finding]) -> dic
     return faults
 
 
-def lane_lines(lanes: list[Lane], name: str, findings: list[Finding], width: int) -> list[Line]:
+def lane_lines(lanes: list[Lane], name: str, result: CheckResult, width: int) -> list[Line]:
     lane_width = max(width // max(len(lanes), 1) - 2, 8)
-    faults = _faults_by_row(lanes, name, findings)
+    faults = _faults_by_row(lanes, name, result.findings)
 
     def write(row: int) -> Line:
         found = faults.get(row) or [[] for _ in lanes]
         spans: list[Span] = []
         for lane, own in zip(lanes, found):
             text, style = lane.cells[row] if row < len(lane.ops) else ("", "")
+            if text and (other := partner(result.communicators, lane.ranks[0], lane.ops[row])):
+                text = text.replace(lane.ops[row].kind.value, f"{lane.ops[row].kind.value} {other}", 1)
             spans += [
                 ("✗ ", own[0].severity) if own else ("│ ", "dim"),
                 _fit((text, own[0].severity if own else style), lane_width),
@@ -89,7 +108,7 @@ def lane_lines(lanes: list[Lane], name: str, findings: list[Finding], width: int
         lane, _ = max(zip(lanes, found), key=lambda item: (bool(item[1]), row < len(item[0].ops)))
         return line(*spans, target=Place(lane.ranks[0], name, lane.ops[row]), hang=None)
 
-    titles = (span for lane in lanes for span in (("│ ", "dim"), _fit((rank_list(lane.ranks), "title"), lane_width)))
+    titles = (span for lane in lanes for span in (("│ ", "dim"), _fit((_title(lane), "title"), lane_width)))
     lines = [line(*titles, hang=None)]
     told: set[int] = set()
     for row in range(max((len(lane.ops) for lane in lanes), default=0)):

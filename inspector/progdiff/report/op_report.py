@@ -1,18 +1,19 @@
 """One op in detail, and one parameter's way from gradient to update."""
 
-from progdiff.checks.findings import CheckResult
-from progdiff.diff.result import Entry
+from progdiff.checks.findings import CheckResult, rank_list
+from progdiff.diff.result import Diff, Entry
 from progdiff.ir import operands
 from progdiff.ir.flow import ENTRY, flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.job import Job
-from progdiff.ir.kinds import REDUCTIONS, Kind
+from progdiff.ir.kinds import COMMUNICATION, REDUCTIONS, Kind
 from progdiff.ir.lineage import lineage_of
 from progdiff.ir.program import Op, Program, variables
 from progdiff.ir.schedule import schedules
-from progdiff.report import stats, words
-from progdiff.report.diff_report import describe_change
+from progdiff.report import lanes, stats, words
+from progdiff.report.diff_report import blame, describe_change
 from progdiff.report.document import Document, Line, line
+from progdiff.report.op_row import op_spans
 from progdiff.strategies.marks import marks_in
 
 _SHOWN = 12
@@ -29,7 +30,7 @@ def _link(op: Op, *before: str) -> Line:
     return line(
         *((text, "dim") for text in before),
         (f"{words.op_place(op)} ", "dim"),
-        *words.op_spans(op),
+        *op_spans(op),
         target=op,
         hang=None,
     )
@@ -77,19 +78,24 @@ def _tensor_lines(result: CheckResult, program: Program, op: Op, is_input: bool)
     return lines + [line((f"and {len(values) - _SHOWN:,} more", "dim"))] * (len(values) > _SHOWN)
 
 
-def op_document(result: CheckResult, program: Program, op: Op, entry: Entry | None) -> Document:
+def op_document(
+    result: CheckResult, program: Program, op: Op, entry: Entry | None, diff: Diff | None = None
+) -> Document:
     job = result.job
     role = f"{op.phase} ({'inferred' if op.role_inferred else op.role})"
     document = Document(op.type, f"{job.name}, rank {program.rank}, block {op.block}, op {op.index}")
     claims = marks_in(job, program).claims.get(flow_of(program).position[op], {})
     facts = [line("role ", (role, op.phase))]
-    if entry is not None:
-        cause = "" if entry.status == "same" else f" by {entry.cause}" if entry.cause else ", cause unknown"
+    if entry is not None and diff is not None:
+        cause = "" if entry.status == "same" else f" {blame(diff, entry.cause)}" if entry.cause else ", cause unknown"
         facts.insert(0, line((entry.status, entry.status), cause, f": {entry.purpose}" * bool(entry.purpose)))
     if claims and not (entry and entry.purpose):
         facts.append(line("inserted by {}: {}".format(*next(iter(claims.items())))))
     if op.block:
         facts.append(line(f"runs {schedules(program, job.program('startup', program.rank))[op.block].description}"))
+    if op.kind in COMMUNICATION and (found := result.communicators.of(program.rank, operands.ring_of(op))):
+        partner = lanes.partner(result.communicators, program.rank, op)
+        facts.append(line(f"on ring {operands.ring_of(op)}, of {rank_list(found.ranks)}", partner and f"; {partner}"))
     document.add("Op", *facts)
     if entry is not None:
         document.add(

@@ -6,15 +6,16 @@ from progdiff.checks.findings import CheckResult, rank_list
 from progdiff.diff.fold import Filter
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
-from progdiff.ir.inventory import MEMORY_KINDS, TrafficRow, memory_table, role_counts, traffic_table
+from progdiff.ir.inventory import TrafficRow, role_counts, traffic_table
 from progdiff.ir.job import Job
 from progdiff.ir.kinds import Kind
 from progdiff.ir.names import (
     is_recomputed,
 )
-from progdiff.ir.program import Program
+from progdiff.ir.program import Program, variables
 from progdiff.report import check_report, cost_report, stats, words
 from progdiff.report.document import Document, Line, Span, Table, line
+from progdiff.report.op_row import op_spans
 from progdiff.strategies.marks import detect, marks_in
 
 _BUFFERS_SHOWN = 6
@@ -44,6 +45,7 @@ def communication_table(sides: Sequence[list[TrafficRow]], titles: Sequence[str]
     return Table(
         ["", "ring", "runs", *titles],
         [[kind, "" if ring is None else str(ring), when, *cells[kind, ring, when]] for kind, ring, when in ordered],
+        repeats=3,
     )
 
 
@@ -111,7 +113,12 @@ def _listing(job: Job, program: Program, keep: Filter, result: CheckResult | Non
                 placed = "; ".join(dict.fromkeys(result.placements(program, op).values())) if result else ""
                 notes = "  ".join(filter(None, (placed, cause, operands.source_line(op))))
                 lines.append(
-                    line((f"{op.index:>6} ", "dim"), *words.op_spans(op), (notes and f"  # {notes}", "dim"), hang=None)
+                    line(
+                        (f"{f'#{op.index}':>7} ", "dim"),
+                        *op_spans(op, known=variables(program)),
+                        (notes and f"  # {notes}", "dim"),
+                        hang=None,
+                    )
                 )
     return lines
 

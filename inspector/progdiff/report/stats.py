@@ -178,7 +178,7 @@ def runtime_table(jobs: Sequence[Job]) -> Table | None:
     names = dict.fromkeys(name for figures in sorted(columns, key=len, reverse=True) for name in figures)
     rows: list[list[str | Span]] = [[name, *(figures.get(name, _NOTHING) for figures in columns)] for name in names]
     rows = [row for row in rows if any(cell != _NOTHING for cell in row[1:])]
-    return Table(["", *short_names(jobs)], rows) if rows else None
+    return Table(["", *short_names(jobs)], rows, repeats=1) if rows else None
 
 
 def add_runtime(document: Document, jobs: Sequence[Job]) -> None:

@@ -11,7 +11,7 @@ from progdiff.ir.inventory import MEMORY_KINDS, memory_table, role_counts
 from progdiff.ir.job import Job
 from progdiff.ir.program import ROLE_NAMES
 from progdiff.ir.run import Problem, RunRecord
-from progdiff.report import check_report, program_report, stats, words
+from progdiff.report import check_report, cost_report, program_report, stats, words
 from progdiff.report.document import Document, Line, Span, Table, line
 
 
@@ -48,12 +48,14 @@ def comparison_document(diffs: Sequence[Diff], checks: Sequence[CheckResult]) ->
     ]
     memory = [memory_table(program) for program in programs]
     figures |= {kind: [sizes[kind] and words.size(sizes[kind]) for sizes in memory] for kind in MEMORY_KINDS[:-1]}
+    costs = cost_report.largest_records(jobs)
+    figures |= dict(zip(cost_report.COLUMNS, map(list, zip(*map(cost_report.cells, costs))))) if any(costs) else {}
     rows: list[list[str | Span]] = [
         [name, *(f"{cell:,}" if cell and isinstance(cell, int) else cell or "–" for cell in cells)]
         for name, cells in figures.items()
         if any(cells)
     ]
-    document.add("", Table(["", *names], rows))
+    document.add("", Table(["", *names], rows, repeats=1), *[cost_report.basis_line(costs)] * any(costs))
     traffic = [program_report.traffic_of(job, program) for job, program in zip(jobs, programs)]
     if any(traffic):
         document.heading("Communication")
@@ -124,7 +126,7 @@ def run_document(records: Sequence[RunRecord], jobs: Sequence[Job]) -> Document:
 
 def verdicts_document(records: Sequence[RunRecord]) -> Document:
     document, table = Document("Verdicts"), matrix_table(records)
-    document.add("", replace(table, header=["variant", *table.header[1:]]))
+    document.add("", replace(table, header=["variant", *table.header[1:]]), *cost_note(records))
     return document
 
 
@@ -164,6 +166,7 @@ def explaining_pair(record: RunRecord, records: Sequence[RunRecord]) -> tuple[Ru
 
 def matrix_table(records: Sequence[RunRecord]) -> Table:
     rows: list[list[str | Span]] = []
+    has_costs = any("cost" in record for record in records)
     for record in records:
         causes = smallest_failing(record, records)
         told = [
@@ -175,8 +178,13 @@ def matrix_table(records: Sequence[RunRecord]) -> Table:
             why = (f"warning: {record['warnings'][0]}", "warning")
         elif not told and record.get("status") == "built, not run":
             why = ("no CPU kernel", "dim")
-        rows.append([record["variant"], verdict_span(record), why])
-    return Table(["combination", "verdict", "why"], rows, list(records))
+        rows.append([record["variant"], verdict_span(record), *cost_report.cells(record.get("cost")) * has_costs, why])
+    return Table(["combination", "verdict", *cost_report.COLUMNS * has_costs, "why"], rows, list(records))
+
+
+def cost_note(records: Sequence[RunRecord]) -> list[Line]:
+    costs = [record.get("cost") for record in records]
+    return [cost_report.basis_line(costs)] * any(costs)
 
 
 def matrix_document(records: Sequence[RunRecord], folder: str) -> Document:
@@ -188,7 +196,7 @@ def matrix_document(records: Sequence[RunRecord], folder: str) -> Document:
         else "no strategies to combine",
     )
     trained = [record for record in records if record["device"]]
-    document.add("", matrix_table(records), line(), stats.device_line(trained or records))
+    document.add("", matrix_table(records), line(), *cost_note(records), stats.device_line(trained or records))
     if reused := sum(record.get("reused", False) for record in records):
         told = f"Reused {reused} of {len(records)} results from an earlier run with the same inputs"
         document.add("", line((f"{told}; --overwrite runs them again.", "note")))

@@ -3,14 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from progdiff.ir.kinds import CONTROL, Kind
-from progdiff.ir.operands import conditions, update_gradients, updated_parameters
 from progdiff.ir.program import Op, Var
-from progdiff.report.document import Span
 
 ROLE_SYMBOLS = {"forward": "F", "backward": "B", "optimize": "O", "lr": "L", "rpc": "R", "dist": "D", "none": "·"}
 STATUS_SYMBOLS = {"same": " ", "changed": "~", "moved": "↕", "added": "+", "removed": "-", "fused": "»", "split": "«"}
-_NAMES_SHOWN = 3
 
 
 def count(number: int, noun: str) -> str:
@@ -77,35 +73,8 @@ def tensor_type(var: Var | None) -> str:
 
 
 def op_place(op: Op) -> str:
-    return f"{op.block}.{op.index}"
-
-
-def _names(names: list[str] | tuple[str, ...]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + (f", …+{len(names) - _NAMES_SHOWN}" if len(names) > _NAMES_SHOWN else "")
-
-
-def op_spans(op: Op, marked: frozenset[str] = frozenset()) -> list[Span]:
-    """`type(inputs) → outputs`. `marked` names the slots and attributes to point out, or "type", "role", "outputs"."""
-    spans: list[Span] = [(ROLE_SYMBOLS[op.phase], "mark" if "role" in marked else op.phase), (" ", "")]
-    spans += [(op.type, "mark" if "type" in marked else op.phase), ("(", "dim")]
-    inputs = {"": conditions(op)} if op.kind in CONTROL else op.inputs
-    # What changed comes first, because a long line is cut off.
-    parts = [(_names(names), "mark") for slot, names in inputs.items() if names and slot in marked]
-    parts += [(f"{name}={value(op.attrs[name], 24)}", "mark") for name in sorted(marked & op.attrs.keys())]
-    unmarked = [names for slot, names in inputs.items() if names and slot not in marked]
-    if op.kind is Kind.UPDATE:
-        unmarked = [*(names for names in (updated_parameters(op), update_gradients(op)) if names in unmarked), ("…",)]
-    parts += [(_names(names), "") for names in unmarked]
-    if "ring_id" in op.attrs and "ring_id" not in marked:
-        parts.append((f"ring={value(op.attrs['ring_id'])}", "dim"))
-    for at, part in enumerate(parts):
-        spans += [(", ", "dim"), part] if at else [part]
-    outputs = (
-        "block " + ", ".join(map(str, op.sub_blocks))
-        if op.sub_blocks
-        else _names(updated_parameters(op) if op.kind is Kind.UPDATE else op.output_names)
-    )
-    return [*spans, (") → " if outputs else ")", "dim"), (outputs, "mark" if "outputs" in marked else "")]
+    """`#12` in the main block, and `b1#12` in block 1."""
+    return f"b{op.block}#{op.index}" if op.block else f"#{op.index}"
 
 
 def op_in_full(op: Op) -> str:

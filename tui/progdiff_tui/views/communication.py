@@ -16,7 +16,7 @@ class Communication(ReportView):
     def _lane_lines(self, result: CheckResult, name: str, shown: list[lanes.Lane]) -> list[Line]:
         state = (name, shown[0].ranks, self.text_width)
         if self._lanes.get(id(result), (None,))[0] != state:
-            self._lanes[id(result)] = state, lanes.lane_lines(shown, name, result.findings, self.text_width)
+            self._lanes[id(result)] = state, lanes.lane_lines(shown, name, result, self.text_width)
         return self._lanes[id(result)][1]
 
     def report(self, workspace: Workspace) -> Document:

@@ -8,9 +8,10 @@ from textual.strip import Strip
 
 from progdiff.diff.align import Row, Span
 from progdiff.diff.fold import Filter
-from progdiff.ir.program import Op
+from progdiff.ir.program import Op, variables
 from progdiff.report import document, words
 from progdiff.report.diff_report import marked_parts
+from progdiff.report.op_row import op_spans
 from progdiff_tui import palette
 from progdiff_tui.line_list import LineList
 from progdiff_tui.listing import Listing
@@ -18,6 +19,8 @@ from progdiff_tui.workspace import Workspace
 
 #: Narrower than this, the sides are shown in one column.
 SIDE_BY_SIDE_WIDTH = 120
+#: Unlike the signs of the rows, so that the map is not read as a column of them.
+MAP_SYMBOLS = {"same": "┆", "added": "▶", "removed": "◀", "changed": "◆", "moved": "◇", "fused": "◇", "split": "◇"}
 
 
 class DiffView(LineList):
@@ -128,10 +131,13 @@ class DiffView(LineList):
         op = row.a if side_a else row.b
         if op is None:
             return self.fit([], width, base)
-        head = f"{op.index:>5} " + "│ " * self.listing.depth(row, side_a)
+        head = f"{f'#{op.index}':>6} " + "│ " * self.listing.depth(row, side_a)
+        owner = self.listing.program.a if side_a else self.listing.program.b
+        room = None if self.offset_x else width - len(head)  # scrolling sideways shows a row whole
+        spans = op_spans(op, marked_parts(row.entry), variables(owner) if owner else None, room)
         return [
             *self.fit([(head, "dim")], min(len(head), width), base),
-            *self.fit(words.op_spans(op, marked_parts(row.entry)), width - len(head), base, self.offset_x),
+            *self.fit(spans, width - len(head), base, self.offset_x),
         ]
 
     def draw(self, index: int, width: int, base: Style) -> list[Segment]:
@@ -164,7 +170,7 @@ class DiffView(LineList):
         status, top = self._map[y, height], self.top
         on_screen = low <= self._lines[min(top + height, self.count) - 1] and high > self._lines[top]
         base = self.plain + palette.tint("cursor", self.is_dark) if on_screen else self.plain
-        spans: list[document.Span] = [("┆", "dim") if status == "same" else (words.STATUS_SYMBOLS[status], status)]
+        spans: list[document.Span] = [(MAP_SYMBOLS[status], "dim" if status == "same" else status)]
         return self.fit(spans, 1, base)
 
     def render_line(self, y: int) -> Strip:

@@ -1,0 +1,88 @@
+"""One op on one line. Where room is short, what changed is the last thing to go."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from progdiff.ir.kinds import CONTROL, Kind
+from progdiff.ir.operands import conditions, update_gradients, updated_parameters
+from progdiff.ir.program import Op, Var
+from progdiff.report import words
+from progdiff.report.document import Span, cell_count, shortened
+
+_NAMES_SHOWN = 3
+
+
+class _Form(NamedTuple):
+    """The cells for each name. 0 leaves it out."""
+
+    inputs: int
+    outputs: int
+    marked: int = 48
+    has_type: bool = True
+
+
+_EVER_SHORTER = (
+    _Form(999, 999, 999),
+    *(_Form(cells, cells + 4) for cells in (28, 22, 18, 14)),
+    *(_Form(0, cells) for cells in (32, 24, 16, 0)),
+    _Form(0, 0, 32, has_type=False),
+    _Form(0, 0, 14, has_type=False),
+)
+
+
+def short_type(var: Var | None) -> str:
+    if var is None or var.dtype is None:
+        return ""
+    dtype = var.dtype.replace("bfloat", "bf").replace("float", "f").replace("uint", "u").replace("int", "i")
+    return f"{dtype}[{','.join('?' if size < 0 else str(size) for size in var.shape or ())}]"
+
+
+def _names(names: Sequence[str], cells: int) -> str:
+    if not cells:
+        return "…"
+    more = f", …+{len(names) - _NAMES_SHOWN}" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(shortened(name, cells) for name in names[:_NAMES_SHOWN]) + more
+
+
+def _form(op: Op, marked: frozenset[str], known: Mapping[str, Var], form: _Form) -> list[Span]:
+    plain, written, pointed, has_type = form
+    spans: list[Span] = [(words.ROLE_SYMBOLS[op.phase], "mark" if "role" in marked else op.phase), (" ", "")]
+    spans += [(op.type, "mark" if "type" in marked else op.phase), ("(", "dim")]
+    shown = (updated_parameters(op), update_gradients(op)) if op.kind is Kind.UPDATE else None
+    parts: list[Span] = []
+    for slot, names in ({"": conditions(op)} if op.kind in CONTROL else op.inputs).items():
+        if slot in marked and names:
+            parts.append((_names(names, pointed), "mark"))
+        elif names:
+            part = (_names(names, plain if shown is None or names in shown else 0), "")
+            parts += [part] * (part[0] != "…" or parts[-1:] != [part])
+    parts += [
+        (f"{name}={words.value(op.attrs[name], min(pointed, 24))}", "mark") for name in sorted(marked & op.attrs.keys())
+    ]
+    if "ring_id" in op.attrs and "ring_id" not in marked:
+        parts.append((f"ring={words.value(op.attrs['ring_id'])}", "dim"))
+    for at, part in enumerate(parts):
+        spans += [(", ", "dim"), part] if at else [part]
+    if op.sub_blocks:
+        return [*spans, (") → ", "dim"), ("block " + ", ".join(map(str, op.sub_blocks)), "")]
+    outputs = updated_parameters(op) if op.kind is Kind.UPDATE else op.output_names
+    if not outputs:
+        return [*spans, (")", "dim")]
+    is_marked = "outputs" in marked
+    spans += [(") → ", "dim"), (_names(outputs, pointed if is_marked else written), "mark" * is_marked)]
+    tensor_type = short_type(known.get(outputs[0])) if has_type or is_marked else ""
+    return spans + [(" ", ""), (tensor_type, "mark" if is_marked else "dim")] * bool(tensor_type)
+
+
+def op_spans(
+    op: Op, marked: frozenset[str] = frozenset(), known: Mapping[str, Var] | None = None, width: int | None = None
+) -> list[Span]:
+    """`type(inputs) → outputs`, and the first output's type if `known` declares it.
+
+    `marked` names the slots and attributes to point out, or "type", "role", "outputs".
+    """
+    for form in _EVER_SHORTER:
+        spans = _form(op, marked, known or {}, form)
+        if width is None or cell_count("".join(text for text, _ in spans)) <= width:
+            break
+    return spans
