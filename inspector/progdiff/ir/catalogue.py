@@ -62,6 +62,7 @@ _USUAL_OPERANDS: Mapping[str, tuple[str, ...]] = {
 #: The same for outputs. Hollow ones have a shape but no values.
 RESULTS: Mapping[str, tuple[str, ...]] = {
     "data": ("Out", "out", "0", "Output", "Grad_out"),
+    "main": ("Out", "out", "0", "Output", "Y", "Loss"),
     "members": ("Output",),
     "buffer": ("FusedOutput",),
     "mask": ("Mask",),

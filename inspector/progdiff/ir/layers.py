@@ -30,7 +30,7 @@ def _of_parameter(name: str, user: Op) -> Path:
 
 
 def _latest(flow: Flow, values: list[int], paths: list[Path]) -> Path:
-    makers = [flow.producer[value] for value in values if flow.producer[value] != ENTRY]
+    makers = [flow.producer[value] for value in values if flow.producer[value] != ENTRY and paths[flow.producer[value]]]
     return paths[max(makers)] if makers else ()
 
 

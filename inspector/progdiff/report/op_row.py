@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from progdiff.ir.kinds import CONTROL, Kind
-from progdiff.ir.operands import conditions, update_gradients, updated_parameters
+from progdiff.ir.operands import conditions, result, update_gradients, updated_parameters
 from progdiff.ir.program import Op, Var
 from progdiff.report import words
 from progdiff.report.document import Span, cell_count, shortened
@@ -24,6 +24,7 @@ class _Form(NamedTuple):
 _EVER_SHORTER = (
     _Form(999, 999, 999),
     *(_Form(cells, cells + 4) for cells in (28, 22, 18, 14)),
+    _Form(12, 14),
     *(_Form(0, cells) for cells in (32, 24, 16, 0)),
     _Form(0, 0, 32, has_type=False),
     _Form(0, 0, 14, has_type=False),
@@ -69,15 +70,22 @@ def _form(op: Op, marked: frozenset[str], known: Mapping[str, Var], form: _Form)
     if not outputs:
         return [*spans, (")", "dim")]
     is_marked = "outputs" in marked
-    spans += [(") → ", "dim"), (_names(outputs, pointed if is_marked else written), "mark" * is_marked)]
-    tensor_type = short_type(known.get(outputs[0])) if has_type or is_marked else ""
+    main = next((name for name in result(op, "main") if name in outputs), outputs[0])
+    is_whole = is_marked or form is _EVER_SHORTER[0] or not outputs[1:]
+    listed = (
+        _names(outputs, pointed if is_marked else written)
+        if is_whole
+        else _names([main], written) + ", …" * bool(written)
+    )
+    spans += [(") → ", "dim"), (listed, "mark" * is_marked)]
+    tensor_type = short_type(known.get(main)) if has_type or is_marked else ""
     return spans + [(" ", ""), (tensor_type, "mark" if is_marked else "dim")] * bool(tensor_type)
 
 
 def op_spans(
     op: Op, marked: frozenset[str] = frozenset(), known: Mapping[str, Var] | None = None, width: int | None = None
 ) -> list[Span]:
-    """`type(inputs) → outputs`, and the first output's type if `known` declares it.
+    """`type(inputs) → outputs`, and the main output's type if `known` declares it.
 
     `marked` names the slots and attributes to point out, or "type", "role", "outputs".
     """
