@@ -201,3 +201,16 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     script = "import progdiff, sys; from progdiff.cli.main import run; print(progdiff.__file__); run(sys.argv[1:])"
     out = subprocess.run([sys.executable, "-c", script, *PAIR], cwd=tmp_path, capture_output=True, text=True).stdout
     assert out.startswith(str(tmp_path)) and "16 ops, all by recompute" in out
+
+
+def test_a_change_is_not_blamed_on_a_strategy_that_b_lacks(cli):
+    assert "16 ops, all by recompute" in cli(*PAIR)[1]
+    backwards = cli(*reversed(PAIR))[1]
+    assert "16 ops, as only A has recompute" in backwards and "by recompute" not in backwards
+
+
+def test_rank_picks_within_one_job(cli, built):
+    job = built["mlp/sharding"]
+    assert document(cli, "diff", job, "--rank", 1)["programs"]
+    status, _, error = cli("diff", job, "--rank", 7)
+    assert (status, "7" in error) == (2, True)

@@ -3,7 +3,7 @@
 import pytest
 
 import progdiff
-from tests.support.tiny import edited, program
+from tests.support.tiny import edited, job, program
 
 MODEL = """
     one_factor = fill_constant() value=2.0
@@ -34,3 +34,14 @@ FUSED = """Output=w@GRAD b@GRAD, FusedOutput=fused = coalesce_tensor(Input=w@GRA
 def test_a_matcher_pairs_what_it_is_for(old, new, op_type, expected):
     (found,) = progdiff.diff(program(MODEL), program(edited(MODEL, old, new))).programs
     assert next((entry.status, entry.matcher) for entry in found.entries if entry.op.type == op_type) == expected
+
+
+@pytest.mark.parametrize("odd_rank", [0, 1, 2])
+def test_one_rank_s_change_is_not_hidden_by_ranks_that_are_alike(odd_rank):
+    rings, text = {0: [[0, 1, 2]]}, "y = matmul_v2(x, w)"
+
+    def edit(startup):
+        return startup.replace("nranks=3", "nranks=4") if f"rank={odd_rank}" in startup else startup
+
+    found = progdiff.diff(job(text, rings=rings), job(text, rings=rings, edit_startup=edit))
+    assert [(one.b.name, one.b.rank) for one in found.programs if one.counts["changed"]] == [("startup", odd_rank)]

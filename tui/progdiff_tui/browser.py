@@ -37,7 +37,7 @@ class Browser(Navigator, inherit_bindings=False):
             case keys.Key():
                 self.call_next(self.run_action, target.action)
             case Layer():
-                self.ask(sheets.layer_ops(target, variables(self.workspace.program.program)))
+                self.ask(sheets.layer_ops(target, variables(self.workspace.program.program), self.size.width))
             case Combination():
                 self._explain(target)
             case Filter():

@@ -23,6 +23,10 @@ def choices(title: str, options: Iterable[tuple[str, Any]]) -> Document:
     return document
 
 
+#: A dialog's frame and margins, and an op's sign and number.
+_AROUND_OP = 22
+
+
 def role_choices(keep: Filter) -> Document:
     options = [(name, replace(keep, roles=(name,))) for name in ROLE_NAMES[:4]]
     return choices("Role", [("any", replace(keep, roles=())), *options])
@@ -57,10 +61,12 @@ def journeys(workspace: Workspace, parameter: str) -> Document:
     return document
 
 
-def layer_ops(layer: Layer, known: Mapping[str, Var]) -> Document:
+def layer_ops(layer: Layer, known: Mapping[str, Var], screen_width: int) -> Document:
     def write(entry: Entry) -> Line:
         sign = (f"{words.STATUS_SYMBOLS[entry.status]} {words.op_place(entry.op):>8} ", entry.status)
-        return line(sign, *op_spans(entry.op, marked_parts(entry), known), target=entry.op, hang=None)
+        return line(
+            sign, *op_spans(entry.op, marked_parts(entry), known, screen_width - _AROUND_OP), target=entry.op, hang=None
+        )
 
     document = Document(layer.name, words.count(len(layer.entries), "op"))
     for role in ROLE_NAMES:

@@ -19,6 +19,10 @@ def _open(shape: _Shape) -> int:
     return sum(size < 0 for size in shape)
 
 
+def _fits(known: _Shape, shape: _Shape) -> bool:
+    return len(known) == len(shape) and all(own in (-1, size) for own, size in zip(shape, known))
+
+
 def batch_inputs(flow: Flow) -> list[str]:
     read = [name for name in flow.entry if name not in flow.persistent and name not in flow.writers]
     read += [name for at in flow.of_kind(Kind.FEED, Kind.RECV) for name in flow.ops[at].output_names]
@@ -42,15 +46,11 @@ def _filled(flow: Flow, value: int, known: list[int | None], by_name: dict[str, 
     if op.spec.keeps_elements or (op.spec.forward and op.spec.forward.keeps_elements):
         data = flow.name[flow.reads[position][-1]] if op.spec.forward else next(iter(operands.data_inputs(op)), "")
         return by_name.get(data) or None
-    for other, count in given:
-        if (
-            len(other) == len(shape)
-            and _open(other) < _open(shape)
-            and all(own in (-1, size) for own, size in zip(shape, other))
-        ):
-            return count  # Paddle has forgotten a size that the operand has
     alike = [(other, count) for other, count in given if _open(other) == _open(shape) and _fixed(other)]
-    if not alike or any(count is None for _, count in alike):
+    if not alike:
+        # Paddle may have forgotten a size that an operand has.
+        return next((count for other, count in given if _fits(other, shape)), None)
+    if any(count is None for _, count in alike):
         return None
     rows = [(count or 0) // _fixed(other) for other, count in alike]
     if op.spec.transfer is Transfer.ADDITIVE and op.kind is Kind.OTHER and op.attrs.get("axis") == 0:

@@ -125,7 +125,7 @@ def _status_lines(whole: Diff, diff: ProgramDiff, status: str, folds: list[Fold]
         causes[found.cause] += sum(len(entry.a) or 1 for entry in found.entries + found.constants)
     by = [(blame(whole, cause), number) for cause, number in causes.most_common()]
     told = (
-        f", {'all ' * (causes.total() > 1)}{by[0][0]}"
+        f", {'all ' * (causes.total() > 1 and not by[0][0].startswith('as '))}{by[0][0]}"
         if len(by) == 1
         else ": " + ", ".join(f"{number:,} {text}" for text, number in by)
     )

@@ -13,7 +13,7 @@ class Layers(ReportView):
         self._opened: set[Layer] = set()
 
     def _document(self) -> Document:
-        document = Document(self._title, "Enter opens a layer, or lists its ops")
+        document = Document(self._title, "Enter opens a layer")
         told = "diff: ops that differ. comm: collectives. at peak: activations held. Costs are estimates"
         document.add("", layer_table(self._root, self._opened, self.text_width), line(), line((told, "dim")))
         return document
