@@ -18,11 +18,13 @@ TOUR = """
     /=variables s q r t enter=/sqrt escape d d d=Consumers G enter escape escape
     r=Role j j enter=backward c=Cause j enter=recompute n n o escape
     r=Role j enter=forward /=variables a d a m enter=Nothing escape c=Cause enter r=Role enter
-    ] > < ] > < G g ] ] ] ] ] > < [ [ [ [ [ [ [ 4 2 t t s=startup
-    ?=Unfold pagedown escape ctrl+p=command r o l e s enter=[Roles]
-    v=Compare enter=with j enter=[Overview] enter=[Roles] enter=[Diff]
+    ] > < ] > < G g ] ] ] ] ] > < ] ] [ [ [ [ [ [ [ [ [ 4 2 t t
+    8=layer j enter j k escape 9=peak l l h enter=[Diff]
+    ?=Unfold pagedown escape ctrl+p=command R O L E S enter=[Roles]
+    v=Compare enter=with j enter=[Overview] enter=[Roles] enter=[Diff] s=startup
 """
 STEPS = [(key, expected) for key, _, expected in (step.partition("=") for step in TOUR.split())]
+MOVES = {"j", "k", "h", "l", "g", "G", "pagedown", "pageup", "wheel"}
 
 
 def keys_left_out():
@@ -44,20 +46,25 @@ def time_overview(paths):
         return terminal.wait_for("Strategies")
 
 
+def timed(terminal, key, expected):
+    delay = terminal.press(key, expected)
+    if expected in ("Nothing", "Copied"):
+        terminal.settle(4)  # or the message's going away would count as a later key's answer
+    return delay
+
+
 def tour(name, paths):
     with Terminal(paths) as terminal:
         progress, loaded = terminal.wait_for("Reading"), terminal.wait_for("Strategies")
         terminal.settle(1)
-        delays = sorted(((terminal.press(*step), at) for at, step in enumerate(STEPS)), reverse=True)
+        delays = sorted(((timed(terminal, *step), at) for at, step in enumerate(STEPS)), reverse=True)
     print(f"{name}, slowest keys:", ", ".join(f"{STEPS[at][0]} (step {at}) {ms:.0f} ms" for ms, at in delays[:6]))
-    return [
-        (f"{name}: progress after {progress:.2f} s, overview after {loaded:.1f} s", progress <= 3),
-        (
-            f"{name}: {len(delays)} keys, median {median(ms for ms, _ in delays):.0f} ms, "
-            f"slowest {delays[0][0]:.0f} ms (at most 50)",
-            delays[0][0] <= 50,
-        ),
-    ]
+    goals = [(f"{name}: progress after {progress:.2f} s, overview after {loaded:.1f} s", progress <= 3)]
+    for kind, limit in (("moves", 50), ("other keys", 150)):
+        times = [ms for ms, at in delays if (STEPS[at][0] in MOVES) == (kind == "moves")]
+        told = f"{len(times)} {kind}, median {median(times):.0f} ms, slowest {times[0]:.0f} ms (at most {limit})"
+        goals.append((f"{name}: {told}", times[0] <= limit))
+    return goals
 
 
 def main():

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import pty
+import re
 import select
 import struct
 import subprocess
@@ -13,6 +14,7 @@ from tests.support.commands import PROGDIFF
 
 #: An answer ends at the last output before this much silence.
 QUIET_SECONDS = 0.25
+_COLOURS = re.compile(rb"\x1b\[[\d;]*m")
 _SEQUENCES = {
     "enter": "\r",
     "escape": "\x1b",
@@ -49,7 +51,7 @@ class Terminal:
     def wait_for(self, text, patience=120):
         """Seconds from the start of the command until it writes the text, or anything if that is empty."""
         seen = b""
-        while not seen or text.encode() not in seen:
+        while not seen or text.encode() not in _COLOURS.sub(b"", seen):
             assert select.select([self.screen], [], [], patience)[0], f"{text or 'an answer'} never appeared"
             seen += os.read(self.screen, 1 << 16)
         return time.perf_counter() - self.started

@@ -24,7 +24,11 @@ Run = Callable[[Callable[[str, dict[str, Any] | None], None]], Records]
 
 class ProgdiffApp(App[None]):
     TITLE = "progdiff"
-    CSS = "#message { height: 100%; content-align: center middle; text-align: center; padding: 0 4; }"
+    # Dialogs are opaque, since drawing the view through one takes five times as long.
+    CSS = """
+    #message { height: 100%; content-align: center middle; text-align: center; padding: 0 4; }
+    Sheet, CommandPalette { background: $surface; }
+    """
     BINDINGS = [Binding("q,ctrl+c", "quit", show=False)]
     COMMANDS = set()  # the browser has its own
 

@@ -34,7 +34,7 @@ class Sheet(ModalScreen[Any]):
     """Answers with the target of the line that is opened. If it is about an op, also with any key that acts on one."""
 
     DEFAULT_CSS = """
-    Sheet { align: center middle; background: transparent; }
+    Sheet { align: center middle; }
     Sheet > Container { border: round $primary; background: $background; }
     """
     # On the screen itself, so that keys that are typed ahead need not wait for the focus.

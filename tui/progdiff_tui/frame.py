@@ -28,6 +28,14 @@ Then = Callable[[Any], object]
 _LETTERS_PER_SECOND = 15
 
 
+class _Hints(Footer):
+    """The same keys serve every view, so it is not built anew each time that the focus moves."""
+
+    def bindings_changed(self, screen: Screen[Any]) -> None:
+        if not self.children:
+            super().bindings_changed(screen)
+
+
 class Frame(Screen[None]):
     DEFAULT_CSS = "Frame { layers: views prompt; overflow: hidden; }"
     AUTO_FOCUS = ""
@@ -58,7 +66,7 @@ class Frame(Screen[None]):
         raise NotImplementedError
 
     def compose(self) -> ComposeResult:
-        yield from (self.header, *self.views.values(), Footer(), self.prompt)
+        yield from (self.header, *self.views.values(), _Hints(), self.prompt)
 
     def on_mount(self) -> None:
         for name in VIEWS:

@@ -35,7 +35,7 @@ span.moved, span.fused, span.split, span.note, span.lr { color: light-dark(#0a6e
 span.forward { color: light-dark(#0b5cc4, #79c0ff); } span.backward { color: light-dark(#7b3fd4, #d2a8ff); }
 span.mark { background: #e3b34155; text-decoration: underline; }
 .row { display: grid; grid-template-columns: 1fr 1.5em 1fr; }
-.row > div { white-space: pre; overflow: hidden; text-overflow: ellipsis; }
+.row > div { white-space: pre-wrap; overflow-wrap: anywhere; }
 .row.added { background: #2ea04322; } .row.removed { background: #f8514922; } .row.changed { background: #e3b34118; }
 .row.moved, .row.fused, .row.split { background: #56d4dd1c; }
 summary { cursor: pointer; } .diff summary { opacity: .7; background: #8881; }
@@ -44,7 +44,7 @@ svg.memory { width: 1000px; } circle { opacity: .35; } circle:hover { opacity: 1
 :target { outline: 2px solid #2f81f7; scroll-margin-top: 30vh; }
 """
 _SERIES_COLOURS = ("#2f81f7", "#e8743b", "#19a979", "#c34fd1", "#b89b00", "#e5484d")
-_ROW_CELLS, _PLOT_POINTS, _TENSORS_SHOWN = 80, 160, 30
+_ROW_CELLS, _PLOT_POINTS, _TENSORS_SHOWN = 68, 160, 30
 _SERIES_DASHES = ("none", "6 4", "2 3")
 
 
