@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 #: Text and its style: a status, a severity, a role, "title", "label", "dim", "mark", or "" for none.
@@ -31,6 +32,7 @@ def padded(text: str, cells: int) -> str:
     return text + " " * (cells - cell_count(text))
 
 
+@lru_cache(maxsize=4096)
 def shortened(text: str, cells: int) -> str:
     """Without its middle, since names and paths differ at both ends."""
     kept = min(len(text), cells)

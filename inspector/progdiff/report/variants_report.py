@@ -126,7 +126,7 @@ def run_document(records: Sequence[RunRecord], jobs: Sequence[Job]) -> Document:
 
 def verdicts_document(records: Sequence[RunRecord]) -> Document:
     document, table = Document("Verdicts"), matrix_table(records)
-    document.add("", replace(table, header=["variant", *table.header[1:]]), *cost_note(records))
+    document.add("", *cost_note(records), replace(table, header=["variant", *table.header[1:]]))
     return document
 
 
