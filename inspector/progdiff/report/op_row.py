@@ -1,5 +1,6 @@
 """One op on one line. Where room is short, what changed is the last thing to go."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -89,8 +90,11 @@ def op_spans(
 
     `marked` names the slots and attributes to point out, or "type", "role", "outputs".
     """
-    for form in _EVER_SHORTER:
-        spans = _form(op, marked, known or {}, form)
-        if width is None or cell_count("".join(text for text, _ in spans)) <= width:
-            break
-    return spans
+    tried: dict[_Form, list[Span]] = {}
+
+    def fits(form: _Form) -> bool:
+        tried[form] = _form(op, marked, known or {}, form)
+        return cell_count("".join([text for text, _ in tried[form]])) <= (width or 0)
+
+    at = 0 if width is None else bisect_left(_EVER_SHORTER, True, hi=len(_EVER_SHORTER) - 1, key=fits)
+    return tried.get(_EVER_SHORTER[at]) or _form(op, marked, known or {}, _EVER_SHORTER[at])
