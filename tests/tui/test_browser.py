@@ -15,6 +15,8 @@ from progdiff_tui.header import VIEWS
 from progdiff_tui.workspace import Inputs
 from tests.support.pilot import FAULTY, RECOMPUTE, current, drive, press, text_of, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("size", [(80, 24), (160, 48)], ids=["80x24", "160x48"])
 @pytest.mark.parametrize(
