@@ -98,7 +98,8 @@ def test_the_runtime_table_agrees_with_itself_and_verdicts_come_last(trained):
     for variant in ("baseline", "gm", "pipeline"):
         run = record_of(out / variant)
         assert 0 < sum(item["seconds"] for item in run["ranks"][0]["op_seconds"]) <= 1.000001 * stats.step_time(run)
-    assert [line.split()[0] for line in done.stdout.splitlines()[-2:]] == ["sharding+gm", "amp"]
+    rows = [line for line in done.stdout.splitlines() if not line.startswith(" " * 20)]  # a long "why" wraps
+    assert [row.split()[0] for row in rows[-2:]] == ["sharding+gm", "amp"]
 
 
 def test_both_localsgds(tmp_path):

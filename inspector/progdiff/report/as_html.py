@@ -44,7 +44,7 @@ svg.memory { width: 1000px; } circle { opacity: .35; } circle:hover { opacity: 1
 :target { outline: 2px solid #2f81f7; scroll-margin-top: 30vh; }
 """
 _SERIES_COLOURS = ("#2f81f7", "#e8743b", "#19a979", "#c34fd1", "#b89b00", "#e5484d")
-_ROW_CELLS, _PLOT_POINTS, _TENSORS_SHOWN = 68, 160, 30
+_ROW_CELLS, _PLOT_POINTS, _TENSORS_SHOWN = 136, 160, 30
 _SERIES_DASHES = ("none", "6 4", "2 3")
 
 
