@@ -36,6 +36,7 @@ span.forward { color: light-dark(#0b5cc4, #79c0ff); } span.backward { color: lig
 span.mark { background: #e3b34155; text-decoration: underline; }
 .row { display: grid; grid-template-columns: 1fr 1.5em 1fr; }
 .row > div { white-space: pre-wrap; overflow-wrap: anywhere; }
+.row > div:nth-child(odd) { padding-left: 12ch; text-indent: -12ch; }
 .row.added { background: #2ea04322; } .row.removed { background: #f8514922; } .row.changed { background: #e3b34118; }
 .row.moved, .row.fused, .row.split { background: #56d4dd1c; }
 summary { cursor: pointer; } .diff summary { opacity: .7; background: #8881; }
