@@ -130,7 +130,7 @@ def _micro_batches(job: Job, program: Program) -> tuple[int, int]:
     if program.dialect == "eager" or not is_pipeline_stage(program):
         return 1, 1  # a trace holds them all
     flow, stages = flow_of(program), list[object]()
-    for main in {id(main.cache): main for rank, main in job.named("main").items() if rank >= program.rank}.values():
+    for main in job.distinct_mains(program.rank):
         stages += [_stage(main)] * (_stage(main) not in stages)
     hands_on = any(flow.ops[at].phase == "forward" for at in flow.of_kind(Kind.SEND))
     in_flight = max(len(stages), 2) if hands_on else 1
@@ -154,5 +154,4 @@ def cost_of(job: Job, program: Program) -> Cost:
 
 def largest_cost(job: Job) -> Cost | None:
     """Of the rank with the highest peak, which decides whether the job fits."""
-    mains = {id(main.cache): main for main in reversed(job.named("main").values())}.values()
-    return max((cost_of(job, main) for main in reversed(mains)), key=lambda cost: cost.peak_bytes, default=None)
+    return max((cost_of(job, main) for main in job.distinct_mains()), key=lambda cost: cost.peak_bytes, default=None)

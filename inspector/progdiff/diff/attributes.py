@@ -1,12 +1,12 @@
 """Which attributes count in a comparison, and when two values are the same."""
 
-import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from math import isclose
 from typing import Any
 
 from progdiff.ir.kinds import Kind
+from progdiff.ir.names import without_numbers
 from progdiff.ir.program import Op, Program
 
 #: These name variables, blocks or source scopes, or are compared elsewhere (the role, and stop_gradient).
@@ -34,7 +34,6 @@ BOOKKEEPING = frozenset(
 _NAMING = ("name", "parameter_name", "output_name")
 #: Ports change with every launch, so only the number of endpoints is compared.
 _ENDPOINTS = frozenset({"endpoint", "endpoints", "other_endpoints", "trainers"})
-_NUMBERS = re.compile(r"\d+")
 #: PIR's text keeps six significant digits.
 _PRINTED_PRECISION = 1e-5
 
@@ -102,7 +101,7 @@ def _comparable(name: str, value: Any) -> Any:
     if name in _ENDPOINTS:
         return f"{len(value) if isinstance(value, list) else str(value).count(',') + 1} endpoint(s)"
     if isinstance(value, str) and value.startswith(("Var[", "Vars[")):
-        return _NUMBERS.sub("", value)  # Paddle numbers its temporaries anew
+        return without_numbers(value)  # Paddle numbers its temporaries anew
     return value
 
 

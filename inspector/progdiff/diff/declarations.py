@@ -1,6 +1,5 @@
 """How the variables of two programs differ: in what is declared of them, and in the names that matter."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -9,13 +8,12 @@ from progdiff.diff.fingerprint import Side
 from progdiff.diff.pairing import Pairing
 from progdiff.diff.result import ProgramDiff, VarChange
 from progdiff.ir.inventory import state_kinds
-from progdiff.ir.names import Origin, has_origin
+from progdiff.ir.names import Origin, has_origin, without_numbers
 from progdiff.ir.program import Var
 
 _Difference = tuple[str, Any, Any]
 #: A change in these is one of the op that writes the variable too.
 OF_THE_VALUE = ("dtype", "shape", "persistable")
-_NUMBERS = re.compile(r"\d+")
 
 
 class Declarations:
@@ -69,7 +67,7 @@ class Declarations:
                 self.note(name_b, difference)
             if name_a == name_b or "%" in (name_a[:1], name_b[:1]):
                 continue
-            is_renumbered = _NUMBERS.sub("", name_a) == _NUMBERS.sub("", name_b)
+            is_renumbered = without_numbers(name_a) == without_numbers(name_b)
             if name_a in a.parameters or name_b in b.parameters:
                 result.renamed_parameters[name_a] = name_b
             elif name_a in a.flow.persistent:
@@ -87,8 +85,8 @@ class Declarations:
 
         only_a, only_b = idle(self._a, self._b), idle(self._b, self._a)
         for names, others, change in ((only_a, only_b, (True, False)), (only_b, only_a, (False, True))):
-            stems = Counter(_NUMBERS.sub("", name) for name in others)
+            stems = Counter(without_numbers(name) for name in others)
             for name in names:
-                stems[stem := _NUMBERS.sub("", name)] -= 1
+                stems[stem := without_numbers(name)] -= 1
                 if stems[stem] < 0:
                     self.note(name, ("declared", *change))

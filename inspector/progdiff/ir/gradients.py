@@ -266,17 +266,6 @@ class Gradients:
         scale = self.loss_scaling and self.loss_scaling[1]
         return op.kind is Kind.UNSCALE or (op.kind is Kind.DIVIDE and operands.second_input(op) == scale)
 
-    @cached_property
-    def seed_factor(self) -> float | None:
-        """The constant that the backward pass starts from: 1/N under data parallelism."""
-        if not self.seed_steps:
-            return None
-        factor = self.flow.filled_value(self.seed_steps[0])
-        for step in self.seed_steps[1:]:
-            scale = self.flow.scale_factor(step)
-            factor = None if factor is None or scale is None else factor * scale
-        return factor
-
 
 def _scaled(branch: Branch, factor: float | None) -> Branch:
     return branch._replace(factor=None if factor is None or branch.factor is None else branch.factor * factor)

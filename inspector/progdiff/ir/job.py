@@ -55,3 +55,8 @@ class Job:
 
     def named(self, name: str) -> dict[int, Program]:
         return {program.rank: program for program in self.programs if program.name == name}
+
+    def distinct_mains(self, from_rank: int = 0) -> list[Program]:
+        """Of main programs with the same content, the lowest rank's."""
+        mains = [main for rank, main in self.named("main").items() if rank >= from_rank]
+        return list({id(main.cache): main for main in reversed(mains)}.values())[::-1]

@@ -9,6 +9,7 @@ _GRADIENT, _SNAPSHOT = "@GRAD", "@SNAPSHOT"
 #: LocalSGD's step, the step of its last averaging, and its period.
 LOCALSGD_COUNTERS = ("@STEP_COUNTER@", "last_step", "k_steps")
 DGC_COUNTER = "__g_dgc_counter__"
+_NUMBERS = re.compile(r"\d+")
 
 
 class Origin(Flag):
@@ -107,3 +108,7 @@ def snapshot_name(parameter: str) -> str:
 def copies_of(parameter: str) -> tuple[str, ...]:
     """The persistent variables that start from a parameter's values."""
     return parameter, snapshot_name(parameter), f"{parameter}_fp32_master_0"
+
+
+def without_numbers(name: str) -> str:
+    return _NUMBERS.sub("", name)

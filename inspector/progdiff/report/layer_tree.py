@@ -1,6 +1,5 @@
 """The model as a tree, with each layer's ops, changes, collectives and cost. Repeated layers are folded."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,12 +13,12 @@ from progdiff.ir.job import Job
 from progdiff.ir.kinds import COMMUNICATION
 from progdiff.ir.layers import Path, layers_of
 from progdiff.ir.lineage import lineage_of
+from progdiff.ir.names import without_numbers
 from progdiff.report import words
 from progdiff.report.document import Span, Table, shortened
 
 _LONGEST_PERIOD = 64
 _ROLES = ("forward", "backward", "optimize")
-_NUMBERS = re.compile(r"\d+")
 WHOLE_MODEL = "(whole model)"
 
 
@@ -33,11 +32,6 @@ class Layer:
     totals: Counter[str] = field(default_factory=Counter)
     #: Equal for layers that repeat each other.
     form: object = None
-
-    def all_entries(self) -> Iterator[Entry]:
-        yield from self.entries
-        for child in self.children:
-            yield from child.all_entries()
 
 
 def _group(name: str, members: list[Layer]) -> Layer:
@@ -67,7 +61,7 @@ def _folded(layers: list[Layer]) -> list[Layer]:
 
 
 def _finish(layer: Layer) -> None:
-    layer.form = (_NUMBERS.sub("", layer.name), layer.totals["parameters"])
+    layer.form = (without_numbers(layer.name), layer.totals["parameters"])
     for child in layer.children:
         _finish(child)
         layer.totals.update(child.totals)

@@ -25,8 +25,7 @@ def pairs_within(job: Job, ranks: tuple[int, int] | None) -> list[tuple[Job, Job
         return list(pairwise(steps_of(job)))
     if ranks:
         return [(only_rank(job, ranks[0]), only_rank(job, ranks[1]))]
-    distinct = {id(main.cache): rank for rank, main in reversed(job.named("main").items())}
-    others = sorted(set(distinct.values()) - {job.ranks[0]}) or job.ranks[1:2]
+    others = sorted({main.rank for main in job.distinct_mains()} - {job.ranks[0]}) or job.ranks[1:2]
     return [(only_rank(job, job.ranks[0]), only_rank(job, rank)) for rank in others]
 
 

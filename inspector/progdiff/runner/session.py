@@ -79,7 +79,7 @@ class Session:
         job, strategies = load_dumps(folder, record), record["strategies"]
         if job and len(outcome.reader.of_kind("built")) >= len(job.ranks) and outcome.status != "build failed":
             add_what_was_applied(strategies, job, facts)
-        if job and (cost := largest_cost(job)) and not any(program.partial for program in job.programs):
+        if job and not any(program.partial for program in job.programs) and (cost := largest_cost(job)):
             record["cost"] = cost.as_record()
         record["ranks"] = rank_records(outcome.reader, job, strategies["settings"])
         if self.is_matrix:
