@@ -5,9 +5,9 @@ import pytest
 
 import progdiff
 from progdiff.cli.main import run
-from tests.support.commands import progdiff as command
 from tests.support.jobs import unpack_committed_jobs
 from tests.support.paths import CORPUS, FIXTURES, PADDLE_3
+from tests.support.warm import progdiff as command
 
 os.environ["PROGDIFF_DEBUG"] = "1"
 

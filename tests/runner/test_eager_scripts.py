@@ -3,9 +3,9 @@
 import pytest
 
 import progdiff
-from tests.support.commands import progdiff as command
 from tests.support.commands import record_of
 from tests.support.paths import SCRIPTS
+from tests.support.warm import progdiff as command
 
 TRAIN = SCRIPTS / "eager_train.py"
 

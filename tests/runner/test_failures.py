@@ -1,5 +1,6 @@
 """Ranks that fail, and faults that `check` predicts and real ranks then show."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -8,9 +9,11 @@ import psutil
 import pytest
 
 import progdiff
-from tests.support.commands import PROGDIFF, build, record_of
+from tests.support import warm
+from tests.support.commands import PROGDIFF, record_of
 from tests.support.commands import progdiff as command
 from tests.support.paths import SCRIPTS
+from tests.support.warm import build
 
 UNFUSED = "baseline:fuse_all_reduce_ops=false"
 RUN_FIRST_OP = """
@@ -26,11 +29,12 @@ print("ran")
 """
 
 
-def survivors(folder):
+def survivors():
+    """A forked rank's command line does not tell whose it is, but it inherits the name of this test."""
     return [
         process
-        for process in psutil.process_iter(["cmdline"])
-        if str(folder) in " ".join(process.info["cmdline"] or ())
+        for process in psutil.process_iter(["environ"])
+        if (process.info["environ"] or {}).get("PYTEST_CURRENT_TEST") == os.environ["PYTEST_CURRENT_TEST"]
     ]
 
 
@@ -49,7 +53,7 @@ def train(tmp_path, function, *flags):
         tmp_path,
         *flags,
     )
-    assert (done.returncode, survivors(tmp_path)) == (1, [])
+    assert (done.returncode, survivors()) == (1, [])
     assert [path.name for path in tmp_path.iterdir()] == [UNFUSED]
     return (
         record_of(tmp_path / UNFUSED),
@@ -83,20 +87,8 @@ def test_a_predicted_wrong_gradient_diverges(tmp_path):
 
 
 def test_a_norm_that_tensor_parallelism_does_not_reduce_drifts(tmp_path):
-    command(
-        "run",
-        "tp",
-        "--model",
-        "gpt-tiny",
-        "--steps",
-        6,
-        "--device",
-        "cpu",
-        "--no-profile",
-        "--no-equivalence",
-        "--out",
-        tmp_path,
-    )
+    flags = ("--steps", 6, "--device", "cpu", "--no-profile", "--no-equivalence", "--out", tmp_path)
+    warm.progdiff("run", "tp", "--model", "gpt-tiny", *flags)
     assert [finding.rule for finding in progdiff.check(tmp_path / "tp").errors] == ["global-norm", "replica-drift"]
     assert record_of(tmp_path / "tp")["replica_drift"] > 1e-6
 

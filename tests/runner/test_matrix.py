@@ -2,8 +2,9 @@ import json
 import shlex
 import shutil
 
-from tests.support.commands import progdiff, record_of
+from tests.support.commands import record_of
 from tests.support.paths import SCRIPTS
+from tests.support.warm import progdiff
 
 
 def test_the_matrix_finds_shrinks_and_resumes(tmp_path):

@@ -3,8 +3,8 @@
 import pytest
 
 import progdiff
-from tests.support.commands import progdiff as command
 from tests.support.commands import record_of
+from tests.support.warm import progdiff as command
 
 SYNCED = "pipeline:sync_param=true,sync_moment=true"
 FUSED_FIRST = "tensor_fusion:fuse_before_cast=true+amp"

@@ -5,9 +5,9 @@ import json
 import pytest
 
 import progdiff
-from tests.support.commands import progdiff as command
 from tests.support.commands import record_of
 from tests.support.paths import PADDLE_2_4, ROOT, SCRIPTS
+from tests.support.warm import progdiff as command
 
 TRAIN = SCRIPTS / "train.py"
 
@@ -26,14 +26,15 @@ def run(tmp_path, traits, *flags, script=TRAIN):
 
 
 def test_variants_of_a_script_with_dropout(tmp_path, cli):
-    done = command("run", "gm", "gm+recompute", "sharding+gm", "--out", tmp_path, "--", ROOT / "examples" / "train.py")
+    script = (ROOT / "examples" / "train.py", "--layers", 2)
+    done = command("run", "gm", "gm+recompute", "sharding+gm", "--out", tmp_path, "--", *script)
     merged, both, broken = (record_of(tmp_path / name) for name in ("gm", "gm+recompute", "sharding+gm"))
     for record in (merged, both):
         assert (record["verdict"], record["equivalence"]["equal"], record["replica_drift"]) == ("ok", True, 0)
         assert "same dropout masks" in record["equivalence"]["summary"]
         assert record["ranks"][1]["is_update"] == [False, True] * 6  # the script's own k
     chosen = both["strategies"]["settings"]["recompute"]["checkpoints"]
-    assert [name.partition("_")[0] for name in chosen] == ["embedding", "layer", "layer", "layer"]
+    assert [name.partition("_")[0] for name in chosen] == ["embedding", "layer", "layer"]
     assert chosen[-1] in done.stdout and "all by recompute" in done.stdout
     assert broken["measured"]["drift"]["step"] == 2
     folder = tmp_path / "sharding+gm"

@@ -5,8 +5,9 @@ import pytest
 import progdiff
 from progdiff.runner.layout import Layout, complete
 from progdiff.runner.variant import parse_variant
-from tests.support.commands import build, record_of
+from tests.support.commands import record_of
 from tests.support.paths import SCRIPTS
+from tests.support.warm import build
 
 
 def test_a_variant_with_settings():

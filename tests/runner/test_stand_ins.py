@@ -11,9 +11,9 @@ from collections import Counter
 import pytest
 
 import progdiff
-from tests.support.commands import progdiff as command
 from tests.support.commands import record_of, run_over_gloo
 from tests.support.paths import SCRIPTS
+from tests.support.warm import progdiff as command
 
 FORMS = """
 dp=2

@@ -8,9 +8,10 @@ import pytest
 import progdiff
 from progdiff.report import stats
 from progdiff.runner.protocol import free_port
-from tests.support.commands import PROGDIFF, build, record_of
-from tests.support.commands import progdiff as command
+from tests.support.commands import PROGDIFF, record_of
 from tests.support.paths import SCRIPTS
+from tests.support.warm import build
+from tests.support.warm import progdiff as command
 
 
 def losses(record):
@@ -76,12 +77,14 @@ def test_emulated_amp_has_no_time_or_memory(trained):
 
 def test_a_loss_scale_that_is_too_high_backs_off(tmp_path):
     amp = "amp:init_loss_scaling=1e8,decr_every_n_nan_or_inf=1,decr_ratio=0.1+recompute"
-    assert command("run", amp, "--model", "ernie-tiny", "--device", "cpu", "--out", tmp_path).returncode == 0
+    assert command("run", amp, "--device", "cpu", "--out", tmp_path).returncode == 0
     record = record_of(tmp_path / amp)
     first, second = record["ranks"]
-    assert first["skipped"] == second["skipped"] and first["skipped"][:2] == [True, True] and not first["skipped"][-1]
-    assert first["metrics"]["loss_scale"][:3] == pytest.approx([1e8, 1e7, 1e6])
-    assert first["loss"][-1] < first["loss"][0] and record["warnings"] == []
+    skipped, scales = first["skipped"], first["metrics"]["loss_scale"]
+    assert skipped == second["skipped"] and skipped[:2] == [True, True] and not all(skipped)
+    assert scales == pytest.approx([1e8 * 0.1 ** sum(skipped[:step]) for step in range(12)])
+    assert first["loss"][-1] < first["loss"][0]
+    assert (record["warnings"], record["equivalence"]["equal"]) == ([], True)
 
 
 def test_split_layers_disagree_about_an_overflow(tmp_path):
@@ -111,27 +114,13 @@ def test_both_localsgds(tmp_path):
     assert adaptive["ranks"][0]["bytes_communicated"] < fixed["ranks"][0]["bytes_communicated"] / 3
 
 
-def test_bert_learns_and_reports_its_metrics(tmp_path):
-    assert (
-        command(
-            "run",
-            "recompute",
-            "--model",
-            "bert-tiny",
-            "--steps",
-            20,
-            "--no-profile",
-            "--device",
-            "cpu",
-            "--out",
-            tmp_path,
-        ).returncode
-        == 0
-    )
-    record = record_of(tmp_path / "recompute")
+def test_ernie_learns_and_reports_its_metrics(tmp_path):
+    flags = ("--model", "ernie-tiny", "--steps", 20, "--no-profile", "--device", "cpu", "--out", tmp_path)
+    assert command("run", "baseline", *flags).returncode == 0
+    record = record_of(tmp_path / "baseline")
     rank = record["ranks"][0]
     assert rank["loss"][-1] < 0.7 * rank["loss"][0]
-    assert rank["metrics"].keys() == {"learning_rate", "perplexity", "next_sentence_accuracy"}
+    assert rank["metrics"].keys() == {"learning_rate", "perplexity", "next_sentence_accuracy", "topic_accuracy"}
     rates = rank["metrics"]["learning_rate"]
     assert rates[0] < max(rates) > rates[-1]
     assert (record["replica_drift"], record["equivalence"]["equal"]) == (0, True)

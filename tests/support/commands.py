@@ -19,9 +19,9 @@ def record_of(folder):
     return json.loads((Path(folder) / "run.json").read_text())
 
 
-def build(out, model, variants, *flags):
+def build(out, model, variants, *flags, command=progdiff):
     """Build variants with real Paddle. Returns their folders by name."""
-    done = progdiff("run", *variants, "--model", model, "--build-only", "--out", out, *flags)
+    done = command("run", *variants, "--model", model, "--build-only", "--out", out, *flags)
     assert done.returncode in (0, 1), done.stderr
     return {variant: Path(out) / variant for variant in variants}
 
