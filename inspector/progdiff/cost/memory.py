@@ -40,16 +40,17 @@ class Allocation:
 
 class Memory:
     def __init__(self, program: Program, counts: list[int | None], in_flight: int) -> None:
-        self._program, self._flow, self._counts = program, flow_of(program), counts
+        self._program, self._flow, self._dialect = program, flow_of(program), program.dialect
+        dtypes = [var.dtype for var in self._flow.declarations()]
+        widths = {dtype: dtype_bytes(dtype) or 0 for dtype in set(dtypes)}
+        #: By value.
+        self._bytes = [(count or 0) * widths[dtype] for count, dtype in zip(counts, dtypes)]
         self._last = max(len(self._flow.ops) - 1, 0)
         self.allocations: list[Allocation] = []
         self._allocate(self._last_reads())
         self._add_micro_batches(in_flight)
         for found in self.allocations if program.dialect != "eager" else ():
-            found.end = min(found.end + 1, self._last)  # the executor frees on another thread, as the next op starts
-
-    def _bytes(self, value: int) -> int:
-        return (self._counts[value] or 0) * (dtype_bytes(self._flow.var(self._flow.name[value]).dtype) or 0)
+            found.end += found.end < self._last  # the executor frees on another thread, as the next op starts
 
     def _last_reads(self) -> list[int]:
         flow, copies = self._flow, lineage_of(self._program).original
@@ -58,8 +59,9 @@ class Memory:
             forward = op.spec.forward
             if op.spec.transfer is Transfer.SHAPE and not op.is_in_place:
                 continue
+            needs_shapes_only = forward and forward.transfer in _LINEAR
             for value in flow.reads[position]:
-                if forward and forward.transfer in _LINEAR:
+                if needs_shapes_only:
                     maker = flow.producer[value]
                     is_forward = maker == ENTRY or maker in copies or flow.ops[maker].phase == "forward"
                     if is_forward and "float" in (flow.var(flow.name[value]).dtype or ""):
@@ -73,34 +75,35 @@ class Memory:
         spec, reads = op.spec.forward or op.spec, flow.reads[position]
         if not reads or value not in flow.writes[position][:2]:
             return None
-        is_view = spec.keeps_elements and spec.only_moves_values and self._program.dialect != "desc"
+        is_view = spec.keeps_elements and spec.only_moves_values and self._dialect != "desc"
         if (op.kind is Kind.DEPEND or is_view) and value == flow.writes[position][0]:
             return holders[reads[-1 if op.spec.forward else 0]]
-        if self._program.dialect == "eager" or not (
-            spec.gradient_may_overwrite if op.spec.forward else spec.may_overwrite
-        ):
+        if self._dialect == "eager" or not (spec.gradient_may_overwrite if op.spec.forward else spec.may_overwrite):
             return None
-        data = operands.data_inputs(op)[:1]
         for read in reads:
             host, name = holders[read], flow.name[read]
-            # The gradient of a loss takes the place of the probabilities.
-            is_offered = (
-                is_gradient(name) or spec.transfer is Transfer.NORMALISATION if op.spec.forward else name in data
-            )
-            is_offered |= bool(op.spec.forward) and read == reads[-1] and self._program.dialect == "pir"
-            if is_offered and host and (host.end, host.bytes) == (position, self._bytes(value)) and host.start != ENTRY:
+            if not host or host.end != position or host.start == ENTRY or host.bytes != self._bytes[value]:
+                continue
+            if op.spec.forward:
+                # The gradient of a loss takes the place of the probabilities.
+                is_offered = is_gradient(name) or spec.transfer is Transfer.NORMALISATION
+                is_offered |= read == reads[-1] and self._dialect == "pir"
+            else:
+                is_offered = name in operands.data_inputs(op)[:1]
+            if is_offered:
                 return host
         return None
 
     def _allocate(self, last_reads: list[int]) -> None:
-        flow, is_eager = self._flow, self._program.dialect == "eager"
+        flow, is_eager = self._flow, self._dialect == "eager"
         # An eager parameter keeps its gradient's memory from step to step.
         lasting = flow.persistent | {gradient_name(name) for name in flow.persistent if is_eager}
         holders: list[Allocation | None] = [None] * len(flow.name)
         by_name: dict[str, Allocation] = {}
         hollow = {name for op in flow.ops if len(op.outputs) > 1 for name in operands.result(op, "hollow")}
+        packing = set(flow.of_kind(Kind.PACK, Kind.UNPACK))
         for value, (name, position) in enumerate(zip(flow.name, flow.producer)):
-            if name in hollow or (position != ENTRY and flow.ops[position].kind in (Kind.PACK, Kind.UNPACK)):
+            if name in hollow or position in packing:
                 continue
             is_lasting = name in lasting or position == ENTRY
             key = flow.buffer_of.get(name, name)
@@ -108,12 +111,15 @@ class Memory:
             if holder is None and not is_lasting and key not in flow.members:
                 holder = self._host(position, value, holders)
             if holder is None:
-                holder = Allocation(value, self._bytes(value), ENTRY if is_lasting else position, position)
+                holder = Allocation(value, self._bytes[value], ENTRY if is_lasting else position, position)
                 if key in flow.members:
                     holder.bytes = flow.var(key).bytes or sum(flow.var(part).bytes or 0 for part in flow.members[key])
                 self.allocations.append(holder)
             holders[value] = by_name[key] = holder
-            holder.end = self._last if is_lasting else max(holder.end, last_reads[value])
+            if is_lasting:
+                holder.end = self._last
+            elif holder.end < last_reads[value]:
+                holder.end = last_reads[value]
         for position in reversed(flow.of_kind(Kind.PACK, Kind.UNPACK, *MARKERS)):
             # A vector of tensors keeps its members alive.
             end = max((last_reads[value] for value in flow.writes[position]), default=position)
@@ -152,13 +158,17 @@ class Memory:
 
     def part_of(self, allocation: Allocation) -> str:
         flow, name = self._flow, self._flow.name[allocation.value]
-        if kind := state_kinds(self._program).get(name):
-            has_optimizer = bool(gradients_of(self._program).routes)
-            return _PART_OF_STATE.get(kind, OPTIMIZER_STATE if has_optimizer else PARAMETERS)
+        if name in self._parts_of_state:
+            return self._parts_of_state[name]
         root = flow.name[lineage_of(self._program).root[allocation.value]]
         if root in gradients_of(self._program).parameters or root in self._gradients[1]:
             return PARAMETERS
         return GRADIENTS if name in self._gradients[0] or name in flow.buffer_of else ACTIVATIONS
+
+    @cached_property
+    def _parts_of_state(self) -> dict[str, str]:
+        rest = OPTIMIZER_STATE if gradients_of(self._program).routes else PARAMETERS
+        return {name: _PART_OF_STATE.get(kind, rest) for name, kind in state_kinds(self._program).items()}
 
     @cached_property
     def _gradients(self) -> tuple[set[str], set[str]]:

@@ -64,8 +64,7 @@ def element_counts(flow: Flow, batch: int) -> list[int | None]:
     counts: list[int | None] = []
     by_name: dict[str, int | None] = {}
     by_shape: dict[_Shape | None, int | None] = {None: 0}
-    for value, name in enumerate(flow.name):
-        var = flow.var(name)
+    for value, (name, var) in enumerate(zip(flow.name, flow.declarations())):
         if var.shape not in by_shape:
             by_shape[var.shape] = var.elements
         count = by_shape[var.shape]

@@ -47,6 +47,8 @@ class AttributeView:
         self._hidden: dict[str, set[str]] = {}
         self._ignored: dict[str, bool] = {}
         self._views: dict[tuple[str, int], dict[str, Any]] = {}
+        self._numbers: dict[tuple[str, int], int] = {}
+        self._distinct: dict[str, int] = {}
         self.not_compared: set[str] = set()
         if self.across_formats:
             # Each format leaves out attributes that another keeps.
@@ -61,6 +63,13 @@ class AttributeView:
             self._ignored[name] = name in BOOKKEEPING or any(fnmatchcase(name, pattern) for pattern in self._patterns)
         return self._ignored[name]
 
+    def number(self, op: Op) -> int:
+        """Equal numbers, on either side, mean equal attributes."""
+        key = (op.type, id(op.attrs))
+        if key not in self._numbers:
+            self._numbers[key] = self._distinct.setdefault(repr(sorted(self.of(op).items())), len(self._distinct))
+        return self._numbers[key]
+
     def of(self, op: Op) -> dict[str, Any]:
         key = (op.type, id(op.attrs))
         if key not in self._views:
@@ -68,7 +77,7 @@ class AttributeView:
             self._views[key] = {
                 name: _comparable(name, value)
                 for name, value in op.attrs.items()
-                if name not in hidden and not self._is_ignored(name)
+                if not (name in BOOKKEEPING or name in hidden or (self._patterns and self._is_ignored(name)))
             }
         return self._views[key]
 

@@ -1,6 +1,7 @@
 """Stage 3: say how each pair differs, and give every difference its cause."""
 
 from collections.abc import Iterator
+from functools import cache
 
 from progdiff.diff.attributes import AttributeView
 from progdiff.diff.causes import Causes
@@ -31,6 +32,7 @@ class _Classifier:
         keeps_names = not self.result.renamed_parameters
         self.inputs = InputComparer(pairing, causes, with_markers=keeps_names)
         self.out_of_order = reordered(pairing, with_exchanges=keeps_names)
+        self._move = cache(self._move_between)
 
     def run(self) -> ProgramDiff:
         """Entries follow B's order, with each removed op after the pair that it follows in A."""
@@ -95,25 +97,27 @@ class _Classifier:
             name = flow_a.name[value_a]
             if flow_a.vars.get(name) is not flow_b.vars.get(name) or to_b[self.a.root[value_a]] != self.b.root[value_b]:
                 return False
-        return not (op_a.block or op_b.block) or not any(self._placement(in_a, in_b))
+        return not self._move(op_a.block, op_b.block)
+
+    def _move_between(self, block_a: int, block_b: int) -> Change | None:
+        guards_a, guards_b = self.a.flow.guards[block_a], self.b.flow.guards[block_b]
+        if not (guards_a or guards_b) or (
+            guards_a
+            and guards_b
+            and self.pairing.op_in_b[guards_a[-1]] == guards_b[-1]
+            and self.a.flow.ops[guards_a[-1]].sub_blocks.index(block_a)
+            == self.b.flow.ops[guards_b[-1]].sub_blocks.index(block_b)
+        ):
+            return None
+        where = "into a" if not guards_a else "out of a" if not guards_b else "to another"
+        cause = self.causes.of_inserted(self.b, guards_b) or self.causes.of_inserted(self.a, guards_a)
+        return Change("block", "block", block_a, block_b, f"moved {where} conditional block", cause)
 
     def _placement(self, in_a: int, in_b: int) -> Iterator[Change]:
         op_a, op_b = self.a.flow.ops[in_a], self.b.flow.ops[in_b]
-        if op_a.block or op_b.block:
-            guards_a, guards_b = self.a.flow.guards_of(in_a), self.b.flow.guards_of(in_b)
-            stays = (
-                guards_a
-                and guards_b
-                and self.pairing.op_in_b[guards_a[-1]] == guards_b[-1]
-                and self.a.flow.ops[guards_a[-1]].sub_blocks.index(op_a.block)
-                == self.b.flow.ops[guards_b[-1]].sub_blocks.index(op_b.block)
-            )
-            if not stays:
-                where = "into a" if not guards_a else "out of a" if not guards_b else "to another"
-                cause = self.causes.of_inserted(self.b, guards_b) or self.causes.of_inserted(self.a, guards_a)
-                yield Change("block", "block", op_a.block, op_b.block, f"moved {where} conditional block", cause)
-                return
-        if in_a in self.out_of_order:
+        if move := self._move(op_a.block, op_b.block):
+            yield move
+        elif in_a in self.out_of_order:
             subject, words = self.out_of_order[in_a]
             yield Change("order", subject, op_a.index, op_b.index, words)
 

@@ -90,9 +90,9 @@ class _Comparer:
         assert present is not None
         nothing = Program([Block(0, -1)], present.format, present.name)
         a, b = given_a or nothing, given_b or nothing
-        view, settings = AttributeView(a, b, self.ignore_attrs), dict[str, int]()
+        view = AttributeView(a, b, self.ignore_attrs)
         side_a, side_b = (
-            Side(program, Marks() if program is nothing else marks_in(job, program), view, settings)
+            Side(program, Marks() if program is nothing else marks_in(job, program), view)
             for job, program in ((self.result.a, a), (self.result.b, b))
         )
         whole = given_a is not None and given_b is not None

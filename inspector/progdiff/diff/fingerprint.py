@@ -1,10 +1,11 @@
 """Stage 1: what can be said of each op without trusting any temporary's name."""
 
+from collections import defaultdict
 from functools import cached_property
 
 from progdiff.diff.attributes import AttributeView
 from progdiff.ir.catalogue import family_of
-from progdiff.ir.flow import flow_of
+from progdiff.ir.flow import ENTRY, flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import Kind
 from progdiff.ir.lineage import lineage_of
@@ -18,7 +19,7 @@ OUTLOOK_DEPTH = 5
 class Side:
     """One program, ready to be matched. Lists are indexed by position."""
 
-    def __init__(self, program: Program, marks: Marks, view: AttributeView, settings: dict[str, int]) -> None:
+    def __init__(self, program: Program, marks: Marks, view: AttributeView) -> None:
         self.program, self.marks = program, marks
         self.flow = flow = flow_of(program)
         self.root = root = lineage_of(program).root
@@ -26,32 +27,26 @@ class Side:
         self.family = [family_of(op.type) for op in flow.ops]
         for copy in self.original:
             self.family[copy] += " (recomputed)"
-        #: Equal numbers, on either side, mean equal attributes.
-        self.settings: list[int] = []
-        numbered: dict[tuple[str, int], int] = {}
-        for op in flow.ops:
-            key = (op.type, id(op.attrs))
-            if key not in numbered:
-                numbered[key] = settings.setdefault(repr(sorted(view.of(op).items())), len(settings))
-            self.settings.append(numbered[key])
+        self.settings = list(map(view.number, flow.ops))
         #: The tensors that each op reads, then the persistent ones that it writes.
         self.anchors = [[root[value] for value in values] for values in flow.reads]
         self.anchor_slots = list(flow.read_slots)
-        for position in {position for name in flow.persistent for position in flow.writers.get(name, ())}:
-            self._anchor_to_state(position)
+        self._anchor_to_state()
         self._anchor_gradient_users()
         #: Set for a startup program whose main program has already shown which variable is which.
         self.names_are_settled = False
+        self._anchored: dict[str, dict[int, list[int]]] = {}
         self._outlooks: dict[tuple[int, int], int] = {}
 
-    def _anchor_to_state(self, position: int) -> None:
-        flow = self.flow
-        anchors, slots = [self.root[value] for value in flow.reads[position]], list(flow.read_slots[position])
-        for slot, value in zip(flow.write_slots[position], flow.writes[position]):
-            if flow.name[value] in flow.persistent and self.root[value] not in anchors:
-                anchors.append(self.root[value])
-                slots.append(f"->{slot}")
-        self.anchors[position], self.anchor_slots[position] = anchors, tuple(slots)
+    def _anchor_to_state(self) -> None:
+        flow, slots = self.flow, dict[int, list[str]]()
+        for value, (name, position) in enumerate(zip(flow.name, flow.producer)):
+            if name in flow.persistent and position != ENTRY and self.root[value] not in self.anchors[position]:
+                self.anchors[position].append(self.root[value])
+                slot = flow.write_slots[position][flow.writes[position].index(value)]
+                slots.setdefault(position, []).append(f"->{slot}")
+        for position, written in slots.items():
+            self.anchor_slots[position] += tuple(written)
 
     def _anchor_gradient_users(self) -> None:
         """Clipping and weight decay read a parameter's gradient, in whatever form a strategy has left it."""
@@ -66,13 +61,20 @@ class Side:
                     self.anchors[position][at] = parameter
 
     @cached_property
-    def anchored_at(self) -> dict[tuple[int, str], list[int]]:
-        """The ops of each family that use each tensor."""
-        found: dict[tuple[int, str], list[int]] = {}
-        for position, anchors in enumerate(self.anchors):
-            for anchor in anchors:
-                found.setdefault((anchor, self.family[position]), []).append(position)
+    def _by_family(self) -> dict[str, list[int]]:
+        found: defaultdict[str, list[int]] = defaultdict(list)
+        for position, family in enumerate(self.family):
+            found[family].append(position)
         return found
+
+    def anchored(self, family: str) -> dict[int, list[int]]:
+        """The ops of a family that use each tensor."""
+        if family not in self._anchored:
+            found = self._anchored[family] = {}
+            for position in self._by_family.get(family, ()):
+                for anchor in self.anchors[position]:
+                    found.setdefault(anchor, []).append(position)
+        return self._anchored[family]
 
     @cached_property
     def parameters(self) -> set[str]:

@@ -1,7 +1,7 @@
 """Whether two paired ops read the same things, and if not, what came between."""
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 
 from progdiff.diff.causes import Causes
 from progdiff.diff.fingerprint import Side
@@ -22,27 +22,25 @@ class _Versions:
 
     def __init__(self, side: Side, partners: list[int]) -> None:
         self._flow, self._partners = side.flow, partners
+        self._lone = [position for position, partner in enumerate(partners) if partner == UNPAIRED]
+        self._read_by_name = cache(self._names_read)
+        self._inserted: dict[int, tuple[int, ...]] = {}
 
-    @cached_property
-    def _earlier(self) -> dict[int, int]:
-        flow, names, found = self._flow, self._flow.name, {}
-        rewritten = {name for name, writers in flow.writers.items() if len(writers) > 1} | flow.entry.keys()
-        for reads, writes in zip(flow.reads, flow.writes):
-            by_name = None
-            for value in writes:
-                if names[value] in rewritten:
-                    by_name = by_name or {names[read]: read for read in reversed(reads)}
-                    if names[value] in by_name:
-                        found[value] = by_name[names[value]]
-        return found
+    def _names_read(self, position: int) -> dict[str, int]:
+        return {self._flow.name[read]: read for read in reversed(self._flow.reads[position])}
 
-    def _walked_back(self, stops_at_pairs: bool) -> list[int]:
+    def _earlier(self, value: int) -> int | None:
+        """The version that the op overwrote to make this one."""
+        producer = self._flow.producer[value]
+        return None if producer == ENTRY else self._read_by_name(producer).get(self._flow.name[value])
+
+    def _walked_back(self, positions: Iterable[int]) -> list[int]:
         """Earlier versions have lower numbers, so one pass does for all."""
         flow, found = self._flow, list(range(len(self._flow.name)))
-        for value, producer in enumerate(flow.producer):
-            if producer != ENTRY and not (stops_at_pairs and self._partners[producer] != UNPAIRED):
-                if value in self._earlier:
-                    found[value] = found[self._earlier[value]]
+        for position in positions:
+            for value in flow.writes[position]:
+                if (earlier := self._earlier(value)) is not None:
+                    found[value] = found[earlier]
                 elif flow.name[value] in flow.persistent:
                     found[value] = flow.entry[flow.name[value]]
         return found
@@ -50,21 +48,25 @@ class _Versions:
     @cached_property
     def settled(self) -> list[int]:
         """Each value before any in-place ops that only this side has: they leave the reader's wiring as it was."""
-        return self._walked_back(stops_at_pairs=True)
+        return self._walked_back(self._lone)
 
     @cached_property
     def first(self) -> list[int]:
-        return self._walked_back(stops_at_pairs=False)
+        return self._walked_back(range(len(self._flow.ops)))
 
-    @cached_property
-    def inserted(self) -> dict[int, tuple[int, ...]]:
-        """The ops that only this side has and that wrote each value, the one that made it first."""
-        found: dict[int, tuple[int, ...]] = {}
-        for value, producer in enumerate(self._flow.producer):
-            before = found.get(self._earlier.get(value, ENTRY), ())
-            is_new = producer != ENTRY and self._partners[producer] == UNPAIRED and len(before) < _SUPPLIERS_WEIGHED
-            if before or is_new:
-                found[value] = (*before, producer) if is_new else before
+    def inserted(self, value: int) -> tuple[int, ...]:
+        """The ops that only this side has and that wrote a value, the one that made it first."""
+        unknown: list[int] = []
+        version: int | None = value
+        while version is not None and version not in self._inserted:
+            unknown.append(version)
+            version = self._earlier(version)
+        found = () if version is None else self._inserted[version]
+        for version in reversed(unknown):
+            producer = self._flow.producer[version]
+            if producer != ENTRY and self._partners[producer] == UNPAIRED and len(found) < _SUPPLIERS_WEIGHED:
+                found = (*found, producer)
+            self._inserted[version] = found
         return found
 
 
@@ -93,11 +95,13 @@ class InputComparer:
         if not (same_slots and [to_b[value] for value in flow_a.reads[in_a]] == flow_b.reads[in_b]):
             slots_a = by_slot(flow_a.read_slots[in_a], flow_a.reads[in_a])
             slots_b = by_slot(flow_b.read_slots[in_b], flow_b.reads[in_b])
-            if [slot.lower() for slot in slots_a] == [slot.lower() for slot in slots_b]:
+            if not same_slots and [slot.lower() for slot in slots_a] == [slot.lower() for slot in slots_b]:
                 slots_a = dict(zip(slots_b, slots_a.values()))  # releases spell a slot X or x
             for slot in sorted(slots_a.keys() | slots_b.keys()):
-                ordered = op.kind not in UNORDERED
-                if change := self._compare_slot(slot, slots_a.get(slot, []), slots_b.get(slot, []), ordered):
+                values_a, values_b = slots_a.get(slot, []), slots_b.get(slot, [])
+                if [to_b[value] for value in values_a] != values_b and (
+                    change := self._compare_slot(slot, values_a, values_b, op.kind not in UNORDERED)
+                ):
                     changes.append(change)
         if op.kind in CONTROL and self.a.program.dialect == "desc" and not changes:
             changes += self._compare_names(op, flow_b.ops[in_b])
@@ -124,8 +128,8 @@ class InputComparer:
                 # What only one side computes is a difference already. Scopes have generated names, and no value.
                 lost = [name for name in names_a if name in in_b and in_b[name].isdisjoint(names_b)]
                 gained = (names_b & self._paired_in_b).difference(*(in_b.get(name, ()) for name in names_a))
-                idle = len(names_a - known_a.keys() - in_b.keys()), len(names_b - known_b.keys() - self._paired_in_b)
-                if lost or gained or idle[0] != idle[1]:
+                idle_a, idle_b = names_a.difference(known_a).difference(in_b), names_b.difference(known_b)
+                if lost or gained or len(idle_a) != len(idle_b - self._paired_in_b):
                     before, after = (", ".join(sorted(names)[:3]) or None for names in (lost, gained))
                     yield Change(aspect, slot, before, after, "names other variables")
                     return
@@ -209,7 +213,7 @@ class InputComparer:
         before = ", ".join(a.flow.name[value] for value in (lost or values_a)[:3]) or None
         after = ", ".join(b.flow.name[value] for value in (gained or values_b)[:3]) or None
         for side, values, verb in ((b, gained, "reads"), (a, lost, "no longer reads")):
-            if inserted := [at for value in values[:3] for at in self._versions[side].inserted.get(value, ())]:
+            if inserted := [at for value in values[:3] for at in self._versions[side].inserted(value)]:
                 words = f"{verb} {_describe(side, inserted[0])}"
                 if not (values_a and values_b) and side.flow.ops[inserted[0]].kind is not Kind.SEED:
                     words = f"{'gains' if values_b else 'loses'} the input {slot}"

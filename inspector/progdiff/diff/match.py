@@ -61,9 +61,8 @@ class _Matcher:
         b = self.b
         self._unpaired_users: dict[int, list[int]] = {}
         self.exact: dict[tuple[object, ...], list[int]] = {}
-        for position, op in enumerate(b.flow.ops):
-            key = (b.family[position], b.settings[position], op.role, *b.anchors[position])
-            self.exact.setdefault(key, []).append(position)
+        for position, (op, family, settings, anchors) in enumerate(zip(b.flow.ops, b.family, b.settings, b.anchors)):
+            self.exact.setdefault((family, settings, op.role, *anchors), []).append(position)
 
     def _free_in_a(self) -> list[int]:
         held = self.pairing.held_a
@@ -111,7 +110,8 @@ class _Matcher:
             other, across, partners, held = self.b, pairing.value_in_b, pairing.op_in_a, pairing.held_b
         else:
             other, across, partners, held = self.a, pairing.value_in_a, pairing.op_in_b, pairing.held_a
-        lists = (other.anchored_at.get((across[value], side.family[position])) for value in side.anchors[position][:32])
+        anchored = other.anchored(side.family[position])
+        lists = (anchored.get(across[value]) for value in side.anchors[position][:32])
         found: set[int] = set()
         for users in sorted(filter(None, lists), key=len):
             if found and len(users) > MAX_CANDIDATES:

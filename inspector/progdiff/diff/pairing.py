@@ -75,10 +75,10 @@ class Pairing:
         """Pair two ops and what they write. With `learn`, also the variables they use in the same place."""
         a, b = self.a, self.b
         self.op_in_b[in_a], self.op_in_a[in_b], self.matcher[in_a] = in_b, in_a, matcher
-        for pair in aligned(
+        for value_a, value_b in aligned(
             a.flow.write_slots[in_a], a.flow.writes[in_a], b.flow.write_slots[in_b], b.flow.writes[in_b]
         ):
-            self.bind(*pair)
+            self.bind(value_a, value_b)
         if learn and not self.has_unordered_list(in_a):
             for value_a, value_b in aligned(
                 a.anchor_slots[in_a], a.anchors[in_a], b.anchor_slots[in_b], b.anchors[in_b]

@@ -71,7 +71,7 @@ def similarity(pairing: Pairing, in_a: int, in_b: int) -> Similarity:
     else:
         for value_a, value_b in aligned(a.anchor_slots[in_a], a.anchors[in_a], b.anchor_slots[in_b], b.anchors[in_b]):
             if to_b[value_a] == value_b:
-                is_common = len(a.anchored_at[value_a, a.family[in_a]]) > COMMON_TENSOR_USERS
+                is_common = len(a.anchored(a.family[in_a])[value_a]) > COMMON_TENSOR_USERS
                 dataflow += 1 if is_common else SHARED_STATE if flow_a.producer[value_a] == ENTRY else SHARED_TENSOR
             elif to_b[value_a] != UNPAIRED and pairing.value_in_a[value_b] != UNPAIRED:
                 dataflow -= DIFFERENT_TENSOR

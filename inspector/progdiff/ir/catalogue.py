@@ -39,6 +39,8 @@ class Transfer(Enum):
     #: Outside the catalogue.
     UNKNOWN = "unknown"
 
+    __hash__ = object.__hash__  # Enum's own runs in Python
+
 
 #: For each meaning, the input slots that may hold it. PIR's slots are positions.
 _USUAL_OPERANDS: Mapping[str, tuple[str, ...]] = {

@@ -5,8 +5,10 @@ wrote, or what the variable held when the step began (an entry value).
 """
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import repeat
 
 from progdiff.ir.kinds import CONTROL, MARKERS, Kind
 from progdiff.ir.names import (
@@ -122,16 +124,20 @@ class Flow:
 
     @cached_property
     def _by_kind(self) -> dict[Kind, list[int]]:
-        found: dict[Kind, list[int]] = {}
+        found: defaultdict[Kind, list[int]] = defaultdict(list)
         for position, op in enumerate(self.ops):
-            found.setdefault(op.kind, []).append(position)
+            found[op.kind].append(position)
         return found
 
     def of_kind(self, *kinds: Kind) -> list[int]:
-        return sorted(position for kind in kinds for position in self._by_kind.get(kind, ()))
+        return sorted([position for kind in kinds for position in self._by_kind.get(kind, ())])
 
     def var(self, name: str) -> Var:
         return self.vars.get(name, _UNDECLARED)
+
+    def declarations(self) -> Iterator[Var]:
+        """The variable of each value."""
+        return map(self.vars.get, self.name, repeat(_UNDECLARED))
 
     def guards_of(self, position: int) -> tuple[int, ...]:
         return self.guards[self.ops[position].block]

@@ -119,6 +119,8 @@ class Gradients:
 
     def _only_sometimes_replaces(self, writer: int, name: str, update: int) -> bool:
         """Paddle 1.x zeroes gradients in a branch that runs after an overflow."""
+        if self.flow.ops[writer].block == self.flow.ops[update].block:
+            return False
         guards = self.flow.guards_of(writer)
         return guards != self.flow.guards_of(update)[: len(guards)] and name not in self.flow.ops[writer].input_names
 

@@ -32,26 +32,25 @@ class Origin(Flag):
     DGC_STATE = auto()
     LOSS_SCALE = auto()
 
+    __hash__ = object.__hash__  # Enum's own runs in Python
+
 
 _PATTERNS = {
-    origin: re.compile(pattern)
-    for origin, pattern in {
-        Origin.GRADIENT: _GRADIENT,
-        Origin.CAST: r"\.cast_",
-        Origin.RECOMPUTED: r"\.subprog_",
-        Origin.BORROWED: "@BroadCast",
-        Origin.OFFLOADED: "@Pinned|@Fetch",
-        Origin.GENERATED: r"\.tmp_\d|^tmp_\d|@GRAD|\.cast_|\.subprog_|@BroadCast|^_generated_var|^%|^FusedOutput",
-        Origin.SNAPSHOT: f"{_SNAPSHOT}$",
-        Origin.MERGED: "@GradientMerge$",
-        Origin.MERGE_STATE: "@GradientMerge|@GradiantMerge|@GRAD@MERGE$|^gradient_merge_",
-        Origin.PIPELINE_STATE: "@MERGED|@GRAD@MERGE$",
-        Origin.LOCALSGD_STATE: f"{_SNAPSHOT}$|^(begin_step|{'|'.join(LOCALSGD_COUNTERS)})$",
-        Origin.ADAPTIVE_STATE: "^(loss_0|lr_0|avg_loss)$",
-        Origin.AMP_STATE: "^(loss_scaling|num_good_steps|num_bad_steps)|fp32_master",
-        Origin.DGC_STATE: r"__g_\w+__|__dgc_",
-        Origin.LOSS_SCALE: "loss_scaling",
-    }.items()
+    Origin.GRADIENT: _GRADIENT,
+    Origin.CAST: r"\.cast_",
+    Origin.RECOMPUTED: r"\.subprog_",
+    Origin.BORROWED: "@BroadCast",
+    Origin.OFFLOADED: "@Pinned|@Fetch",
+    Origin.GENERATED: r"\.tmp_\d|^tmp_\d|@GRAD|\.cast_|\.subprog_|@BroadCast|^_generated_var|^%|^FusedOutput",
+    Origin.SNAPSHOT: f"{_SNAPSHOT}$",
+    Origin.MERGED: "@GradientMerge$",
+    Origin.MERGE_STATE: "@GradientMerge|@GradiantMerge|@GRAD@MERGE$|^gradient_merge_",
+    Origin.PIPELINE_STATE: "@MERGED|@GRAD@MERGE$",
+    Origin.LOCALSGD_STATE: f"{_SNAPSHOT}$|^(begin_step|{'|'.join(LOCALSGD_COUNTERS)})$",
+    Origin.ADAPTIVE_STATE: "^(loss_0|lr_0|avg_loss)$",
+    Origin.AMP_STATE: "^(loss_scaling|num_good_steps|num_bad_steps)|fp32_master",
+    Origin.DGC_STATE: r"__g_\w+__|__dgc_",
+    Origin.LOSS_SCALE: "loss_scaling",
 }
 _DERIVED_SUFFIX = re.compile(r"@GRAD.*|(\.cast_(fp16|bf16|fp32)(_\d+)?|\.subprog_\d+|@BroadCast(_\d+)?)+(@GRAD.*)?$")
 _COPY_SUFFIX = re.compile(r"\.subprog_\d+")
@@ -59,7 +58,7 @@ _COPY_SUFFIX = re.compile(r"\.subprog_\d+")
 
 @cache
 def _pattern(origin: Origin) -> re.Pattern[str]:
-    return re.compile("|".join(pattern.pattern for known, pattern in _PATTERNS.items() if known in origin))
+    return re.compile("|".join(pattern for known, pattern in _PATTERNS.items() if known in origin))
 
 
 def has_origin(name: str, origin: Origin) -> bool:

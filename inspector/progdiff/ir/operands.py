@@ -8,6 +8,7 @@ from progdiff.ir.kinds import REDUCTIONS, Kind
 from progdiff.ir.program import Op
 
 _REDUCE_TYPES = {0: "sum", 1: "max", 2: "min", 3: "prod", 4: "avg"}
+_SPLIT_KINDS = frozenset({Kind.SPLIT_INPUT, Kind.SPLIT_LAYER, Kind.SPLIT_LOSS, Kind.FUSED_COLLECTIVE})
 
 
 def operand(op: Op, meaning: str) -> tuple[str, ...]:
@@ -135,9 +136,7 @@ def completes_transfer(op: Op) -> bool:
 
 
 def is_model_parallel(op: Op) -> bool:
-    if op.kind in (Kind.SPLIT_INPUT, Kind.SPLIT_LAYER, Kind.SPLIT_LOSS, Kind.FUSED_COLLECTIVE):
-        return True
-    return op.attrs.get("use_model_parallel") is True or op.spec.is_model_parallel
+    return op.kind in _SPLIT_KINDS or op.attrs.get("use_model_parallel") is True or op.spec.is_model_parallel
 
 
 def as_number(value: Any) -> float | None:

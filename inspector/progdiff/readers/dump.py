@@ -22,7 +22,7 @@ def read_programs(
     data, damage = source.unpack(data, path)
     if damage and not partial:
         raise ProgdiffError(f"{path}: {damage}")
-    if not data.strip() and not damage:
+    if (not data or data.isspace()) and not damage:
         raise ProgdiffError(f"{path}: the file is empty")
     try:
         for program in _find_programs(data, parser or readable.ReadableParser()):

@@ -13,7 +13,7 @@ from progdiff.ir.job import Job
 from progdiff.ir.kinds import SETUP, Kind
 from progdiff.ir.program import Program
 from progdiff.ir.run import RunRecord
-from progdiff.readers import folder, logs, records, source
+from progdiff.readers import folder, records, source
 from progdiff.readers.dump import read_programs
 from progdiff.readers.readable import ReadableParser
 
@@ -39,6 +39,8 @@ class Loader:
 
     @staticmethod
     def _logs_alone(path: Path) -> Job | None:
+        from progdiff.readers import logs
+
         if not path.is_dir() or folder.is_job_folder(path) or not (files := logs.log_files(path)):
             return None
         request = records.request_in_log(next(iter(files.values())))
@@ -90,6 +92,8 @@ class Loader:
         return job
 
     def _load_folder(self, path: Path, pick: str | None) -> Job:
+        from progdiff.readers import logs
+
         run = records.read_run(path / "run.json") if (path / "run.json").is_file() else None
         files = {} if run or pick else logs.log_files(path)
         if files and not folder.has_dumps(path):

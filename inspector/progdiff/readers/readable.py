@@ -103,7 +103,8 @@ class ReadableParser:
                 if not (op in shared and op.index == len(ops) and op.block == block.index):
                     op = Op(op.type, op.inputs, op.outputs, op.attrs, op.role, block.index, len(ops), op.sub_blocks)
                     known_ops[raw] = op
-                    shared.update([op] * self._shares_ops)
+                    if self._shares_ops:
+                        shared.add(op)
                 ops.append(op)
                 continue
             line = without_prefix(raw, prefix) if prefix else raw.strip()
@@ -133,7 +134,8 @@ class ReadableParser:
                 ops.append(found)
                 if raw and found.kind not in SETUP:
                     known_ops[raw] = found
-                    shared.update([found] * self._shares_ops)
+                    if self._shares_ops:
+                        shared.add(found)
         if is_bare:
             return len(lines)
         last = len(lines) - (not lines[-1])

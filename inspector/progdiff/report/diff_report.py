@@ -11,7 +11,7 @@ from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.inventory import role_counts
 from progdiff.ir.program import ROLE_NAMES, Program, variables
-from progdiff.report import check_report, cost_report, program_report, stats, words
+from progdiff.report import check_report, cost_report, program_report, words
 from progdiff.report.document import Document, Line, Span, line
 from progdiff.report.op_row import op_spans
 from progdiff.report.program_report import live_op_count
@@ -301,6 +301,8 @@ def diff_document(
     if len(groups) > GROUPS_SHOWN and not with_ops:
         document.heading(f"{len(groups) - GROUPS_SHOWN} more groups of ranks (--rank picks one)")
     if with_runtime and diff.a.run and diff.b.run:
+        from progdiff.report import stats
+
         stats.add_runtime(document, [diff.a, diff.b])
     return document
 

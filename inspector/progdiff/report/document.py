@@ -9,14 +9,14 @@ from typing import Any
 #: Text and its style: a status, a severity, a role, "title", "label", "dim", "mark", or "" for none.
 Span = tuple[str, str]
 
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = "[\x00-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 #: Reports are mostly spared the import of the table of widths.
 _MAYBE_NOT_ONE_CELL = re.compile("[^\x00-\u02ff\u2010-\u2027\u2190-\u22ff\u2500-\u25fc]")
 
 
 def printable(text: str) -> str:
     """Spell out whatever a terminal or a page would act on, such as an escape code inside a name."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text if text.isprintable() else re.sub(_UNPRINTABLE, lambda found: ascii(found[0])[1:-1], text)
 
 
 def cell_count(text: str) -> int:

@@ -13,7 +13,7 @@ from progdiff.ir.names import (
     is_recomputed,
 )
 from progdiff.ir.program import Program, variables
-from progdiff.report import check_report, cost_report, stats, words
+from progdiff.report import check_report, cost_report, words
 from progdiff.report.document import Document, Line, Span, Table, line
 from progdiff.report.op_row import op_spans
 from progdiff.strategies.marks import detect, marks_in
@@ -172,6 +172,8 @@ def show_document(
             document.add("", *_listing(job, program, keep or Filter(), result))
     if job.run:
         document.heading("Runtime")
+        from progdiff.report import stats
+
         document.add("", stats.device_line([job.run]), *filter(None, [stats.runtime_table([job])]))
         document.add("By rank", *filter(None, [stats.rank_table(job)]))
         document.add("Slowest ops", *filter(None, [stats.slowest_ops(job, job.ranks[0], 5)]))

@@ -45,7 +45,8 @@ class GradientMerge(Strategy):
         for position in flow.of_kind(*SYNCS):
             if guards.intersection(flow.guards_of(position)):
                 yield position, "stream syncs"
-        yield from accumulation_ops(program, [name for name in flow.persistent if has_origin(name, Origin.MERGED)])
+        others = flow.persistent.difference(merge_accumulators(program))
+        yield from accumulation_ops(program, [name for name in others if has_origin(name, Origin.MERGED)])
 
     def settings(self, main: Program, startup: Program | None) -> dict[str, Any]:
         flow, route = flow_of(main), gradients_of(main).routes[0]

@@ -1,6 +1,6 @@
 """The transfer functions of the backward pass. A gradient lies on the ranks as the dual of its value does."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from progdiff.checks.placement import forward
 from progdiff.checks.placement.frame import Frame, flattened

@@ -1,6 +1,6 @@
 """The transfer functions of collectives."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from progdiff.checks.placement.frame import Frame
 from progdiff.checks.placement.values import (

@@ -1,7 +1,8 @@
 """The transfer functions of ops that compute on one rank, with no gradient among their inputs."""
 
-from dataclasses import replace
 from math import isclose
+
+from msgspec.structs import replace
 
 from progdiff.checks.placement.frame import Frame
 from progdiff.checks.placement.values import (

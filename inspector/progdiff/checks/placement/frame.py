@@ -62,6 +62,7 @@ class Frame:
         self.batch: Places = tuple(BATCH if use.has_own_batches else REPLICATED for use in self.uses)
         self.parameters = group.gradients.parameters | group.gradients.computed.keys()
         self.members = (flow_of(group.startup).members if group.startup and group.is_stage else {}) | self.flow.members
+        self.updates = self.flow.of_kind(Kind.UPDATE)
         self.values: dict[str, Value] = {}
         #: State that the step before left different on each rank.
         self.carried: dict[str, Tensor] = {}
@@ -81,7 +82,7 @@ class Frame:
 
     @cached_property
     def _rates(self) -> set[str]:
-        return {name for at in self.flow.of_kind(Kind.UPDATE) for name in operands.learning_rates(self.flow.ops[at])}
+        return {name for at in self.updates for name in operands.learning_rates(self.flow.ops[at])}
 
     def _initial(self, name: str) -> Value:
         if name in self.parameters or (is_borrowed(name) and base_name(name) in self.parameters):
@@ -153,6 +154,6 @@ def _twin(group: RankGroup, position: int, peer: RankGroup) -> int | None:
 
 
 def flattened(values: list[Value]) -> list[Value]:
-    if not any(isinstance(value, list) for value in values):
+    if list not in map(type, values):
         return values
     return [found for value in values for found in (flattened(value) if isinstance(value, list) else [value])]

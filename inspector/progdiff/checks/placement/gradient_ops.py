@@ -1,7 +1,8 @@
 """The transfer functions of ops that add up, scale, clip or summarise gradients on one rank."""
 
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from progdiff.checks.placement import backward, forward
 from progdiff.checks.placement.frame import Frame, flattened

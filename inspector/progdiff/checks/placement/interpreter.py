@@ -1,8 +1,10 @@
 """Runs each group's step on placements in place of numbers."""
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Generator
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from progdiff.checks.context import Context, RankGroup
 from progdiff.checks.exchanges import phase_order
@@ -12,7 +14,7 @@ from progdiff.checks.placement.frame import Arrival, Frame, Outcome, flattened
 from progdiff.checks.placement.values import PARTIAL, REPLICATED, Doubt, Gradient, Summary, Tensor, Term, Value, placed
 from progdiff.ir import operands
 from progdiff.ir.catalogue import Transfer
-from progdiff.ir.kinds import COLLECTIVES, CONTROL, MARKERS, SETUP, Kind
+from progdiff.ir.kinds import COLLECTIVES, CONTROL, MARKERS, SETUP, TRANSFERS, Kind
 from progdiff.ir.names import NO_VARIABLE, is_borrowed, is_gradient
 
 _NO_EFFECT = MARKERS | SETUP | {Kind.DECLARE, Kind.ALIAS, Kind.BARRIER}
@@ -25,8 +27,8 @@ def _ordered_inputs(frame: Frame, position: int) -> list[Value]:
     op = frame.flow.ops[position]
     data = operands.data_inputs(op)
     taken = set(data)
-    others = [] if op.kind is Kind.DEPEND else [name for name in op.input_names if name not in taken]
-    return [*map(frame.read, data), *map(frame.read, others)]
+    others = [name for names in op.inputs.values() for name in names if name not in taken]
+    return [frame.read(name) for name in (data if op.kind is Kind.DEPEND else (*data, *others))]
 
 
 def _local(frame: Frame, position: int, output: str, inputs: list[Value]) -> Value:
@@ -180,21 +182,22 @@ def _structure(frame: Frame, position: int) -> _Results:
     return dict.fromkeys(op.output_names, Tensor(frame.batch, doubt=doubt, has_data=True, has_weights=True))
 
 
+_TRANSFER_BY_KIND = {
+    Kind.UPDATE: _update,
+    **dict.fromkeys((*COLLECTIVES, Kind.SPLIT_INPUT), _collective),
+    **dict.fromkeys((Kind.CONSTANT, Kind.FILL), _fill),
+    **dict.fromkeys((Kind.UNSCALE, Kind.LOSS_SCALE_UPDATE), _amp),
+    **dict.fromkeys((*CONTROL, Kind.PACK, Kind.UNPACK, Kind.COALESCE, Kind.FEED), _structure),
+}
+
+
 def _execute(frame: Frame, position: int) -> _Results:
     op = frame.flow.ops[position]
     kind = op.kind
     if op.spec.forward is not None:
         return backward.differentiate(frame, position)
-    if kind is Kind.UPDATE:
-        return _update(frame, position)
-    if kind in COLLECTIVES or kind is Kind.SPLIT_INPUT:
-        return _collective(frame, position)
-    if kind in (Kind.CONSTANT, Kind.FILL):
-        return _fill(frame, position)
-    if kind in (Kind.UNSCALE, Kind.LOSS_SCALE_UPDATE):
-        return _amp(frame, position)
-    if kind in CONTROL or kind in (Kind.PACK, Kind.UNPACK, Kind.COALESCE, Kind.FEED):
-        return _structure(frame, position)
+    if kind in _TRANSFER_BY_KIND:
+        return _TRANSFER_BY_KIND[kind](frame, position)
     outputs = [name for name in op.output_names if name != NO_VARIABLE]
     if kind is Kind.DEPEND:
         return {name: frame.read(operands.carried_input(op, name) or name) for name in outputs}
@@ -242,8 +245,8 @@ def _guarded(frame: Frame, position: int, results: _Results) -> _Results:
                 n: forward.under_condition(v, condition) if isinstance(v, Tensor) else v for n, v in results.items()
             }
     # A gradient that is zeroed after an overflow is still that gradient on every other step.
-    update = next((at for at in frame.group.routes_of if at > position), None)
-    if update is None or guards == flow.guards_of(update)[: len(guards)]:
+    following = bisect_right(frame.updates, position)
+    if following == len(frame.updates) or guards == flow.guards_of(frame.updates[following])[: len(guards)]:
         return results
     return {n: v for n, v in results.items() if isinstance(v, Gradient) or not isinstance(frame.read(n), Gradient)}
 
@@ -261,7 +264,7 @@ def _step(frame: Frame, sent: dict[_Channel, Value]) -> Generator[_Channel, None
         op = flow.ops[position]
         if op.kind in _NO_EFFECT:
             continue
-        if op.kind in (Kind.SEND, Kind.RECV):
+        if op.kind in TRANSFERS:
             ring, peer = operands.ring_of(op), context.peer_of(group, op)
             key = peer.rank if peer else -1
             turns[op.kind, key] += 1

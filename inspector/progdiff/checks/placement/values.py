@@ -1,8 +1,9 @@
 """What the analysis knows of a value. Ops are referred to by their position in the flow."""
 
-from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from progdiff.checks.context import RankGroup
 
@@ -68,8 +69,7 @@ class Doubt(NamedTuple):
     is_total: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Tensor:
+class Tensor(Struct, frozen=True):
     """A value of the forward pass, or of the optimizer's state."""
 
     places: Places
@@ -111,8 +111,7 @@ class Seed(NamedTuple):
     is_sum: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Term:
+class Term(Struct, frozen=True):
     """One contribution to a gradient."""
 
     places: Places
@@ -139,8 +138,7 @@ class Term:
     crosses_stages: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Gradient:
+class Gradient(Struct, frozen=True):
     terms: tuple[Term, ...]
 
 
@@ -156,8 +154,7 @@ class Part(NamedTuple):
     factor: float | None = 1.0
 
 
-@dataclass(frozen=True, slots=True)
-class Summary:
+class Summary(Struct, frozen=True):
     """A number that stands for many gradients: their squared norm, or whether one overflowed."""
 
     parts: tuple[Part, ...]
