@@ -70,6 +70,7 @@ def train(tmp_path, python, form):
     assert [finding.rule for finding in progdiff.check(folder).findings] == ["parameter-never-moves"] * (
         "unused" in form
     )
+    assert ("sharding" in record_of(folder)["strategies"]["detected"]) == ("level" in form or "sharding" in form)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from progdiff.ir.catalogue import Transfer
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import Kind
@@ -19,6 +20,16 @@ def _reductions(program: Program) -> list[int]:
     return [at for at in flow.of_kind(Kind.REDUCE, Kind.REDUCE_SCATTER) if at in carried]
 
 
+def _gathers(program: Program) -> Iterator[int]:
+    """Where every parameter is sliced, a layer's are gathered just before it runs."""
+    flow = flow_of(program)
+    for gather in flow.of_kind(Kind.ALL_GATHER):
+        slices = [at for at in flow.users(gather) if flow.ops[at].spec.transfer is Transfer.SLICE]
+        filled = [name for at in slices for copy in flow.users(at) for name in flow.ops[copy].output_names]
+        if flow.ops[gather].phase != "optimize" and any(flow.var(name).parameter for name in filled):
+            yield gather
+
+
 class Sharding(Strategy):
     name, order, meta_optimizer = "sharding", 35, "ShardingOptimizer"
     ring_order, modes = 2, {"static": (), "pir": ("sharding_degree", "stage")}
@@ -30,6 +41,8 @@ class Sharding(Strategy):
         flow = flow_of(program)
         for position in _reductions(program):
             yield position, "gradients reduced to the rank that owns the parameter"
+        for position in _gathers(program):
+            yield position, "parameters gathered from their slices"
         for name, writers in flow.writers.items():
             if is_borrowed(name) and flow.ops[writers[0]].kind is Kind.CONSTANT:
                 yield writers[0], "room for other ranks' parameters"
