@@ -9,7 +9,7 @@ from progdiff.checks.findings import Place
 from progdiff.ir import operands
 from progdiff.ir.flow import Flow, flow_of
 from progdiff.ir.gradients import Gradients, Route, gradients_of
-from progdiff.ir.job import Job, Request
+from progdiff.ir.job import REFERENCE, Job, Request
 from progdiff.ir.kinds import SETUP, Kind
 from progdiff.ir.program import Op, Program
 from progdiff.ir.schedule import Schedule, schedules
@@ -122,8 +122,9 @@ def _startup_signature(startup: Program | None, numbers: _Numbers) -> object:
 
 
 class Context:
-    def __init__(self, job: Job, request: Request | None) -> None:
-        self.job, self.request = job, request
+    def __init__(self, job: Job, request: Request | None, whole: Job | None = None) -> None:
+        """`whole` is the job as it was, if another of its programs stands in main's place."""
+        self.job, self.request, self._whole = job, request, whole or job
         self.mains, self.startups = job.named("main"), job.named("startup")
         groups: dict[object, RankGroup] = {}
         numbers = _Numbers()
@@ -143,6 +144,13 @@ class Context:
             for parameter in sorted(group.gradients.updated | group.gradients.computed.keys()):
                 found.setdefault(parameter, []).append(group)
         return found
+
+    @cached_property
+    def updated_by_other_programs(self) -> set[str]:
+        """A GAN's generator step gives the discriminator a gradient too, and leaves its update to another step."""
+        own = {id(main.cache) for main in self.mains.values()}
+        others = (found for found in self._whole.programs if found.name not in ("startup", REFERENCE))
+        return {name for found in others if id(found.cache) not in own for name in gradients_of(found).updated}
 
     @cached_property
     def frames(self) -> "dict[RankGroup, Frame]":

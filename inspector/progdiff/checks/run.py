@@ -55,7 +55,7 @@ def check(
         rules = [rule for rule in rules if rule.name not in result.skipped[obstacle]]
     elif not context.mains:
         result.skipped["no main program"] = ["the rules about training steps"]
-    others = {name: Context(_as_main(job, name), None) for name in job.other_names if name != REFERENCE}
+    others = {name: Context(_as_main(job, name), None, job) for name in job.other_names if name != REFERENCE}
     for rule in rules:
         reports = list(rule.check(context))
         for name, other in others.items() if rule.evidence == INFERRED else ():

@@ -143,6 +143,8 @@ class Measured(TypedDict, total=False):
     #: The replicated parameters whose copies were equal before the first step; and those that moved and stayed equal.
     equal_at_start: list[str]
     equal_throughout: list[str]
+    #: Those whose copies came apart, and were equal again after an all-reduce that followed an update.
+    averaged: list[str]
     unmoved: list[Unmoved]
     not_finite: NotFinite
     loss_scale_drift: ScaleDrift

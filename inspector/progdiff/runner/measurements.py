@@ -75,6 +75,7 @@ def _replicas(reader: EventReader, largest_difference: float | None) -> Measured
     holders: dict[str, set[int]] = {}
     ever_apart: dict[str, int] = {}
     seen: dict[str, set[int]] = {}
+    averaged: dict[str, None] = {}
     for step, events in _by_step(compared).items():
         copies: dict[str, dict[int, int]] = {}
         for event in events:
@@ -85,7 +86,8 @@ def _replicas(reader: EventReader, largest_difference: float | None) -> Measured
                 holders.setdefault(name, set()).update(held)
                 seen.setdefault(name, set()).update(held.values())
                 if len(set(held.values())) == 1:
-                    since.pop(name, None)
+                    if since.pop(name, 0) and all(event.get("reduces_afterwards") for event in events):
+                        averaged[name] = None
                 else:
                     since.setdefault(name, step)
                     ever_apart.setdefault(name, step)
@@ -97,6 +99,9 @@ def _replicas(reader: EventReader, largest_difference: float | None) -> Measured
         "equal_at_start": plain(name for name in holders if ever_apart.get(name) != 0),
         "equal_throughout": plain(name for name in holders if name not in ever_apart and len(seen[name]) > 1),
     }
+    if averaged:
+        measured["averaged"] = plain(averaged)
+        since = {name: step for name, step in since.items() if name not in averaged}
     if since and (largest_difference is None or not largest_difference <= DRIFT_TOLERANCE):
         measured["drift"] = {
             "step": min(since.values()),

@@ -135,11 +135,12 @@ def check(context: Context) -> Reports:
                 yield from _check_arrival(context, frame, arrival)
 
 
-def _stayed_equal(run: RunRecord, parameter: str | None) -> bool:
-    """Copies that take different batches, move, and still stay equal are kept in step somehow."""
+def _is_kept_in_step(run: RunRecord, parameter: str | None) -> bool:
+    """Copies that take different batches, move, and still stay equal or are averaged, are kept in step somehow."""
     measured, ranks = run.get("measured", {}), run.get("ranks", ())
     losses = {tuple(rank["loss"]) for rank in ranks if rank.get("loss")}
-    return len(losses) > 1 and parameter in measured.get("equal_throughout", ())
+    is_averaged = parameter in measured.get("averaged", ())
+    return is_averaged or (len(losses) > 1 and parameter in measured.get("equal_throughout", ()))
 
 
-RULE = Rule("gradient-not-synchronised", check, is_refuted=_stayed_equal)
+RULE = Rule("gradient-not-synchronised", check, is_refuted=_is_kept_in_step)

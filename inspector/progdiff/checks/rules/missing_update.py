@@ -80,7 +80,7 @@ def check(context: Context) -> Reports:
             yield Skipped("the optimizer updates slices of parameters")
             continue
         for parameter, writers in group.gradients.computed.items():
-            if parameter in group.gradients.updated:
+            if parameter in group.gradients.updated or parameter in context.updated_by_other_programs:
                 continue
             reductions = group.reductions_of.get(parameter, [])
             updated_elsewhere = any(parameter in holder.gradients.updated for holder in context.holders[parameter])

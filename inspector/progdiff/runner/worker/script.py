@@ -6,6 +6,7 @@ import os
 import runpy
 import sys
 import unittest
+from functools import partial
 from typing import Any
 
 import paddle
@@ -13,6 +14,7 @@ import paddle
 from progdiff.runner.worker import hints, inputs, workarounds
 from progdiff.runner.worker.compat import IS_PADDLE_2_4, IS_PADDLE_3
 from progdiff.runner.worker.eager.mode import EagerMode
+from progdiff.runner.worker.failures import CannotRun
 from progdiff.runner.worker.pir.mode import PirMode
 from progdiff.runner.worker.rank import Rank
 from progdiff.runner.worker.static.mode import StaticMode
@@ -50,6 +52,12 @@ def _apply_flags_at_import() -> None:
     builtins.__import__ = importing
 
 
+def _spawn(rank: Rank, spawn: Any, func: Any, args: Any = (), nprocs: int = -1, *rest: Any, **options: Any) -> Any:
+    if nprocs not in (-1, rank.task.ranks):
+        raise CannotRun(f"the script spawns {nprocs} processes, so it needs --ranks {nprocs}")
+    return workarounds.be_a_spawned_process(rank, func, args)
+
+
 def perform(rank: Rank) -> None:
     task, watch = rank.task, Watch(rank)
     hints.rank = rank
@@ -62,6 +70,7 @@ def perform(rank: Rank) -> None:
     for mode in modes:
         mode.install()
     _fail_with_unittest(rank)
+    workarounds.wrap(paddle.distributed, "spawn", partial(_spawn, rank))
     if task.directory:
         os.chdir(task.directory)
         sys.path.insert(0, os.path.dirname(os.path.realpath(task.script[0])))

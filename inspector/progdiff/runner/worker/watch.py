@@ -32,7 +32,7 @@ class Step:
     samples: int | None
     is_update: bool = True
     metrics: dict[str, float] = field(default_factory=dict)
-    #: Whatever applies of `averaged`, `k_steps`, `recorded`, `skipped`, `rate` and `replicated_data`.
+    #: What only some steps have, such as `averaged`, `skipped` or `rate`.
     details: dict[str, Any] = field(default_factory=dict)
 
 

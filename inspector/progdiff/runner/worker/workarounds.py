@@ -1,6 +1,6 @@
 """Changes to Paddle's behaviour; those for one mode are in its `cpu` module. run.json lists those that a run used.
 
-On GPUs, only `hand_pipelines_to_their_trainer` is used.
+On GPUs, only `hand_pipelines_to_their_trainer` and `be_a_spawned_process` are used.
 """
 
 import importlib
@@ -146,6 +146,13 @@ def emulate_half_precision() -> None:
 def hand_pipelines_to_their_trainer() -> None:
     """Paddle 2.6 runs a pipeline's unsplit program unless FLAGS_new_executor_micro_batching is false."""
     os.environ[PIPELINE_FLAG] = "false"
+
+
+@workaround
+def be_a_spawned_process(function: Callable[..., Any], arguments: Any) -> Any:
+    """The ranks are there already, so each calls the function that `spawn` is given."""
+    function(*arguments)
+    return SimpleNamespace(join=lambda timeout=None: True)
 
 
 @workaround

@@ -1,8 +1,12 @@
-"""A cycle is what a script does from the first use of a model until it next uses one after an update."""
+"""A cycle is what a script does from the first use of a model until it next uses one after an update.
+
+It goes on past an update if it then uses a result from before, as a GAN does with its generated samples.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
 
+from progdiff.runner.worker.eager.tensors import nodes_behind, tensors_in
 from progdiff.runner.worker.eager.tracing.tracer import Take
 
 
@@ -25,6 +29,21 @@ class Cycle:
     is_skipped: bool | None = None
     communicates: bool = False
     has_run_backward: bool = False
+    #: Whether it all-reduces more than a number after its update.
+    reduces_afterwards: bool = False
+    #: The autograd nodes of its models' results. None once it has gone on, so that a graph that is kept cannot hold it.
+    outputs: list[Any] | None = field(default_factory=list)
+
+    def add_output(self, output: Any) -> None:
+        if self.outputs is not None:
+            self.outputs += [found.grad_fn for found in tensors_in(output) if not found.is_leaf]
+
+    def goes_on_with(self, given: Any) -> bool:
+        reached = nodes_behind([found for found in tensors_in(given) if not found.is_leaf]) if self.outputs else ()
+        if not any(node is not None and node.node_ptr() in reached for node in self.outputs or ()):
+            return False
+        self.updated = self.outputs = None
+        return True
 
 
 @dataclass(eq=False)

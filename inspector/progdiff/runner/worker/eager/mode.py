@@ -7,7 +7,7 @@ import paddle
 from paddle.distributed import fleet
 
 from progdiff.ir.job import REFERENCE
-from progdiff.ir.program import OPTIMIZE
+from progdiff.ir.program import FORWARD, OPTIMIZE
 from progdiff.runner.worker import exchange, hints, workarounds
 from progdiff.runner.worker.compat import core
 from progdiff.runner.worker.eager import alone, tensors
@@ -15,10 +15,12 @@ from progdiff.runner.worker.eager.cpu.process_group import ProcessGroup
 from progdiff.runner.worker.eager.cpu.setup import put_stand_ins_in_place
 from progdiff.runner.worker.eager.cycles import Cycle, Learner
 from progdiff.runner.worker.eager.dispatch import Dispatch
+from progdiff.runner.worker.eager.group_calls import Exchange
 from progdiff.runner.worker.eager.not_finite import OriginSearch
 from progdiff.runner.worker.eager.overrides import Overrides
 from progdiff.runner.worker.eager.parameters import Parameters, Progress, given_to, replicated_data, values_of
 from progdiff.runner.worker.eager.probes import Probes
+from progdiff.runner.worker.eager.stages import OwnStages
 from progdiff.runner.worker.eager.traces import Traces
 from progdiff.runner.worker.eager.tracing.collectives import Collectives
 from progdiff.runner.worker.eager.tracing.tracer import Take, Tracer
@@ -38,9 +40,9 @@ class EagerMode(Mode):
         self._dispatch, self._parameters = Dispatch(), Parameters(self.rank.number)
         self._tracer = Tracer(self._dispatch, self._parameters)
         self._probes = Probes(self._tracer, self)
-        self._collectives = Collectives(self._tracer, lambda: self.communicates([]))
+        self._collectives = Collectives(self._tracer, self._on_exchange)
         self._progress, self._traces = Progress(self._parameters), Traces(self.rank)
-        self._overrides = Overrides(self.rank)
+        self._overrides, self._stages = Overrides(self.rank), OwnStages(self.rank)
         self._search = OriginSearch(self.rank) if self.task.extra.get("finds_origin") else None
         self._cycle: Cycle | None = None
         self._evaluation: Take | None = None
@@ -87,6 +89,18 @@ class EagerMode(Mode):
         if self._cycle and self._cycle.updated and self._probes.is_outside_models:
             self.begins_training(None, ())
 
+    def _on_exchange(self, found: Exchange, peer: int | None) -> None:
+        if peer is not None and self._probes.is_at_top:
+            if self._stages.opens_a_step(self._cycle):
+                self._probes.begin_training()
+            if not found.given:
+                self._stages.see_receive(peer, self._cycle)
+        if peer is not None and found.given:
+            self._stages.see_send(self._cycle)
+        if self._cycle and self._cycle.updated and found.reduction is not None and found.root is None:
+            self._cycle.reduces_afterwards |= any(part._numel() > 1 for part in found.given)
+        self.communicates([])
+
     @property
     def _is_in_charge(self) -> bool:
         return self.watch.mode in (None, self) and not self.watch.is_inside_step
@@ -105,11 +119,13 @@ class EagerMode(Mode):
         if not self._is_in_charge:
             return
         self._end_evaluation()
-        if self._cycle and self._cycle.updated:
+        if self._cycle and self._cycle.updated and not self._cycle.goes_on_with(batch):
             self._close()
         if (cycle := self._cycle) is None:
             cycle = self._cycle = Cycle(self.watch.now(), self._new_take())
             self.rank.progress = f"in step {self.watch.steps + 1}"
+        elif cycle.take and cycle.optimizer is not None:
+            cycle.take.recording.set_phase(FORWARD)
         elif layer is not None and cycle.take and cycle.has_run_backward and not cycle.take.end_of_first_pass:
             cycle.take.end_of_first_pass = len(cycle.take.tape.ops)
         self._tracer.switch_to(cycle.take)
@@ -142,11 +158,17 @@ class EagerMode(Mode):
             self._traces.write_evaluation(self._evaluation)
         self._evaluation = None
 
+    def has_output(self, output: Any) -> None:
+        if self._cycle and not self._cycle.updated:
+            self._cycle.add_output(output)
+
     def has_loss(self, loss: float, is_whole: bool) -> None:
         if self._cycle:
             self._cycle.losses = [loss] if is_whole else [*self._cycle.losses, loss]
 
-    def ends_backward(self) -> None:
+    def ends_backward(self, is_from_gradient: bool) -> None:
+        if is_from_gradient:
+            self._stages.see_backward_from_gradient()
         if self._cycle:
             self._cycle.has_run_backward = True
             self._progress.see_gradients(list(self._parameters))
@@ -188,6 +210,8 @@ class EagerMode(Mode):
         if not self._is_in_charge:
             return
         cycle = self._cycle = self._cycle or Cycle(self.watch.now(), None)
+        if not self._learners and (stage := self._stages.conclude()) is not None:
+            self._parameters.prefix = self._traces.prefix = f"stage{stage}."
         learner, main, watch = self._learner_of(optimizer, cycle), self._main, self.watch
         if main is None or (learner is not main and learner.is_distributed and not main.is_distributed):
             self._choose_main(learner)
@@ -245,6 +269,7 @@ class EagerMode(Mode):
         self._progress.largest_rate = max(self._progress.largest_rate, cycle.rate or 0)
         details = {"recorded": cycle.take is not None, "rate": cycle.rate, "replicated_data": cycle.replicated_data}
         details |= {} if cycle.is_skipped is None else {"skipped": cycle.is_skipped}
+        details["reduces_afterwards"] = cycle.reduces_afterwards
         seconds = None if self.rank.emulated else (cycle.updated or 0) - cycle.started
         loss = sum(cycle.losses) if cycle.losses else None
         if self.task.action in ("train", "reference"):

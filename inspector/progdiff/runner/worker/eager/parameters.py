@@ -55,6 +55,8 @@ class Parameters:
         self.fusions: list[Fusion] = []
         #: Those that pipeline stages share.
         self.shared: list[Any] = []
+        #: Tells this rank's from those of the same names that are no copies of them.
+        self.prefix = ""
         self._has_news = False
 
     def has_news(self) -> bool:
@@ -121,7 +123,11 @@ class Parameters:
     def by_key(self, chosen: list[Any]) -> dict[str, Any]:
         """Copies have the same key on every rank. Part i of a split parameter is `name#i`."""
         parts = ((found, self._part(found)) for found in chosen if not found.stop_gradient)
-        return {self.known(found).name + f"#{part}" * bool(part): found for found, part in parts if part is not None}
+        return {
+            self.prefix + self.known(found).name + f"#{part}" * bool(part): found
+            for found, part in parts
+            if part is not None
+        }
 
 
 def values_of(parameters: dict[str, Any]) -> Arrays:

@@ -34,8 +34,9 @@ _INNER = ("_inner_opt", "_optim", "inner_optimizer")
 class Follower(Protocol):
     def begins_training(self, layer: Any, batch: Any) -> None: ...
     def begins_evaluation(self, layer: Any) -> None: ...
+    def has_output(self, output: Any) -> None: ...
     def has_loss(self, loss: float, is_whole: bool) -> None: ...
-    def ends_backward(self) -> None: ...
+    def ends_backward(self, is_from_gradient: bool) -> None: ...
     def begins_update(self, optimizer: Any) -> None: ...
     def ends_update(self, optimizer: Any, scaler: Any) -> None: ...
     def communicates(self, parameters: list[Any]) -> None: ...
@@ -125,7 +126,10 @@ class Probes:
         self._enter(layer, [inputs, options], paddle.is_grad_enabled() and layer.training)
         self._tracer.parameters.add_layer(layer)
         with self._nested():
-            return call(layer, *inputs, **options)
+            result = call(layer, *inputs, **options)
+        if self.is_at_top:
+            self._follower.has_output(result)
+        return result
 
     def _apply(self, apply: Any, kind: Any, *arguments: Any, **options: Any) -> Any:
         if self.is_at_top and paddle.is_grad_enabled() and any(map(callable, arguments)):
@@ -133,9 +137,9 @@ class Probes:
         with self._nested():
             return self._tracer.apply_python_layer(partial(apply, kind, *arguments, **options), [arguments, options])
 
-    def begin_training(self) -> None:
+    def begin_training(self, given: Any = ()) -> None:
         with self._dispatch.hidden():
-            self._follower.begins_training(None, ())
+            self._follower.begins_training(None, given)
 
     def _run_pipeline(self, is_training: bool, run: Any, pipeline: Any, *arguments: Any, **options: Any) -> Any:
         is_outermost = self.is_at_top
@@ -151,7 +155,7 @@ class Probes:
             run(losses, seeds, *arguments)
             return
         if self.is_at_top:
-            self.begin_training()
+            self.begin_training(losses)
         is_outermost, self._is_in_backward = not self._is_in_backward, True
         if is_outermost and not seeds and has_values(losses[0]):
             unscaled = self._unscaled.get(losses[0])
@@ -162,11 +166,9 @@ class Probes:
         finally:
             self._is_in_backward = not is_outermost
         if is_outermost:
-            armed, self._armed = self._armed, {}
-            for buckets, group in armed.values():
-                self._tracer.reduce_buckets(buckets, group)
+            self._armed = {key: plan for key, plan in self._armed.items() if not self._tracer.reduce_buckets(*plan)}
             with self._dispatch.hidden():
-                self._follower.ends_backward()
+                self._follower.ends_backward(is_from_gradient=bool(seeds))
 
     def _scale(self, scale: Any, scaler: Any, loss: Any) -> Any:
         if (take := self._tracer.take) and scaler._enable:

@@ -61,6 +61,17 @@ def gradient_of(tensor: Any) -> Any:
     return tensor._grad_ivar() if main is None else main
 
 
+def nodes_behind(outputs: list[Any]) -> set[int]:
+    """The addresses of the nodes that a backward pass from these would reach."""
+    seen: set[int] = set()
+    pending = [output.grad_fn for output in outputs]
+    while pending:
+        if (node := pending.pop()) is not None and node.node_ptr() not in seen:
+            seen.add(node.node_ptr())
+            pending += node.next_functions
+    return seen
+
+
 def read(tensor: Any) -> Any:
     """A copy of its values. numpy has no bfloat16, so that comes as float32."""
     if not has_values(tensor):

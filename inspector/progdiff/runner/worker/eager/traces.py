@@ -8,14 +8,15 @@ from progdiff.runner.worker.rank import Rank
 class Traces:
     def __init__(self, rank: Rank) -> None:
         self._rank, self.has_evaluation = rank, False
+        #: For the names of this rank's state.
+        self.prefix = ""
 
     def _write(self, name: str, text: str) -> None:
         self._rank.write(f"{name}_main_program.trace".lstrip("_"), text)
         if name:
             self._rank.tell(other_programs=[name])
 
-    @staticmethod
-    def keep(learner: Learner, cycle: Cycle) -> bool:
+    def keep(self, learner: Learner, cycle: Cycle) -> bool:
         """Whether this cycle is a better example of the learner's than it has."""
         take = cycle.take
         if take is None or learner.recorded >= 2 or (cycle.is_skipped and learner.traces):
@@ -23,9 +24,11 @@ class Traces:
         learner.recorded += not cycle.is_skipped
         is_cut = len(take.tape.ops) >= MOST_OPS
         take.tape.drop_idle_tail()
-        learner.traces[""] = take.tape.as_text(partial=f"it has more than {MOST_OPS:,} ops" if is_cut else None)
+        learner.traces[""] = take.tape.as_text(
+            self.prefix, partial=f"it has more than {MOST_OPS:,} ops" if is_cut else None
+        )
         if take.end_of_first_pass:
-            learner.traces["accumulate"] = take.tape.as_text(take.end_of_first_pass)
+            learner.traces["accumulate"] = take.tape.as_text(self.prefix, take.end_of_first_pass)
         return True
 
     def write(self, learner: Learner, name: str) -> None:
@@ -36,8 +39,8 @@ class Traces:
 
     def write_evaluation(self, take: Take) -> None:
         self.has_evaluation = True
-        self._write("eval", take.tape.as_text())
+        self._write("eval", take.tape.as_text(self.prefix))
 
     def write_partial(self, take: Take) -> None:
         self._rank.tell(mode="eager")
-        self._write("", take.tape.as_text(partial="the rank did not get to the end of its first step"))
+        self._write("", take.tape.as_text(self.prefix, partial="the rank did not get to the end of its first step"))

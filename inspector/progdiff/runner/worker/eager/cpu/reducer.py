@@ -15,16 +15,6 @@ from progdiff.runner.worker.failures import CannotRun
 _WITHIN = "DataParallel's gradients"
 
 
-def _nodes_behind(outputs: list[Any]) -> set[int]:
-    seen: set[int] = set()
-    pending = [output.grad_fn for output in outputs]
-    while pending:
-        if (node := pending.pop()) is not None and node.node_ptr() not in seen:
-            seen.add(node.node_ptr())
-            pending += node.next_functions
-    return seen
-
-
 def _accumulating_node(parameter: Any) -> int | None:
     if parameter.stop_gradient:
         return None
@@ -72,7 +62,7 @@ class Reducer:
         self._is_armed = True
         # Without find_unused_parameters, what the first pass leaves unused is taken to stay so.
         if self._finds_unused or not self._has_searched:
-            self._has_searched, reached = True, _nodes_behind(outputs)
+            self._has_searched, reached = True, tensors.nodes_behind(outputs)
             with self._dispatch.hidden():
                 self._unused = [at for at, own in enumerate(self._parameters) if _accumulating_node(own) not in reached]
 

@@ -45,6 +45,8 @@ class Autograd:
         self._recording, self._tape, self._cells, self._hidden = recording, recording.tape, recording.cells, hidden
         self._inboxes: ByTensor[Inbox] = ByTensor()
         self._reached_leaves: dict[Inbox, None] = {}
+        #: The leaves that the latest pass gave a gradient to.
+        self.reached: ByTensor[bool] = ByTensor()
         self._makers: dict[str, Op] = {}
         self.pending: Node | None = None
         #: Hooks fire in passes that are not recorded too.
@@ -57,6 +59,10 @@ class Autograd:
             found = self._inboxes[tensor] = Inbox(self._tape.vars[self._cells.find(tensor).name])
             found.leaf = tensor if tensor.is_leaf else None
         return found
+
+    def alias(self, tensor: Any, original: Any) -> None:
+        if inbox := self.inbox(original):
+            self._inboxes[tensor] = inbox
 
     def targets(self, operands: dict[str, list[Any]]) -> dict[str, list[Inbox | None]]:
         return {slot: [self.inbox(tensor) for tensor in tensors] for slot, tensors in operands.items()}
@@ -108,7 +114,7 @@ class Autograd:
         if inbox is None:
             return NO_VARIABLE
         if inbox.leaf is not None:
-            self._reached_leaves[inbox] = None
+            self._reached_leaves[inbox], self.reached[inbox.leaf] = None, True
         inbox.parts.append(part or self._part(inbox))
         return inbox.parts[-1]
 

@@ -35,7 +35,8 @@ def _is_called_by_script() -> bool:
 
 
 class Collectives:
-    def __init__(self, tracer: Tracer, on_call: Callable[[], None]) -> None:
+    def __init__(self, tracer: Tracer, on_call: Callable[[Exchange, int | None], None]) -> None:
+        """`on_call` is also told the other rank, if the script itself sends or receives."""
         self._tracer, self._on_call = tracer, on_call
         #: The script's own collectives whose result went into a tensor that nothing else holds.
         self._private: dict[Take, list[tuple[Op, list[Any]]]] = {}
@@ -71,13 +72,14 @@ class Collectives:
         return {name: value for name, value in attrs.items() if value is not None}
 
     def _call(self, method: str, perform: Any, process_group: Any, *arguments: Any, **options: Any) -> Any:
-        self._on_call()
-        take, dispatch = self._tracer.take, self._tracer.dispatch
-        if take is None or (group := group_around(process_group)) is None:
+        dispatch = self._tracer.dispatch
+        exchange, group = exchange_of(method, arguments, options), group_around(process_group)
+        is_own_transfer = exchange.peer is not None and group is not None and _is_called_by_script()
+        self._on_call(exchange, group.ranks[exchange.peer] if is_own_transfer else None)
+        if (take := self._tracer.take) is None or group is None:
             with dispatch.hidden():
                 return perform(process_group, *arguments, **options)
         with dispatch.hidden():
-            exchange = exchange_of(method, arguments, options)
             operands = {"0": exchange.given} if exchange.given else {}
             after = take.recording.before(Call(exchange.op, operands, self._attrs(exchange, group)), exchange.result)
             task = perform(process_group, *arguments, **options)

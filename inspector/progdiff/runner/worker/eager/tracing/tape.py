@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 
 from progdiff.ir.kinds import COMMUNICATION
+from progdiff.ir.names import differentiated
 from progdiff.ir.program import Op, Slots, Var
 from progdiff.readers.trace import FLAGS, FORMAT, VERSION
 from progdiff.runner.worker.eager.tensors import dtype_name
@@ -64,17 +65,29 @@ class Tape:
                 return
             self.ops.pop()
 
-    def as_text(self, end: int | None = None, partial: str | None = None) -> str:
+    def _renamed(self, name: str, prefix: str) -> str:
+        """The prefix goes before state, and before the gradients of parameters."""
+        var = self.vars.get(differentiated(name))
+        return prefix + name if var and var.persistable else name
+
+    def _described(self, op: Op, prefix: str) -> dict[str, Any]:
+        described = {key: getattr(op, key) for key in ("type", "role", "inputs", "outputs", "attrs", "callstack")}
+        for key in ("inputs", "outputs") if prefix else ():
+            described[key] = {
+                slot: [self._renamed(name, prefix) for name in names] for slot, names in described[key].items()
+            }
+        return described
+
+    def as_text(self, prefix: str, end: int | None = None, partial: str | None = None) -> str:
         ops = [*self.declarations, *self.ops[:end]]
         used = {name for op in ops for name in (*op.input_names, *op.output_names)}
         variables = (
-            {"name": var.name, "dtype": var.dtype, "shape": var.shape} | {f: True for f in FLAGS if getattr(var, f)}
+            {"name": self._renamed(var.name, prefix), "dtype": var.dtype, "shape": var.shape}
+            | {f: True for f in FLAGS if getattr(var, f)}
             for var in self.vars.values()
             if var.name in used
         )
-        described = (
-            {key: getattr(op, key) for key in ("type", "role", "inputs", "outputs", "attrs", "callstack")} for op in ops
-        )
+        described = (self._described(op, prefix) for op in ops)
         head = {"format": FORMAT, "version": VERSION, "partial": partial, "global_view": self.is_global_view}
         lists = (",\n".join(map(json.dumps, items)) for items in (variables, described))
         return json.dumps(head)[:-1] + ',\n"vars": [\n{}\n],\n"ops": [\n{}\n]}}\n'.format(*lists)

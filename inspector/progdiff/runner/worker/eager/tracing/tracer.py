@@ -16,7 +16,7 @@ from progdiff.runner.worker.compat import core
 from progdiff.runner.worker.eager.calls import Call
 from progdiff.runner.worker.eager.dispatch import Dispatch
 from progdiff.runner.worker.eager.parameters import Parameters
-from progdiff.runner.worker.eager.tensors import Tensor, gradient_of, has_values, tensors_in
+from progdiff.runner.worker.eager.tensors import ByTensor, Tensor, gradient_of, has_values, tensors_in
 from progdiff.runner.worker.eager.tracing.autograd import Autograd, Node
 from progdiff.runner.worker.eager.tracing.recording import Observer, Recording
 from progdiff.runner.worker.source_lines import is_users
@@ -35,6 +35,8 @@ class Take:
         #: Where its first backward pass was over.
         self.end_of_first_pass: int | None = None
         self.losses: list[str] = []
+        #: The number of each of the reducers' buckets, by its members.
+        self.buckets: dict[tuple[str, ...], int] = {}
         #: The variables whose values the script has looked at.
         self.read_by_script: set[str] = set()
 
@@ -61,6 +63,7 @@ class Tracer:
         wrap(core.eager, "run_partial_grad", self._partial_backward)
         wrap(paddle, "to_tensor", self._to_tensor)
         wrap(Tensor, "detach", self._detach)
+        wrap(Tensor, "_use_gpudnn", self._rewrap)
         wrap(Tensor, "_slice", self._slice)
         wrap(Tensor, "_copy_gradient_from", self._set_gradient)
         wrap(Tensor, "reconstruct_from_", partial(self._share, True))
@@ -104,6 +107,8 @@ class Tracer:
         if (take := self.take) is None:
             return run()
         was_running, take.autograd.is_running = take.autograd.is_running, True
+        if not was_running:
+            take.autograd.reached = ByTensor()
         with self.in_phase(BACKWARD):
             with self.dispatch.hidden():
                 take.losses += map(take.cells.read, losses)
@@ -114,12 +119,15 @@ class Tracer:
         take.autograd.is_running = was_running
         return None
 
-    def reduce_buckets(self, buckets: list[list[Any]], group: Any) -> None:
-        """What DataParallel's reducer does out of sight."""
-        take = self.take
-        for index, bucket in enumerate(buckets if take else ()):
-            assert take is not None
+    def reduce_buckets(self, buckets: list[list[Any]], group: Any) -> bool:
+        """What DataParallel's reducer does out of sight. False if it still waits, as the pass did not reach it."""
+        if (take := self.take) is None:
+            return True
+        if not any(take.autograd.reached.get(parameter) for bucket in buckets for parameter in bucket):
+            return False
+        for bucket in buckets:
             names = tuple(take.cells.of_gradient(parameter).name for parameter in bucket)
+            index = take.buckets.setdefault(names, len(take.buckets))
             members = [take.tape.vars[name] for name in names]
             size = sum(member.elements or 0 for member in members)
             buffer = (take.tape.declare(Var("", members[0].dtype, (size,)), gradient_name(f"bucket_{index}")),)
@@ -128,6 +136,7 @@ class Tracer:
             attrs = {"ring_id": group.id, "ranks": list(group.ranks), "reduce_type": 4}
             op = emit("all_reduce", {"0": buffer}, {"0": buffer}, attrs)
             take.recording.observe(op, dict(zip(names, map(gradient_of, bucket))))
+        return True
 
     def apply_python_layer(self, apply: Callable[[], Any], arguments: Any) -> Any:
         if (take := self.take) is None:
@@ -194,6 +203,14 @@ class Tracer:
         result = detach(tensor)
         if take := self.take:
             take.cells.assign(result, take.cells.find(tensor))
+        return result
+
+    def _rewrap(self, make: Any, tensor: Any, *arguments: Any, **options: Any) -> Any:
+        """The result is another Python object, with the same values and the same gradient."""
+        result = make(tensor, *arguments, **options)
+        if take := self.take:
+            take.cells.assign(result, take.cells.find(tensor))
+            take.autograd.alias(result, tensor)
         return result
 
     def _slice(self, cut: Any, tensor: Any, start: int, end: int) -> Any:

@@ -1,0 +1,40 @@
+"""Scripts that start their own processes, and spell out their own way of training."""
+
+import pytest
+
+import progdiff
+from tests.support.commands import record_of
+from tests.support.paths import SCRIPTS
+from tests.support.warm import progdiff as command
+
+
+@pytest.fixture
+def run(tmp_path, paddle3):
+    def train(way, ranks=2):
+        flags = ["--python", paddle3, "--device", "cpu", "--steps", 5, "--ranks", ranks, "--out", tmp_path]
+        command("run", *flags, "--", SCRIPTS / "eager_by_hand.py", *way.split())
+        return tmp_path / "as-written"
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("way", "ranks", "verified"),
+    [("gan", 2, 8), ("gan anew", 2, 4), ("pipeline", 3, 12), ("averaging", 2, 0), ("pooling", 2, 4)],
+)
+def test_a_sound_way_has_no_finding(run, way, ranks, verified):
+    folder = run(way, ranks)
+    result = progdiff.to_json(progdiff.check(folder))
+    assert (record_of(folder)["verdict"], result["findings"], result["coverage"]["verified"]) == ("ok", [], verified)
+
+
+@pytest.mark.parametrize("way", ["gan unwrapped", "averaging broadcast"])
+def test_its_faulty_twin_is_caught(run, way):
+    assert {finding.rule for finding in progdiff.check(run(way)).errors} == {
+        "gradient-not-synchronised",
+        "replica-drift",
+    }
+
+
+def test_a_script_that_spawns_another_number_of_ranks(run):
+    assert "needs --ranks 3" in record_of(run("pipeline"))["reason"]

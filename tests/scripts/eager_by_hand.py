@@ -1,0 +1,85 @@
+"""Ways of training that a script spells out by itself. The arguments name one, and then any fault."""
+
+import sys
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import nn
+
+
+def network(inputs, outputs):
+    model = nn.Sequential(nn.Linear(inputs, 16), nn.Tanh(), nn.Linear(16, outputs))
+    return model, paddle.optimizer.SGD(0.05, parameters=model.parameters())
+
+
+def batch(*shape):
+    return paddle.to_tensor(batches.normal(size=shape).astype("float32"))
+
+
+def learn(optimizer, loss):
+    optimizer.clear_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def gan(variation=None):
+    (generator, generating), (critic, judging) = network(4, 8), network(8, 1)
+    generator = generator if variation == "unwrapped" else paddle.DataParallel(generator)
+    critic = paddle.DataParallel(critic)
+    while True:
+        fake = generator(batch(16, 4))
+        scores = critic(paddle.concat([batch(16, 8), fake.detach()]))
+        learn(judging, scores[16:].exp().mean() - scores[:16].mean())
+        learn(generating, -critic(generator(batch(16, 4)) if variation == "anew" else fake * 1).mean())
+
+
+def pipeline():
+    rank, last = dist.get_rank(), dist.get_world_size() - 1
+    model, optimizer = network(8, 8)
+    while True:
+        given = batch(16, 8)
+        if rank:
+            dist.recv(given, rank - 1)
+            given.stop_gradient = False
+        result = model(given)
+        if rank == last:
+            result.square().mean().backward()
+        else:
+            dist.send(result.detach(), rank + 1)
+            dist.recv(gradient := paddle.empty_like(result), rank + 1)
+            result.backward(gradient)
+        if rank:
+            dist.send(given.grad, rank - 1)
+        optimizer.step()
+        optimizer.clear_grad()
+
+
+def averaging(variation=None):
+    model, optimizer = network(8, 4)
+    for step in range(1, 100):
+        learn(optimizer, model(batch(16, 8)).square().mean())
+        with paddle.no_grad():
+            for parameter in model.parameters() if step % 3 == 0 else ():
+                if variation == "broadcast":
+                    dist.broadcast(parameter, 0)
+                else:
+                    dist.all_reduce(parameter.scale_(0.5))
+
+
+def pooling():
+    model = nn.Sequential(nn.Conv2D(3, 4, 3), nn.AdaptiveAvgPool2D(1), nn.Flatten(), nn.Linear(4, 2))
+    optimizer, model = paddle.optimizer.SGD(0.05, parameters=model.parameters()), paddle.DataParallel(model)
+    while True:
+        learn(optimizer, model(batch(4, 3, 6, 6)).square().mean())
+
+
+def train(way, *variation):
+    global batches
+    dist.init_parallel_env()
+    paddle.seed(1)
+    batches = np.random.default_rng(dist.get_rank())
+    globals()[way](*variation)
+
+
+dist.spawn(train, sys.argv[1:], nprocs=3 if "pipeline" in sys.argv else 2)
