@@ -20,7 +20,16 @@ def run(tmp_path, paddle3):
 
 @pytest.mark.parametrize(
     ("way", "ranks", "verified"),
-    [("gan", 2, 8), ("gan anew", 2, 4), ("pipeline", 3, 12), ("averaging", 2, 0), ("pooling", 2, 4)],
+    [
+        ("gan", 2, 8),
+        ("gan anew", 2, 4),
+        ("pipeline", 3, 12),
+        ("averaging", 2, 0),
+        ("pooling", 2, 4),
+        ("split", 2, 5),
+        ("assigning", 2, 4),
+        ("semi_automatic", 2, 0),
+    ],
 )
 def test_a_sound_way_has_no_finding(run, way, ranks, verified):
     folder = run(way, ranks)
@@ -28,7 +37,7 @@ def test_a_sound_way_has_no_finding(run, way, ranks, verified):
     assert (record_of(folder)["verdict"], result["findings"], result["coverage"]["verified"]) == ("ok", [], verified)
 
 
-@pytest.mark.parametrize("way", ["gan unwrapped", "averaging broadcast"])
+@pytest.mark.parametrize("way", ["gan unwrapped", "averaging broadcast", "split partial", "assigning own"])
 def test_its_faulty_twin_is_caught(run, way):
     assert {finding.rule for finding in progdiff.check(run(way)).errors} == {
         "gradient-not-synchronised",

@@ -68,10 +68,66 @@ def averaging(variation=None):
 
 
 def pooling():
+    """Neither adaptive pooling nor an assignment to items passes its tensor on as other ops do."""
     model = nn.Sequential(nn.Conv2D(3, 4, 3), nn.AdaptiveAvgPool2D(1), nn.Flatten(), nn.Linear(4, 2))
     optimizer, model = paddle.optimizer.SGD(0.05, parameters=model.parameters()), paddle.DataParallel(model)
     while True:
-        learn(optimizer, model(batch(4, 3, 6, 6)).square().mean())
+        padded = paddle.zeros([4, 3])
+        padded[:, 1:] = model(batch(4, 3, 6, 6))
+        learn(optimizer, padded.square().mean())
+
+
+def summed(tensor):
+    dist.all_reduce(copy := tensor.clone())
+    return copy
+
+
+def with_gradient(forward, backward):
+    functions = {"forward": lambda _, given: forward(given), "backward": lambda _, gradient: backward(gradient)}
+    return type("Function", (paddle.autograd.PyLayer,), {name: staticmethod(f) for name, f in functions.items()}).apply
+
+
+def split(variation=None):
+    enter = with_gradient(paddle.clone, paddle.clone if variation == "partial" else summed)
+    leave, same_batches = with_gradient(summed, paddle.clone), np.random.default_rng(0)
+    first = nn.Linear(8, 8)
+    paddle.seed(10 + dist.get_rank())
+    up, down = nn.Linear(8, 6), nn.Linear(6, 8, bias_attr=False)
+    optimizer = paddle.optimizer.SGD(0.05, parameters=nn.LayerList([first, up, down]).parameters())
+    while True:
+        hidden = first(paddle.to_tensor(same_batches.normal(size=(16, 8)).astype("float32")))
+        learn(optimizer, leave(down(up(enter(hidden)).tanh())).square().mean())
+
+
+def assigning(variation=None):
+    """It also has a teacher, and an optimizer that starts late."""
+    teacher, (body, late), (head, early) = network(8, 4)[0], network(8, 8), network(8, 4)
+    model = nn.Sequential(body, head)
+    teacher.eval()
+    for step in range(100):
+        given = batch(16, 8)
+        wanted = teacher(given).detach()
+        (model(given) - wanted).square().mean().backward()
+        with paddle.no_grad():
+            for parameter in model.parameters():
+                parameter.grad[:] = (parameter.grad if variation == "own" else summed(parameter.grad)) / 2
+                parameter.grad[0] = 0
+        for optimizer in (early, late) if step > 2 else (early,):
+            optimizer.step()
+        model.clear_gradients()
+
+
+def semi_automatic():
+    mesh, same_batches = dist.ProcessMesh([0, 1], dim_names=["dp"]), np.random.default_rng(0)
+    (model, optimizer), (alone, plain) = network(8, 4), network(8, 4)
+    alone.set_state_dict(model.state_dict())
+    optimizer = dist.shard_optimizer(optimizer, dist.ShardingStage1("dp", mesh))
+    for _ in range(3):
+        given = paddle.to_tensor(same_batches.normal(size=(16, 8)).astype("float32"))
+        learn(optimizer, model(dist.shard_tensor(given, mesh, [dist.Shard(0)])).square().mean())
+        learn(plain, alone(given).square().mean())
+    for found, wanted in zip(model.parameters(), alone.parameters()):
+        np.testing.assert_allclose(found.numpy(), wanted.numpy(), atol=1e-6)
 
 
 def train(way, *variation):

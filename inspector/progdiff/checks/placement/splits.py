@@ -3,7 +3,7 @@
 Each collective of a split layer is evidence by itself, so that a missing one does not hide the split.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from progdiff.checks.context import Context, RankGroup
@@ -219,10 +219,24 @@ def _use_in(main: Program, exchanges: list[int], whole: set[str]) -> Use:
     return use
 
 
+def _rings_of_own_sums(main: Program) -> Iterator[int]:
+    """Those on which a script completes a layer. One whose gradient is reduced too is a replica, and only logged."""
+    forward, flow = _forward_of(main), flow_of(main)
+    reduced = {
+        (operands.ring_of(flow.ops[at]), name) for at, found in forward.gradients.carried.items() for name in found
+    }
+    for at in flow.of_kind(Kind.ALL_REDUCE):
+        if flow.ops[at].phase == "forward" and flow.reads[at] and flow.reads[at][0] in forward.learned:
+            ring, layer = operands.ring_of(flow.ops[at]), forward.before_sum(flow.reads[at][0], set())
+            if layer and flow.users(at) and not any((ring, name) in reduced for name in layer):
+                yield ring
+
+
 def split_by_use(main: Program) -> set[str]:
     """The parameters that differ by design between the ranks that one program's collectives join."""
     flow = flow_of(main)
     rings = model_parallel_rings(main) | {operands.ring_of(flow.ops[at]) for at in flow.of_kind(Kind.ALL_TO_ALL)}
+    rings |= set(_rings_of_own_sums(main)) if main.dialect == "eager" else set()
     return _use_in(main, _exchanges(main, rings), set()).split if rings else set()
 
 

@@ -1,6 +1,6 @@
 """Every parameter with a gradient is updated, once, from that gradient."""
 
-from progdiff.checks.context import Context
+from progdiff.checks.context import Context, RankGroup
 from progdiff.checks.findings import ERROR, WARNING
 from progdiff.checks.placement.frame import Frame
 from progdiff.checks.placement.values import Tensor
@@ -65,6 +65,12 @@ def _check_arrivals(frame: Frame) -> Reports:
             yield WRONG_GRADIENT.at(group.at(arrival.update), parameter)
 
 
+def _is_updated_in_another_step(context: Context, group: RankGroup, parameter: str) -> bool:
+    """A trace shows one step, and a script need not call each optimizer in all of them."""
+    moved = (context.job.run or {}).get("measured", {}).get("equal_throughout", ())
+    return parameter in context.updated_by_other_programs or (group.main.dialect == "eager" and parameter in moved)
+
+
 def check(context: Context) -> Reports:
     if not any(group.gradients.routes for group in context.groups):
         if any(group.flow.of_kind(Kind.GRADIENT) for group in context.groups):
@@ -80,7 +86,7 @@ def check(context: Context) -> Reports:
             yield Skipped("the optimizer updates slices of parameters")
             continue
         for parameter, writers in group.gradients.computed.items():
-            if parameter in group.gradients.updated or parameter in context.updated_by_other_programs:
+            if parameter in group.gradients.updated or _is_updated_in_another_step(context, group, parameter):
                 continue
             reductions = group.reductions_of.get(parameter, [])
             updated_elsewhere = any(parameter in holder.gradients.updated for holder in context.holders[parameter])

@@ -246,6 +246,6 @@ class Watch:
 
     def at_script_end(self) -> None:
         if not self.rank.is_built and self.task.action != "survey":
-            raise RuntimeError("the script ended before any training step")
+            raise RuntimeError("the script ended before any training step by one of Paddle's optimizers")
         if not self.is_concluded and self.task.action == "train":
             self.conclude("has ended")

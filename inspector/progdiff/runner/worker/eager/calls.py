@@ -122,6 +122,8 @@ def of_setitem(op: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> 
     target, index, value = arguments
     _, tensors, attrs = _index(index, target.ndim)
     operands = {"0": [target]} | ({"2": tensors} if tensors else {})
-    if isinstance(value, Tensor):
-        return Call("set_value_with_tensor_", operands | {"1": [value]}, attrs)
-    return Call(op, operands, attrs | {"written": value})
+    if not isinstance(value, Tensor):
+        return Call(op, operands, attrs | {"written": value})
+    if attrs.get("axes") == [] and value.shape == target.shape:
+        return of_copy_into("assign_out_", (target, value), options)
+    return Call(op, operands | {"1": [value]}, attrs)

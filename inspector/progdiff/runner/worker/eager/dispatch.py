@@ -40,7 +40,7 @@ _METHODS: dict[str, tuple[str, Describe]] = {
     **{f"__{name}__": (op, partial(calls.of_operator, False)) for name, op in _OPERATORS.items()},
     **{f"__r{name}__": (op, partial(calls.of_operator, True)) for name, op in _OPERATORS.items()},
     "_getitem_dygraph": ("getitem", calls.of_getitem),
-    "_setitem_dygraph": ("set_value_", calls.of_setitem),
+    "_setitem_dygraph": ("setitem_", calls.of_setitem),
     "clone": ("assign", calls.of_method),
     "_copy_to": ("copy_to", calls.of_method),
     "copy_": ("assign_out_", calls.of_copy_into),
@@ -124,7 +124,8 @@ class Dispatch:
                 after = self.listener and self.listener(describe(op, arguments, options))
                 result = self.compute(entry, arguments, options)
                 if after:
-                    after(result)
+                    # An assignment to a tensor or to its items returns nothing.
+                    after(arguments[0] if result is None and owner is Tensor else result)
                 return result
             finally:
                 self._depth -= 1

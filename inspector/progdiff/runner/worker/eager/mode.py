@@ -21,7 +21,7 @@ from progdiff.runner.worker.eager.overrides import Overrides
 from progdiff.runner.worker.eager.parameters import Parameters, Progress, given_to, replicated_data, values_of
 from progdiff.runner.worker.eager.probes import Probes
 from progdiff.runner.worker.eager.stages import OwnStages
-from progdiff.runner.worker.eager.traces import Traces
+from progdiff.runner.worker.eager.traces import Traces, split_in
 from progdiff.runner.worker.eager.tracing.collectives import Collectives
 from progdiff.runner.worker.eager.tracing.tracer import Take, Tracer
 from progdiff.runner.worker.watch import Arrays, Mode, Step, Watch, as_float, checksums_of, current_rate, samples_in
@@ -186,7 +186,8 @@ class EagerMode(Mode):
         if not cycle.layers:
             self._parameters.add_loose(given_to(optimizer))
         if learner.cycles < 2:  # a parameter outside any layer shows itself in the second cycle
-            own = [found for layer in cycle.layers for found in layer.parameters()] + given_to(optimizer)
+            trained = [layer for layer in cycle.layers if layer.training] or cycle.layers  # not a teacher
+            own = [found for layer in trained for found in layer.parameters()] + given_to(optimizer)
             learner.parameters = [found for found in own if found in self._parameters]
         is_wrapped = any(self._synchronised.get(found) or found.is_dist() for found in learner.parameters)
         learner.is_distributed |= cycle.communicates or is_wrapped or not self.rank.has_peers
@@ -206,12 +207,19 @@ class EagerMode(Mode):
         if self.task.action in ("train", "reference"):
             self.rank.report_built()
 
+    def _find_own_parallelism(self, first: Cycle) -> None:
+        """Paddle marks the parameters of its own stages and split layers, but not those that a script makes."""
+        if (stage := self._stages.conclude()) is not None:
+            self._parameters.prefix = self._traces.prefix = f"stage{stage}."
+        if first.take:
+            self._parameters.split_by_script = split_in(first.take.tape)
+
     def begins_update(self, optimizer: Any) -> None:
         if not self._is_in_charge:
             return
         cycle = self._cycle = self._cycle or Cycle(self.watch.now(), None)
-        if not self._learners and (stage := self._stages.conclude()) is not None:
-            self._parameters.prefix = self._traces.prefix = f"stage{stage}."
+        if not self._learners:
+            self._find_own_parallelism(cycle)
         learner, main, watch = self._learner_of(optimizer, cycle), self._main, self.watch
         if main is None or (learner is not main and learner.is_distributed and not main.is_distributed):
             self._choose_main(learner)

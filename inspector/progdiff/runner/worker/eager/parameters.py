@@ -57,6 +57,7 @@ class Parameters:
         self.shared: list[Any] = []
         #: Tells this rank's from those of the same names that are no copies of them.
         self.prefix = ""
+        self.split_by_script: set[str] = set()
         self._has_news = False
 
     def has_news(self) -> bool:
@@ -112,7 +113,8 @@ class Parameters:
     def _part(self, parameter: Any) -> str | None:
         if parameter.is_dist():
             return part_on_mesh(parameter, self._rank)
-        if hasattr(parameter, "fw_storage") or getattr(parameter, "no_sync", False):
+        is_own = hasattr(parameter, "fw_storage") or getattr(parameter, "no_sync", False)
+        if is_own or self.known(parameter).name in self.split_by_script:
             return f"rank {self._rank}"
         if not self.known(parameter).distributed:
             return ""

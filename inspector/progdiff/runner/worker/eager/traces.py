@@ -1,8 +1,22 @@
 """Keeps one trace of each kind of step, and writes them into the job folder."""
 
+import json
+
+from progdiff.checks.placement.splits import split_by_use
+from progdiff.ir.kinds import Kind
+from progdiff.readers import trace
 from progdiff.runner.worker.eager.cycles import Cycle, Learner
+from progdiff.runner.worker.eager.tracing.tape import Tape
 from progdiff.runner.worker.eager.tracing.tracer import MOST_OPS, Take
 from progdiff.runner.worker.rank import Rank
+
+
+def split_in(tape: Tape) -> set[str]:
+    """The parameters that the forward pass uses as parts of a larger one, if none is marked so."""
+    sums = (op.kind in (Kind.ALL_REDUCE, Kind.ALL_TO_ALL) and op.phase == "forward" for op in tape.ops)
+    if not any(sums) or any(var.distributed for var in tape.vars.values()):
+        return set()
+    return split_by_use(trace.parse(json.loads(tape.as_text(""))))
 
 
 class Traces:

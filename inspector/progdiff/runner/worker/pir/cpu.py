@@ -67,6 +67,23 @@ def leave_other_stages_parameters_alone() -> None:
 
 
 @workaround
+def reduce_before_scattering() -> None:
+    """Reduce-scatter has no CPU kernel, so a partial tensor that is to be sharded is all-reduced first."""
+    reshard, replicated = core.reshard, paddle.distributed.Replicate()
+
+    def in_two_steps(tensor: Any, attributes: Any) -> Any:
+        is_scattered = tensor.process_mesh == attributes.process_mesh and any(
+            tensor.placements[axis].is_partial() for axis in attributes.dims_mapping if axis >= 0
+        )
+        if is_scattered:
+            whole = [replicated if found.is_partial() else found for found in tensor.placements]
+            tensor = paddle.distributed.reshard(tensor, tensor.process_mesh, whole)
+        return reshard(tensor, attributes)
+
+    core.reshard = in_two_steps
+
+
+@workaround
 def build_in_float32() -> None:
     """A CPU wheel refuses to write an op in float16, so AMP's casts are left out of a PIR program."""
 
@@ -96,4 +113,5 @@ def prepare(rank: Rank) -> None:
     stand_in_for_pir_collectives(rank)
     build_in_float32(rank)
     receive_just_before_use(rank)
+    reduce_before_scattering(rank)
     leave_other_stages_parameters_alone(rank)
