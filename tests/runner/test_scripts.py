@@ -60,12 +60,13 @@ def test_variants_of_a_script_with_dropout(tmp_path, cli):
         ("reader stages dropout --on pipeline", 6),
         ("split dropout --on tensor_parallel", 6),
         ("dropout --on sharding", 6),
+        ("control-flow", 6),
     ],
 )
 def test_a_sound_script_has_no_findings_and_equals_its_reference(tmp_path, traits, steps):
     record, findings = run(tmp_path, traits)
     assert (record["status"], findings, record["equivalence"]["equal"]) == ("trained", [], True)
-    assert len(record["ranks"][1]["loss"]) == steps
+    assert len(record["ranks"][1]["loss"]) == steps and record["coverage"]["unverified"] == []
     assert record["script"] == [str(TRAIN), *traits.split()]
 
 

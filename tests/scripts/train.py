@@ -54,6 +54,9 @@ with stage(0):
 with stage(1):
     if has("split"):
         hidden = paddle.tanh(dist.split(hidden, (16, 16), "linear", 1, fleet.worker_num(), gather_out=True))
+    if has("control-flow"):
+        _, state = nn.RNN(nn.SimpleRNNCell(4, 16))(hidden.reshape([8, 4, 4]))
+        hidden = static.nn.cond(x.mean() > 1, lambda: state * 2, lambda: state + 1)
     for _ in range(3):
         inner = nn.Linear(16, 16)(hidden)
         inner = nn.BatchNorm1D(16)(inner) if has("batch-norm") else inner

@@ -46,7 +46,8 @@ def coverage_of(context: Context, findings: list[Finding]) -> Coverage:
     for group in context.groups:
         computed = group.gradients.computed.keys()
         for name in sorted(computed & (group.gradients.parameters or computed)):
-            reasons.setdefault(name, why_no_update)
+            is_elsewhere = name in context.updated_by_other_programs
+            reasons.setdefault(name, "another program updates it" if is_elsewhere else why_no_update)
     for finding in findings:
         for name in reasons.keys() & finding.variables if finding.severity == ERROR else ():
             reasons[name] = f"it has an error ({finding.rule})"

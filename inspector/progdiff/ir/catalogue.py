@@ -308,7 +308,8 @@ for _names, _operator in (
     _define(_names, operator=_operator)
 _define("layer_norm batch_norm sync_batch_norm", keeps_float32_weights=True)
 _define("getitem", transfer=Transfer.RESHAPE)
-_define("setitem", transfer=Transfer.ADDITIVE)
+_define("select_output read_from_array write_to_array", transfer=Transfer.LINEAR)
+_define("setitem select_input", transfer=Transfer.ADDITIVE)
 _define(
     "reshape flatten squeeze unsqueeze view_shape view_dtype slice strided_slice getitem setitem shape shape64 "
     "numel full_like empty_like set_value set_value_with_tensor",

@@ -1,6 +1,6 @@
 """The ops of Paddle 2.6 and 3.3 that neither communicate, draw random numbers nor update a parameter.
 
-Ops that run other code, such as `py_func`, and ops that hide the dataflow, such as tensor arrays, are left out.
+Ops that run other code, such as `py_func`, and ops that hide the dataflow, such as PIR's arrays, are left out.
 """
 
 LOCAL_OPS = """

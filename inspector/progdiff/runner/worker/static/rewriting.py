@@ -116,8 +116,8 @@ class Copy:
                 expected[block.index] += [Expected(found.type, (block.index, op.index), inner) for found in descs[:1]]
             del message.ops[:]
             message.ops.extend(rewritten)
-            for var in message.vars:
-                var.persistable = var.persistable or var.name in self.handed_on
+        for var in desc.blocks[0].vars:  # a loop's gradient has variables of the same names for one turn
+            var.persistable = var.persistable or var.name in self.handed_on
         inputs = {name for block in desc.blocks for op in block.ops for slot in op.inputs for name in slot.arguments}
         return Section(paddle.static.Program.parse_from_string(desc.SerializeToString()), inputs, expected[0])
 
