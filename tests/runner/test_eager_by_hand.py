@@ -26,6 +26,7 @@ def run(tmp_path, paddle3):
         ("pipeline", 3, 12),
         ("averaging", 2, 0),
         ("pooling", 2, 4),
+        ("fusing", 2, 1),
         ("split", 2, 5),
         ("assigning", 2, 4),
         ("semi_automatic", 2, 0),
@@ -47,3 +48,7 @@ def test_its_faulty_twin_is_caught(run, way):
 
 def test_a_script_that_spawns_another_number_of_ranks(run):
     assert "needs --ranks 3" in record_of(run("pipeline"))["reason"]
+
+
+def test_an_error_in_a_backward_hook_is_shown_as_itself(run):
+    assert "ValueError: the hook's own error" in record_of(run("hooking"))["reason"]

@@ -28,15 +28,15 @@ mp=2
 mp=4 clip
 mp=2 gather
 mp=2 split_loss
-mp=2 sequence
+mp=2 sequence recompute=reentrant
 mp=2 recompute
 mp=2 dp=2 adam clip
 sharding=2 clip
 sharding=2 adam tensor_fusion
-sharding=2 adam split_param
+sharding=4 adam split_param clip
 sharding=2 mp=2 clip
 dp=2 level=os adam
-dp=2 level=os_g adam clip
+dp=2 level=os_g adam clip accumulate
 dp=2 level=p_g_os adam clip
 pp=2
 pp=4 clip
@@ -87,6 +87,19 @@ def test_paddle_3_counts_a_tied_weight_twice_in_the_norm(tmp_path, paddle3):
     folder = run(tmp_path, paddle3, "parallel_forms.py", "pp=2 tied clip")
     assert [finding.rule for finding in progdiff.check(folder).errors] == ["global-norm"]
     assert float((tmp_path / "difference.0").read_text().split()[0]) > 1e-3
+
+
+def test_sharding_never_reduces_a_buffer_that_holds_an_unused_parameter(tmp_path, paddle3):
+    folder = run(tmp_path, paddle3, "parallel_forms.py", "dp=2 level=os_g unused")
+    assert [finding.rule for finding in progdiff.check(folder).errors] == ["gradient-not-synchronised"]
+    assert record_of(folder)["replica_drift"] == 0
+    assert float((tmp_path / "difference.0").read_text().split()[0]) > 1e-3
+
+
+def test_a_crash_after_a_reference_has_trained_is_not_blamed_on_the_reference(tmp_path, paddle3):
+    folder = run(tmp_path, paddle3, "parallel_forms.py", "dp=2 level=p_g_os tied")
+    assert [finding.rule for finding in progdiff.check(folder).findings] == ["run-failed"]
+    assert progdiff.load(folder).programs[0].partial
 
 
 @pytest.mark.parametrize("trait", ["plain", "accumulate", "unused", "unused_on_one_rank"])

@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle import nn
+from paddle.distributed.fleet.utils.tensor_fusion_helper import fused_parameters
 
 
 def network(inputs, outputs):
@@ -128,6 +129,27 @@ def semi_automatic():
         learn(plain, alone(given).square().mean())
     for found, wanted in zip(model.parameters(), alone.parameters()):
         np.testing.assert_allclose(found.numpy(), wanted.numpy(), atol=1e-6)
+
+
+def fusing():
+    """The one parameter fills its buffer."""
+    model = nn.Linear(8, 16, bias_attr=False)
+    _, fused, _ = fused_parameters(model.parameters(), act=0, apply_decay_param_fun=bool)
+    optimizer = paddle.optimizer.SGD(0.05, parameters=fused)
+    while True:
+        optimizer.clear_grad()
+        model(batch(16, 8)).square().mean().backward()
+        dist.all_reduce(fused[0].grad, dist.ReduceOp.AVG)
+        optimizer.step()
+
+
+def hooking():
+    def refuse():
+        raise ValueError("the hook's own error")
+
+    model, optimizer = network(8, 4)
+    model[2].bias._register_backward_hook(refuse)
+    learn(optimizer, model(batch(16, 8)).mean())
 
 
 def train(way, *variation):

@@ -4,6 +4,7 @@ An argument is a trait, or a degree such as `mp=2`.
 """
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -179,7 +180,7 @@ def train_in_parallel():
             continue
         if "accumulate" in FORM:
             (early, words), (early_labels, labels) = words.chunk(2), labels.chunk(2)
-            with model.no_sync():
+            with model.no_sync() if isinstance(model, paddle.DataParallel) else nullcontext():
                 (loss_in(FORM)(model(early), early_labels) / 2).backward()
             (loss_in(FORM)(model(words), labels) / 2).backward()
         elif "by_hand" in FORM:

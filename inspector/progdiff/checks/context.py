@@ -153,6 +153,14 @@ class Context:
         return {name for found in others if id(found.cache) not in own for name in gradients_of(found).updated}
 
     @cached_property
+    def kept_in_step(self) -> set[str]:
+        """The parameters that a run saw averaged, or saw move and stay equal on different batches."""
+        run = self.job.run or {}
+        measured, losses = run.get("measured", {}), {tuple(rank.get("loss") or ()) for rank in run.get("ranks", ())}
+        equal = measured.get("equal_throughout", ()) if len(losses - {()}) > 1 else ()
+        return {*equal, *measured.get("averaged", ())}
+
+    @cached_property
     def frames(self) -> "dict[RankGroup, Frame]":
         """Each group's step, as the placement analysis leaves it."""
         from progdiff.checks.placement.interpreter import interpret

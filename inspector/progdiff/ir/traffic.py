@@ -63,6 +63,8 @@ def messages_of(program: Program) -> list[Message]:
     else:
         ops, members = flow_of(program).ops, flow_of(program).members
     known = variables(program)
+    if program.dialect == "eager":  # a trace has a buffer's true size, which counts its padding
+        members = {name: parts for name, parts in members.items() if name not in known or not known[name].elements}
     return [_message(at, op, known, members) for at, op in enumerate(ops) if op.kind in COMMUNICATION]
 
 

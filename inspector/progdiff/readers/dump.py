@@ -40,7 +40,7 @@ def read_programs(
     if not programs:
         expected = "str(program), protobuf text, a binary ProgramDesc, PIR or an eager trace"
         raise ProgdiffError(f"{path}: {damage or f'no Paddle program found; expected {expected}'}")
-    programs[-1].partial = damage
+    programs[-1].partial = damage or programs[-1].partial
     for program in programs:
         program.source = path
     return programs

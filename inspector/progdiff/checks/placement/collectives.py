@@ -97,16 +97,27 @@ def _on_tensor(frame: Frame, position: int, value: Tensor, axes: tuple[int, ...]
     return value
 
 
+def _is_root_of_both(frame: Frame, first: int | None, second: int) -> bool:
+    """An owner may accumulate over several reduces. Each other rank's own program shows whether it starts from zero."""
+
+    def is_root(rank: int, op: Op) -> bool:
+        found, root = frame.context.communicators.of(rank, operands.ring_of(op)), operands.root_of(op) or 0
+        return op.kind is Kind.REDUCE and found is not None and found.members[root : root + 1] == (rank,)
+
+    ops = frame.flow.ops
+    return first is not None and all(is_root(rank, ops[at]) for rank in frame.group.ranks for at in (first, second))
+
+
 def _reduce_term(frame: Frame, position: int, term: Term, axis: int) -> Term | Slip:
     op, held, size = frame.flow.ops[position], term.places[axis], frame.mesh.axes[axis].size
     reduction = operands.reduction_of(op)
     if reduction not in ("sum", "avg") and held is not REPLICATED:
         return Slip.NOT_A_SUM
-    if held is OWNED:
+    if held is OWNED and not _is_root_of_both(frame, term.reduced_to, position):
         return Slip.SUMMED_AGAIN
     if held in SHARDED and not (term.seed and not term.owner and frame.flow.var(op.input_names[0]).elements == 1):
         return Slip.SPLIT_WEIGHTS_SUMMED if term.owner and held is SPLIT else Slip.SHARDS_SUMMED
-    factor = (size if held is not PARTIAL else 1) / (1 if reduction == "sum" else size)
+    factor = (1 if held in (PARTIAL, OWNED) else size) / (1 if reduction == "sum" else size)
     return replace(
         term,
         places=placed(term.places, axis, _AFTER_REDUCTION[op.kind]),
@@ -151,6 +162,16 @@ def _on_term(frame: Frame, position: int, term: Term, axes: tuple[int, ...]) -> 
     return replace(
         term, trail=(*term.trail, position) if term.owner else (), crosses_stages=term.crosses_stages or crosses
     )
+
+
+def owned(value: Value, axes: tuple[int, ...]) -> Value:
+    """A member of a scattered buffer that has come to one rank whole."""
+
+    def term_of(term: Term) -> Term:
+        places = (OWNED if axis in axes and place is BATCH else place for axis, place in enumerate(term.places))
+        return replace(term, places=tuple(places))
+
+    return Gradient(tuple(map(term_of, value.terms))) if isinstance(value, Gradient) else value
 
 
 def communicate(frame: Frame, position: int, value: Value, axes: tuple[int, ...]) -> Value:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from progdiff.checks.context import Context, RankGroup
 from progdiff.checks.exchanges import phase_order
 from progdiff.checks.placement import backward, forward, gradient_ops
-from progdiff.checks.placement.collectives import communicate
+from progdiff.checks.placement.collectives import communicate, owned
 from progdiff.checks.placement.frame import Arrival, Frame, Outcome, flattened
 from progdiff.checks.placement.values import PARTIAL, REPLICATED, Doubt, Gradient, Summary, Tensor, Term, Value, placed
 from progdiff.ir import operands
@@ -144,7 +144,7 @@ def _collective(frame: Frame, position: int) -> _Results:
         reduced = dict(zip(frame.members.get(op.input_names[0], ()), result))
         own = frame.members.get(op.output_names[0], ())
         if own and reduced.keys() >= set(own):  # it writes this rank's stretch of the same buffer
-            return {name: reduced[name] for name in own}
+            return {name: owned(reduced[name], frame.axes_of(op)) for name in own}
     if op.kind is Kind.SPLIT_LOSS:  # its softmax stays split
         results |= {
             name: inputs[0]

@@ -7,7 +7,6 @@ from progdiff.checks.placement.values import OWNED, PARTIAL, Slip, Term
 from progdiff.checks.rule import GRAPH_EXECUTOR, Fault, Reports, Rule, Skipped
 from progdiff.checks.rules.placement import occurrence_of
 from progdiff.ir.kinds import Kind
-from progdiff.ir.run import RunRecord
 from progdiff.strategies.fp16_allreduce import round_trips
 from progdiff.strategies.localsgd import averaging_blocks
 
@@ -18,6 +17,13 @@ NEVER = Fault(
     _DRIFT,
     "Fleet applied no strategy that all-reduces these gradients. Switch off the one that displaced data parallelism "
     "(`progdiff run` names it), or restore the all-reduce.",
+)
+OWNER_ALONE = Fault(
+    ERROR,
+    "A parameter is updated from one rank's part of its gradient, and then sent to the others",
+    "The copies stay equal, but the other ranks' samples never count.",
+    "Reduce this gradient before the update. Sharding reduces a buffer only once all its parameters have one, so "
+    "look for one that the loss does not use.",
 )
 UNUSED = Fault(
     ERROR,
@@ -88,6 +94,19 @@ def early_reductions(frame: Frame, arrival: Arrival, term: Term) -> list[int]:
     return [at for at in meant if at < max(term.source, last_write) or at in others]
 
 
+def _is_handed_out(frame: Frame, arrival: Arrival) -> bool:
+    flow = frame.flow
+    buffers = [name for name, members in flow.members.items() if arrival.parameter in members]
+    writers = (at for name in (arrival.parameter, *buffers) for at in flow.writers.get(name, ()))
+    return any(at > arrival.update and flow.ops[at].kind in (Kind.BROADCAST, Kind.ALL_GATHER) for at in writers)
+
+
+def _is_kept_in_step(frame: Frame, arrival: Arrival) -> bool:
+    """Copies that take different batches and stay equal share their gradients somehow, unless one overwrites all."""
+    is_spared = arrival.parameter in frame.context.kept_in_step
+    return is_spared and not (partial_terms(frame, arrival) and _is_handed_out(frame, arrival))
+
+
 def _check_arrival(context: Context, frame: Frame, arrival: Arrival) -> Reports:
     group, parameter = frame.group, arrival.parameter
     reductions = group.reductions_of.get(parameter, [])
@@ -102,7 +121,7 @@ def _check_arrival(context: Context, frame: Frame, arrival: Arrival) -> Reports:
         elif frame.uses[axis].split:
             yield LEFT_PARTIAL.at(group.at(arrival.update, term.origin), parameter, axis=frame.mesh.axes[axis].name)
         else:
-            yield NEVER.at(group.at(arrival.update), parameter)
+            yield (OWNER_ALONE if _is_handed_out(frame, arrival) else NEVER).at(group.at(arrival.update), parameter)
         return
     holders = context.holders[parameter]
     if any(
@@ -131,16 +150,8 @@ def check(context: Context) -> Reports:
         for arrival in (
             frame.outcome.arrivals if not skipped or context.has_communication or round_trips(group.main) else ()
         ):
-            if not group.uses_graph_executor:
+            if not group.uses_graph_executor and not _is_kept_in_step(frame, arrival):
                 yield from _check_arrival(context, frame, arrival)
 
 
-def _is_kept_in_step(run: RunRecord, parameter: str | None) -> bool:
-    """Copies that take different batches, move, and still stay equal or are averaged, are kept in step somehow."""
-    measured, ranks = run.get("measured", {}), run.get("ranks", ())
-    losses = {tuple(rank["loss"]) for rank in ranks if rank.get("loss")}
-    is_averaged = parameter in measured.get("averaged", ())
-    return is_averaged or (len(losses) > 1 and parameter in measured.get("equal_throughout", ()))
-
-
-RULE = Rule("gradient-not-synchronised", check, is_refuted=_is_kept_in_step)
+RULE = Rule("gradient-not-synchronised", check)

@@ -287,6 +287,8 @@ class EagerMode(Mode):
 
     def _finish(self, doing: str) -> None:
         self._tracer.switch_to(None)
+        if self._main:  # a long wait may have put a partial trace in its place
+            self._traces.write(self._main, "")
         self._overrides.report()
         self.watch.built(self.name)
         if self.task.action == "train":
@@ -309,8 +311,16 @@ class EagerMode(Mode):
                 self._close()
 
     def at_standstill(self) -> None:
-        if self._cycle and self._cycle.take and not (self._main and self._main.traces):
-            self._traces.write_partial(self._cycle.take)
+        cycle, main = self._cycle, self._main
+        if cycle is None or cycle.take is None:
+            return
+        if main and not main.is_distributed and cycle.layers:
+            trained = {id(found) for found in main.parameters}
+            if not any(id(found) in trained for layer in cycle.layers for found in layer.parameters()):
+                self._traces.write(main, REFERENCE)  # this is the first step of the model that matters
+                main = None
+        if not (main and main.traces):
+            self._traces.write_partial(cycle.take)
 
     def at_script_error(self) -> None:
         if self.task.is_alone and self.task.mode == "auto":

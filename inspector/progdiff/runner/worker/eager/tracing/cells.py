@@ -48,7 +48,7 @@ class Cells:
         self._leaves: ByTensor[Cell] = ByTensor()
         self._regions: dict[Extent, tuple[Callable[[], Any], Callable[[], Cell]]] = {}
         self._buffers: dict[tuple[str, ...], Cell] = {}
-        #: Whether an unknown tensor is taken for a batch.
+        #: Whether an unknown tensor is taken for a batch, unless it was computed from something with a gradient.
         self.expects_batch = True
         self.on_batch: Callable[[str, Any], None] = lambda name, tensor: None
 
@@ -144,14 +144,16 @@ class Cells:
         known = self._known.get(tensor)
         if known and not known.has_tenants:
             return known
-        if (cell := self._fused_by_paddle(tensor)) is None:
-            cell = self.of_parameter(tensor) if tensor in self._parameters else self._by_memory(tensor) or known
+        # A parameter that is alone in its buffer has the buffer's memory, and is still itself.
+        cell = self.of_parameter(tensor) if tensor in self._parameters else self._fused_by_paddle(tensor)
+        cell = cell or self._by_memory(tensor) or known
         if cell is None and tensor.persistable and not _MADE_UP_NAME.search(tensor.name):
             cell = self.named(tensor, tensor.name, persistable=True)
         elif cell is None:
-            cell = Cell(self._tape.declare(tensor, fed=self.expects_batch))
+            is_batch = self.expects_batch and tensor.is_leaf
+            cell = Cell(self._tape.declare(tensor, fed=is_batch))
             self.on_batch(cell.name, tensor)
-            if not self.expects_batch:
+            if not is_batch:
                 self._emit("untraced", {}, {"0": (cell.name,)})
         self._known[tensor] = cell
         return cell

@@ -45,6 +45,7 @@ class Tracer:
     def __init__(self, dispatch: Dispatch, parameters: Parameters) -> None:
         self.dispatch, self.parameters = dispatch, parameters
         self._take: Take | None = None
+        self._hook_errors: list[Exception] = []
         #: Told of each op that a gradient will pass on its way to a parameter, before it is recorded.
         self.on_trained_op: Callable[[], None] = lambda: None
 
@@ -63,7 +64,8 @@ class Tracer:
         wrap(core.eager, "run_partial_grad", self._partial_backward)
         wrap(paddle, "to_tensor", self._to_tensor)
         wrap(Tensor, "detach", self._detach)
-        wrap(Tensor, "_use_gpudnn", self._rewrap)
+        for name in vars(Tensor).keys() & {"_use_gpudnn", "_new_shared_tensor"}:
+            wrap(Tensor, name, self._rewrap)
         wrap(Tensor, "_slice", self._slice)
         wrap(Tensor, "_copy_gradient_from", self._set_gradient)
         wrap(Tensor, "reconstruct_from_", partial(self._share, True))
@@ -103,9 +105,20 @@ class Tracer:
         if take:
             take.recording.set_phase(before)
 
+    def _run_backward(self, run: Callable[[], None]) -> None:
+        """Paddle goes on after a hook has raised, and fails in the next Python call with an error that hides it."""
+        try:
+            run()
+        except Exception:
+            if not self._hook_errors:
+                raise
+        errors, self._hook_errors = self._hook_errors, []
+        if errors:
+            raise errors[0]
+
     def backward(self, run: Callable[[], None], losses: list[Any], seeds: list[Any] | None) -> None:
         if (take := self.take) is None:
-            return run()
+            return self._run_backward(run)
         was_running, take.autograd.is_running = take.autograd.is_running, True
         if not was_running:
             take.autograd.reached = ByTensor()
@@ -113,7 +126,7 @@ class Tracer:
             with self.dispatch.hidden():
                 take.losses += map(take.cells.read, losses)
                 take.autograd.start(losses, seeds or [])
-            run()
+            self._run_backward(run)
             with self.dispatch.hidden():
                 take.autograd.finish()
         take.autograd.is_running = was_running
@@ -183,7 +196,11 @@ class Tracer:
         def traced() -> Any:
             if (take := self.take) and take.autograd.is_running:
                 take.autograd.deliver(owner())
-            return hook()
+            try:
+                return hook()
+            except Exception as error:
+                self._hook_errors.append(error)
+                raise
 
         return register(tensor, traced)
 
