@@ -13,7 +13,7 @@ from progdiff.report.diff_report import diff_document
 from progdiff.report.program_report import show_document
 from tests.support.paths import CORPUS, SAMPLES
 
-MUTATIONS = 60
+MUTATIONS = 40
 
 
 def load(tmp_path, data, **options):

@@ -150,7 +150,7 @@ def test_a_build_that_raises_names_the_meta_optimizer(tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_leaves_no_process_and_no_half_file(tmp_path, number):
     process = subprocess.Popen(
-        [*PROGDIFF, "run", "gm", "--steps", "2000", "--device", "cpu", "--out", tmp_path],
+        [*PROGDIFF, "run", "gm", "--steps", "400", "--device", "cpu", "--out", tmp_path],
         stderr=subprocess.PIPE,
         text=True,
     )

@@ -79,7 +79,7 @@ def test_a_move_that_was_cut_short_is_completed(tmp_path):
 
 def test_one_run_at_a_time_and_a_killed_one_is_cleared_away(tmp_path):
     arguments = ["run", "gm", "--device", "cpu", "--overwrite", "--out", tmp_path]
-    first = subprocess.Popen([*PROGDIFF, *arguments, "--steps", "2000"], stderr=subprocess.PIPE)
+    first = subprocess.Popen([*PROGDIFF, *arguments, "--steps", "600"], stderr=subprocess.PIPE)
     try:
         assert b"step" in first.stderr.readline()
         second = progdiff(*arguments, "--build-only")

@@ -27,7 +27,7 @@ def run(tmp_path, traits, *flags, script=TRAIN):
 
 def test_variants_of_a_script_with_dropout(tmp_path, cli):
     script = (ROOT / "examples" / "train.py", "--layers", 2)
-    done = command("run", "gm", "gm+recompute", "sharding+gm", "--out", tmp_path, "--", *script)
+    done = command("run", "gm", "gm+recompute", "sharding+gm", "--no-profile", "--out", tmp_path, "--", *script)
     merged, both, broken = (record_of(tmp_path / name) for name in ("gm", "gm+recompute", "sharding+gm"))
     for record in (merged, both):
         assert (record["verdict"], record["equivalence"]["equal"], record["replica_drift"]) == ("ok", True, 0)

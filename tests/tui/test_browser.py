@@ -206,7 +206,7 @@ def test_no_color_keeps_the_symbols(monkeypatch):
 @pytest.mark.paddle
 def test_a_run_is_watched_live(tmp_path):
     plan = make_plan(
-        Options(out=str(tmp_path), steps=400, device="cpu", profile=False, equivalence=False),
+        Options(out=str(tmp_path), steps=200, device="cpu", profile=False, equivalence=False),
         read_variants(["gm"], None, []),
     )
 

@@ -2,6 +2,7 @@
 
 import faulthandler
 import importlib
+import inspect
 import json
 import os
 import secrets
@@ -84,6 +85,9 @@ def _serve() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     _import_paddle()
+    # Each rank would otherwise list all modules twice: for the workarounds, and for Paddle's look at its callers.
+    sys.modules["progdiff.runner.worker.workarounds"].names_in_paddle()
+    inspect.stack()
     print("ready", file=replies, flush=True)
     for request in sys.stdin:
         waiting = list(enumerate(Task(**fields) for fields in json.loads(request)))

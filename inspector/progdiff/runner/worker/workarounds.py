@@ -44,9 +44,18 @@ def _names_in_paddle(module_count: int) -> dict[int, list[tuple[dict[str, Any], 
     return found
 
 
+@cache
+def _count_paddles_modules(module_count: int) -> int:
+    return sum(name.startswith("paddle.") for name in list(sys.modules))
+
+
+def names_in_paddle() -> dict[int, list[tuple[dict[str, Any], str]]]:
+    return _names_in_paddle(_count_paddles_modules(len(sys.modules)))
+
+
 def replace_everywhere(original: object, replacement: object) -> None:
     """Paddle's modules import each other's names, so one assignment is not enough."""
-    index = _names_in_paddle(sum(name.startswith("paddle.") for name in list(sys.modules)))
+    index = names_in_paddle()
     for names, key in index.get(id(original), ()):
         if names.get(key) is original:
             names[key] = replacement
