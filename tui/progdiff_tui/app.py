@@ -28,6 +28,7 @@ class ProgdiffApp(App[None]):
     CSS = """
     #message { height: 100%; content-align: center middle; text-align: center; padding: 0 4; }
     Sheet, CommandPalette { background: $surface; }
+    CommandPalette CommandList { max-height: 16; }
     """
     BINDINGS = [Binding("q,ctrl+c", "quit", show=False)]
     COMMANDS = set()  # the browser has its own

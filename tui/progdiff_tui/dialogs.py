@@ -8,6 +8,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding
 from textual.command import DiscoveryHit, Hit, Hits, Provider
 from textual.containers import Container
+from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widgets import Input
 
@@ -87,16 +88,20 @@ class Commands(Provider):
 
     _KEYS = (*keys.VIEW_KEYS, *keys.GLOBAL)
 
+    @staticmethod
+    def _entry(key: keys.Key, meaning: str | Content) -> Content:
+        return Content.assemble(meaning, (f"  key {key.shown}", "dim"))
+
     async def discover(self) -> Hits:
         for key in self._KEYS:
-            yield DiscoveryHit(key.meaning, partial(self.screen.run_action, key.action), help=f"key {key.shown}")
+            yield DiscoveryHit(self._entry(key, key.meaning), partial(self.screen.run_action, key.action))
 
     async def search(self, query: str) -> Hits:
         matcher = self.matcher(query)
         for key in self._KEYS:
             if score := matcher.match(key.meaning):
                 run = partial(self.screen.run_action, key.action)
-                yield Hit(score, matcher.highlight(key.meaning), run, help=f"key {key.shown}")
+                yield Hit(score, self._entry(key, matcher.highlight(key.meaning)), run)
 
 
 class Prompt(Input):
