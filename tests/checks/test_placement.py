@@ -161,6 +161,10 @@ def test_an_all_reduce_over_the_wrong_group_of_a_hybrid():
     assert placements(sound)["part"] == "partial on ring 0, sharded by sample on ring 1"
     faulty = progdiff.check(job(edited(hybrid, "(part) ring_id=0", "(part) ring_id=1"), **layout))
     assert faulty.errors[0].places[0].op.type == "mp_allreduce_sum"
+    # All but the first rank of a split only make room for its batch.
+    given = "    x = c_broadcast(x) ring_id=0 root=0" + hybrid
+    shared = progdiff.check(job(given, "    x = fill_constant() value=0.0\n" + given, **layout))
+    assert (shared.findings, shared.coverage.verified) == ([], 4)
 
 
 def test_an_unknown_op_on_a_gradient_is_named_and_is_no_error():

@@ -25,7 +25,7 @@ def run(tmp_path, paddle3):
     return train
 
 
-@pytest.mark.parametrize("traits", ["O1", "O2 bf16", "O2 shard recompute", "experts", "split"])
+@pytest.mark.parametrize("traits", ["O1 dropout", "O2 bf16", "O2 shard recompute", "experts", "split O1", "async clip"])
 def test_a_sound_script_has_no_finding(run, tmp_path, traits):
     run(traits)
     record = record_of(tmp_path / "as-written")
@@ -50,6 +50,10 @@ def test_a_loss_scale_that_is_too_high_backs_off(run, tmp_path):
         ("barrier", "hang", "rank 0 alone"),
         ("early", "hang", "the reducer waits here"),
         ("fuse O2", "fused-parameter-detached", None),
+        ("dropout anew", "recompute-random", None),
+        ("split O1 own_flag", "overflow-flag", None),
+        ("split clip", "global-norm", None),
+        ("async unawaited", "stream-sync", None),
     ],
 )
 def test_a_fault_is_named_with_its_line(run, tmp_path, traits, rule, comment):

@@ -57,6 +57,9 @@ class Model(nn.Layer):
     def forward(self, values):
         hidden = self.first(values).tanh()
         hidden = recompute(self.middle, hidden, use_reentrant=False) if "recompute" in TRAITS else self.middle(hidden)
+        if "dropout" in TRAITS:
+            dropout = nn.Dropout(0.3)
+            hidden = recompute(lambda x: dropout(x).tanh(), hidden, preserve_rng_state="anew" not in TRAITS)
         return self.last(hidden)
 
 
@@ -75,7 +78,8 @@ if "shard" in TRAITS:
     model, optimizer, scaler = group_sharded_parallel(model, optimizer, "os_g", scaler)
 elif "split" in TRAITS:
     model, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
-elif "unwrapped" not in TRAITS:
+    scaler = scaler if "own_flag" in TRAITS else fleet.distributed_scaler(scaler)
+elif not {"unwrapped", "async"} & TRAITS:
     model = paddle.DataParallel(model)
 
 batches = np.random.default_rng(0 if "split" in TRAITS else rank)
@@ -87,6 +91,12 @@ for step in range(3 if "early" in TRAITS and rank else 100):
             logits = logits.log()  # the first NaN
         loss = nn.functional.cross_entropy(logits, paddle.to_tensor(features[:, :4].argmax(1)))
     scaler.scale(loss).backward()  # the reducer waits here
+    if "async" in TRAITS:
+        tasks = [dist.all_reduce(found.grad, dist.ReduceOp.AVG, sync_op=False) for found in parameters]
+        for task in tasks if "unawaited" not in TRAITS else ():
+            task.wait()
+    if "clip" in TRAITS:
+        nn.utils.clip_grad_norm_(parameters, 100)
     if "copy" in TRAITS:
         dist.all_reduce(loss.clone())  # nobody reads this
     if "barrier" in TRAITS and step == 2 and rank == 0:

@@ -107,6 +107,8 @@ class OpSpec:
     strategy: str | None = None
     #: For a collective inside a layer, the one that its gradient passes.
     transposed: str | None = None
+    #: Whether it is the root of a sum of squares, unless its `porder` is another.
+    is_norm: bool = False
     #: Whether it does no arithmetic, so that it works in half precision on any device.
     only_moves_values: bool = False
     #: Whether AMP leaves its weights and statistics in float32.
@@ -307,6 +309,7 @@ for _names, _operator in (
 ):
     _define(_names, operator=_operator)
 _define("layer_norm batch_norm sync_batch_norm", keeps_float32_weights=True)
+_define("p_norm frobenius_norm", is_norm=True)
 _define("getitem", transfer=Transfer.RESHAPE)
 _define("select_output read_from_array write_to_array", transfer=Transfer.LINEAR)
 _define("setitem select_input", transfer=Transfer.ADDITIVE)

@@ -139,6 +139,10 @@ def is_model_parallel(op: Op) -> bool:
     return op.kind in _SPLIT_KINDS or op.attrs.get("use_model_parallel") is True or op.spec.is_model_parallel
 
 
+def is_euclidean_norm(op: Op) -> bool:
+    return op.spec.is_norm and op.attrs.get("porder", 2) == 2
+
+
 def as_number(value: Any) -> float | None:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]

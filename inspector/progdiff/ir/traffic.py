@@ -125,4 +125,8 @@ def _completes_a_split_layer(main: Program, position: int) -> bool:
 
 @derived
 def is_pipeline_stage(main: Program) -> bool:
-    return bool(flow_of(main).of_kind(*TRANSFERS))
+    flow = flow_of(main)
+    phases = {flow.ops[at].phase for at in flow.of_kind(*TRANSFERS)}
+    if main.dialect == "eager" and flow.of_kind(Kind.UPDATE):
+        return "backward" in phases  # a script may also swap samples or metrics
+    return bool(phases)

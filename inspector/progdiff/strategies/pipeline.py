@@ -9,6 +9,7 @@ from progdiff.ir.names import (
     Origin,
 )
 from progdiff.ir.program import BACKWARD, LOSS, Op, Program
+from progdiff.ir.traffic import is_pipeline_stage
 from progdiff.strategies.base import Claim, Strategy
 from progdiff.strategies.evidence import accumulation_ops, scalar_reductions
 
@@ -23,7 +24,7 @@ class Pipeline(Strategy):
     }
 
     def claims(self, program: Program) -> Iterator[Claim]:
-        for position in flow_of(program).of_kind(*TRANSFERS):
+        for position in flow_of(program).of_kind(*TRANSFERS) if is_pipeline_stage(program) else ():
             yield position, "activations and gradients passed between stages"
 
     def also_claims(self, program: Program) -> Iterator[Claim]:

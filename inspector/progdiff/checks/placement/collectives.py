@@ -68,7 +68,9 @@ def _on_tensor(frame: Frame, position: int, value: Tensor, axes: tuple[int, ...]
     if value.parameter and op.kind is not Kind.SPLIT_INPUT:
         return value  # shards lend each other their parameters, and LocalSGD averages them
     if op.kind is Kind.BROADCAST and op.phase == "forward" and value.constant is not None:
-        value = replace(value, constant=None, has_data=True)  # it was only room for the root's batch
+        value = replace(
+            value, places=frame.batch, constant=None, has_data=True
+        )  # it was only room for the root's batch
     if op.kind in REDUCTIONS and PARTIAL in value.places and all(value.places[axis] is not PARTIAL for axis in axes):
         return replace(value, missed=(*value.missed, position))
     for axis in axes:
@@ -181,6 +183,8 @@ def communicate(frame: Frame, position: int, value: Value, axes: tuple[int, ...]
         return _on_tensor(frame, position, value, axes)
     if isinstance(value, Gradient):
         return Gradient(tuple(_on_term(frame, position, term, axes) for term in value.terms))
+    if value.root is not None and frame.flow.ops[value.root].spec.is_norm:  # the ranks' norms are combined afterwards
+        frame.outcome.norms.pop(value.root, None)
     if value.root is not None or frame.flow.ops[position].kind is not Kind.ALL_REDUCE:
         return replace(value, is_incomplete=True)
     return Summary(

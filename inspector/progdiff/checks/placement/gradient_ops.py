@@ -155,7 +155,8 @@ def apply(frame: Frame, position: int, output: str, inputs: list[Value]) -> Valu
         return lost(gradient, f"its backward pass is spelled out in plain ops, such as {op.type}", bool(frame.whole))
     if op.kind in (Kind.MULTIPLY, Kind.DIVIDE) and other is not None and len(gradients) == 1:
         return _times(frame, position, gradient, other)
-    if op.kind in (Kind.SQUARE, Kind.MULTIPLY) and all(term.owner for term in gradient.terms):
+    is_square = op.kind in (Kind.SQUARE, Kind.MULTIPLY) or operands.is_euclidean_norm(op)
+    if is_square and all(term.owner for term in gradient.terms):
         return summarised([gradient], position)
     if transfer in forward.POOLING:
         return replace(summarised([gradient], position), is_incomplete=True)
@@ -178,7 +179,8 @@ def on_summaries(frame: Frame, position: int, inputs: list[Value]) -> Summary:
             part._replace(factor=None if factor is None or part.factor is None else part.factor * factor)
             for part in parts
         )
-    found = Summary(parts, position if op.kind is Kind.SQRT else None, is_incomplete)
-    if op.kind is Kind.SQRT:
+    is_root = op.kind is Kind.SQRT or operands.is_euclidean_norm(op)  # the norm of norms is the norm of all
+    found = Summary(parts, position if is_root else None, is_incomplete)
+    if is_root:
         frame.outcome.norms[position] = found
     return found

@@ -90,6 +90,8 @@ def _update(frame: Frame, position: int) -> _Results:
             terms = tuple(_reduced_inside(frame, position, term) for term in terms)
         frame.outcome.arrivals.append(Arrival(parameter, position, terms, value, rate))
     _note_flag(frame, position)
+    if frame.group.main.dialect == "eager" and not frame.outcome.arrivals[: -len(parameters)]:
+        _note_flag_of_script(frame, position)
     return {name: frame.read(name) for name in operands.updated_parameters(op) if name in flow.persistent}
 
 
@@ -108,6 +110,18 @@ def _note_flag(frame: Frame, position: int) -> None:
     for name in operands.operand(frame.flow.ops[position], "overflow"):
         if isinstance(flag := frame.read(name), Summary) and flag not in frame.outcome.flags.values():
             frame.outcome.flags[position] = flag
+
+
+def _note_flag_of_script(frame: Frame, update: int) -> None:
+    """Eager code reads the flag in Python, in the last form that it has before the first update."""
+    flow, unscalings = frame.flow, frame.flow.of_kind(Kind.UNSCALE)
+    for position in reversed(range(unscalings[0], update) if unscalings else ()):
+        for value in frame.outcome.results.get(position, {}).values():
+            if isinstance(value, Summary) and value.parts and all(part.reader in unscalings for part in value.parts):
+                frame.outcome.flags[update] = value
+                return
+        if operands.reduction_of(flow.ops[position]) == "max":
+            return  # it may have come to this one by way of Python
 
 
 def _amp(frame: Frame, position: int) -> _Results:

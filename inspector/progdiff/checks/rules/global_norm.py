@@ -14,7 +14,7 @@ NOT_REDUCED = Fault(
     "The global norm is not reduced over the ranks that hold different gradients",
     "Each rank clips by the norm of its own part, which is too small and differs between ranks.",
     "All-reduce the sum of squares before the square root. Fleet's sharding strategy does so for "
-    "shards, stages and split layers.",
+    "shards, stages and split layers; in eager code, fleet.distributed_optimizer does for the optimizer's grad_clip.",
 )
 COUNTED_REPEATEDLY = Fault(
     ERROR,

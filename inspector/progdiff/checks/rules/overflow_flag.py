@@ -13,7 +13,7 @@ NOT_REDUCED = Fault(
     "The overflow flag is not reduced over the ranks that hold different gradients",
     _EFFECT,
     "All-reduce the flag with max over those ranks. Fleet's sharding strategy does so for shards, "
-    "stages and split layers.",
+    "stages and split layers; in eager code, fleet.distributed_scaler does.",
 )
 WRONG_REDUCTION = Fault(
     ERROR,
@@ -38,7 +38,7 @@ def check(context: Context) -> Reports:
     }
     tally = Tally(context, context.frames, {group: flag for group, (_, flag) in readers.items()})
     for group, (reader, flag) in readers.items():
-        ops, name = group.flow.ops, next(iter(operands.operand(group.flow.ops[reader], "overflow")))
+        ops, name = group.flow.ops, next(iter(operands.operand(group.flow.ops[reader], "overflow")), None)
         for position in sorted({at for part in flag.parts for at in part.reductions}):
             if (reduction := operands.reduction_of(ops[position])) not in ("max", "sum"):
                 yield WRONG_REDUCTION.at(group.at(position), name, reduction=reduction)

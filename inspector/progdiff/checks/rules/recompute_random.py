@@ -13,6 +13,10 @@ NO_SHARED_SEED = Fault(
     "Feed both from one `seed` op that is not recomputed, fix the seeds of a fused op, "
     "or keep this op out of the recomputed segments.",
 )
+NOT_RESTORED = NO_SHARED_SEED._replace(
+    what="A recomputed dropout drew another mask",
+    fix="Leave preserve_rng_state on, or restore the generator's state before the segment runs again.",
+)
 
 
 def _seed(group: RankGroup, position: int) -> object:
@@ -31,7 +35,10 @@ def _seed(group: RankGroup, position: int) -> object:
 def check(context: Context) -> Reports:
     for group in context.groups:
         if group.main.dialect == "eager":
-            continue  # eager recompute restores the generator's state, which no op shows
+            for at, op in enumerate(group.flow.ops):
+                if op.attrs.get("draws_anew"):
+                    yield NOT_RESTORED.at(group.at(at), op.output_names[0])
+            continue
         for copy, original in lineage_of(group.main).original.items():
             op = group.flow.ops[copy]
             if operands.draws_random_numbers(op) and (

@@ -17,6 +17,10 @@ READ_TOO_SOON = Fault(
     _RACE,
     "Put a c_sync_comm_stream for the ring between the collective and the reader, or set use_calc_stream.",
 )
+NOT_AWAITED = READ_TOO_SOON._replace(
+    what="The result of a collective with sync_op=False is read before its task is waited for",
+    fix="Call wait() on the task that the collective returns. CPU ranks hide this race, since there it ends at once.",
+)
 SENT_TOO_SOON = Fault(
     ERROR,
     "An asynchronous collective reads a tensor that the compute stream may still be writing",
@@ -44,8 +48,8 @@ def _changes_its_tensor(group: RankGroup, op: Op) -> bool:
 
 def check(context: Context) -> Reports:
     for group in context.groups:
-        flow = group.flow
-        if group.main.dialect != "desc" or not any(
+        flow, is_eager = group.flow, group.main.dialect == "eager"
+        if group.main.dialect == "pir" or not any(
             operands.is_asynchronous(flow.ops[at]) for at in flow.of_kind(*COMMUNICATION)
         ):
             continue
@@ -59,14 +63,16 @@ def check(context: Context) -> Reports:
                 in_flight = {name: at for name, at in in_flight.items() if operands.ring_of(flow.ops[at]) != ring}
             elif op.kind in COMMUNICATION and operands.is_asynchronous(op):
                 for name in flow.with_members(operands.data_inputs(op)):
-                    if name in computing and _is_by_hand(group, position):
+                    if name in computing and not is_eager and _is_by_hand(group, position):
                         yield SENT_TOO_SOON.at(group.at(position, computing.pop(name)), name)
                 if _changes_its_tensor(group, op):
                     in_flight.update(dict.fromkeys(flow.with_members(operands.data_outputs(op)), position))
             elif op.kind not in _NO_DATA:
                 for name in (flow.name[value] for value in flow.reads[position]) if in_flight else ():
-                    if name in in_flight and _is_by_hand(group, in_flight[name]):
-                        yield READ_TOO_SOON.at(group.at(position, in_flight.pop(name)), name)
+                    if name in in_flight and (is_eager or _is_by_hand(group, in_flight[name])):
+                        yield (NOT_AWAITED if is_eager else READ_TOO_SOON).at(
+                            group.at(position, in_flight.pop(name)), name
+                        )
                 for value in flow.writes[position]:
                     computing[flow.name[value]] = position
 

@@ -9,6 +9,8 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+import paddle
+
 from progdiff.ir.kinds import Kind
 from progdiff.ir.program import Op
 from progdiff.runner.worker.eager.calls import Call
@@ -34,6 +36,17 @@ def _is_called_by_script() -> bool:
     return frame is not None and is_users(frame.f_code.co_filename)
 
 
+class _Task:
+    """Tells when the script waits for a collective."""
+
+    def __init__(self, task: Any, on_wait: Callable[[], None]) -> None:
+        self._task, self._on_wait = task, on_wait
+
+    def __getattr__(self, name: str) -> Any:
+        self._on_wait()  # `wait`, `synchronize` or `is_completed`
+        return getattr(self._task, name)
+
+
 class Collectives:
     def __init__(self, tracer: Tracer, on_call: Callable[[Exchange, int | None], None]) -> None:
         """`on_call` is also told the other rank, if the script itself sends or receives."""
@@ -42,6 +55,8 @@ class Collectives:
         self._private: dict[Take, list[tuple[Op, list[Any]]]] = {}
         #: How many transfers the batch that is under way has had.
         self._batched: int | None = None
+        #: The rings with a reduction that the script has started and not waited for.
+        self._unawaited: set[int] = set()
 
     @contextmanager
     def _batch(self, guard: Any, *arguments: Any, **options: Any) -> Iterator[None]:
@@ -54,9 +69,21 @@ class Collectives:
         batches = importlib.import_module("paddle.distributed.communication.batch_isend_irecv")
         for name in vars(batches).keys() & {"_coalescing_manager", "_with_batch_p2p_guard"}:
             wrap(batches, name, self._batch)
+        for device in (paddle.device, paddle.device.cuda):
+            wrap(device, "synchronize", self._synchronise_device)
         for owner in with_subclasses(group_class):
             for name in [name for name in vars(owner) if name.removesuffix("_on_calc_stream") in METHODS]:
                 wrap(owner, name, partial(self._call, name))
+
+    def _awaits(self, ring: int) -> None:
+        if ring in self._unawaited and (take := self._tracer.take):
+            self._unawaited.remove(ring)
+            take.recording.emit("sync_comm_stream", {}, {}, {"ring_id": ring})
+
+    def _synchronise_device(self, synchronise: Any, *arguments: Any, **options: Any) -> Any:
+        for ring in sorted(self._unawaited):
+            self._awaits(ring)
+        return synchronise(*arguments, **options)
 
     def _is_shared_by_stages(self, exchange: Exchange) -> bool:
         shared = self._tracer.parameters.shared
@@ -79,15 +106,23 @@ class Collectives:
         if (take := self._tracer.take) is None or group is None:
             with dispatch.hidden():
                 return perform(process_group, *arguments, **options)
+        is_blocking = options.get("sync_op", [None, *arguments][-1]) is not False
+        is_left_running = not is_blocking and exchange.reduction is not None and _is_called_by_script()
+        if is_blocking:
+            self._awaits(group.id)  # a ring's collectives run in order
         with dispatch.hidden():
             operands = {"0": exchange.given} if exchange.given else {}
-            after = take.recording.before(Call(exchange.op, operands, self._attrs(exchange, group)), exchange.result)
+            attrs = self._attrs(exchange, group) | ({"use_calc_stream": False} if is_left_running else {})
+            after = take.recording.before(Call(exchange.op, operands, attrs), exchange.result)
             task = perform(process_group, *arguments, **options)
             op, _ = after(exchange.result)
         cells = [take.cells.find(found) for found in exchange.result]
         is_private = cells and not any(cell.keeps_name or cell.bases for cell in cells)
         if is_private and op.kind is not Kind.RECV and _is_called_by_script():
             self._private.setdefault(take, []).append((op, [weakref.ref(found) for found in exchange.result]))
+        if is_left_running:
+            self._unawaited.add(group.id)
+            return _Task(task, partial(self._awaits, group.id))
         return task
 
     def results_used(self, take: Take) -> dict[str, bool]:

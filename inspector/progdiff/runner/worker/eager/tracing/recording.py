@@ -2,6 +2,7 @@
 
 import linecache
 import sys
+import zlib
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import FrameType
@@ -14,7 +15,7 @@ from progdiff.ir.program import BACKWARD, FORWARD, OPTIMIZE, Op, Slots
 from progdiff.runner.worker.eager.calls import Call
 from progdiff.runner.worker.eager.group_calls import group_with_id
 from progdiff.runner.worker.eager.parameters import Parameters
-from progdiff.runner.worker.eager.tensors import extent, has_values, tensors_in
+from progdiff.runner.worker.eager.tensors import extent, has_values, read, tensors_in
 from progdiff.runner.worker.eager.tracing.cells import Cell, Cells
 from progdiff.runner.worker.eager.tracing.tape import Tape
 from progdiff.runner.worker.source_lines import is_users
@@ -45,6 +46,8 @@ class Recording:
         self.phase = FORWARD
         #: The role of what is computed from each variable that comes from the backward pass.
         self._roles: dict[str, int] = {}
+        #: The checksums of what the forward pass's dropouts made, by those of what they were given.
+        self._draws: dict[int, set[int]] = {}
 
     def set_phase(self, phase: int) -> None:
         self.phase, self.cells.expects_batch = phase, phase == FORWARD
@@ -111,12 +114,22 @@ class Recording:
                         continue
                     outputs[str(at)], made[name] = (*outputs.get(str(at), ()), name), tensor
             op = self.emit(call.op, inputs, outputs, call.attrs)
+            if op.kind is Kind.DROPOUT and made:
+                self._compare_draws(op, operands[0], next(iter(made.values())))
             self.observe(op, made)
             for cell in written:
                 self.cells.write_through(cell)
             return op, made
 
         return after
+
+    def _compare_draws(self, op: Op, given: Any, result: Any) -> None:
+        """No op shows whether recompute has restored the generator, but the values do."""
+        before, after = (zlib.crc32(read(tensor).tobytes()) for tensor in (given, result))
+        if self.phase == FORWARD:
+            self._draws.setdefault(before, set()).add(after)
+        elif after not in self._draws.get(before, {after}):
+            op.attrs["draws_anew"] = True
 
     def observe(self, op: Op, made: dict[str, Any]) -> None:
         if self.observer:

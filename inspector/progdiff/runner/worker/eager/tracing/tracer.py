@@ -107,14 +107,14 @@ class Tracer:
 
     def _run_backward(self, run: Callable[[], None]) -> None:
         """Paddle goes on after a hook has raised, and fails in the next Python call with an error that hides it."""
+        known = len(self._hook_errors)  # a pass inside this one leaves its errors there too
         try:
             run()
         except Exception:
-            if not self._hook_errors:
+            if not self._hook_errors[known:]:
                 raise
-        errors, self._hook_errors = self._hook_errors, []
-        if errors:
-            raise errors[0]
+        if self._hook_errors[known:]:
+            raise self._hook_errors[known]
 
     def backward(self, run: Callable[[], None], losses: list[Any], seeds: list[Any] | None) -> None:
         if (take := self.take) is None:
