@@ -44,7 +44,7 @@ pp=2 tied
 pp=2 recompute
 pp=2 recompute offload
 pp=4 virtual
-pp=2 mp=2
+pp=2 mp=2 sequence
 pp=2 mp=2 dp=2 adam clip
 pp=2 mp=2 sharding=2 adam clip
 """.strip().splitlines()

@@ -52,13 +52,14 @@ class Words(Part):
         self.form = form
         self.table = (parallel.VocabParallelEmbedding if "mp" in form else nn.Embedding)(WORDS, WIDTH)
         self.start("words", named)
+        self.shift = self.create_parameter([WIDTH], is_bias=True) if "tied" in FORM else 0  # the stages do not share it
 
     @property
     def weight(self):
         return self.table.weight
 
     def forward(self, words):
-        hidden = self.table(words)
+        hidden = self.table(words) + self.shift
         return sequence_parallel_utils.ScatterOp.apply(hidden) if "sequence" in self.form else hidden
 
     def decode(self, hidden):
@@ -110,7 +111,10 @@ class Head(Part):
 def loss_in(form):
     if "split_loss" in form:
         return lambda logits, labels: parallel.ParallelCrossEntropy()(logits, labels.unsqueeze(-1)).mean()
-    return nn.functional.cross_entropy
+    return lambda logits, labels: (
+        nn.functional.cross_entropy(logits, labels, reduction="none").reshape(labels.shape)
+        * (labels >= 0).astype("float32")
+    ).mean()
 
 
 def optimizer_for(model):
@@ -167,7 +171,7 @@ def train_in_parallel():
     model = pipeline(named) if "pp" in FORM else whole_model(FORM, named)
     optimizer = optimizer_for(model)
     if "sequence" in FORM:
-        sequence_parallel_utils.register_sequence_parallel_allreduce_hooks(model, 1, False)
+        sequence_parallel_utils.register_sequence_parallel_allreduce_hooks(model, 4 if "pp" in FORM else 1, False)
     if "level" in FORM:
         model, optimizer, _ = group_sharded_parallel(model, optimizer, FORM["level"], segment_size=256)
     else:
@@ -204,6 +208,7 @@ SHARES = DEGREES["dp"] * DEGREES["sharding"]
 strategy = fleet.DistributedStrategy()
 strategy.hybrid_configs = {f"{name}_degree": degree for name, degree in DEGREES.items()}
 strategy.pipeline_configs = {"accumulate_steps": 4, "micro_batch_size": BATCH // SHARES // 4}
+strategy.pipeline_configs = {"enable_partial_send_recv": "sequence" not in FORM}
 strategy.find_unused_parameters = "unused" in FORM
 for option in {"tensor_fusion", "split_param"} & FORM.keys():
     setattr(strategy.hybrid_configs["sharding_configs"], option, True)

@@ -7,6 +7,7 @@ from progdiff.ir.flow import ENTRY, flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import COMMUNICATION, TRANSFERS, Kind
 from progdiff.ir.lineage import lineage_of
+from progdiff.ir.names import differentiated
 from progdiff.ir.program import DTYPE_CODES, Op, Program, Var, derived, dtype_bytes, variables
 
 
@@ -73,6 +74,8 @@ def parameters_in(program: Program, message: Message) -> tuple[str, ...]:
     if program.name == "startup":
         return (message.tensor,) if (var := variables(program).get(message.tensor)) and var.persistable else ()
     flow, gradients = flow_of(program), gradients_of(program)
+    if program.dialect == "eager" and message.op.kind is Kind.REDUCE_SCATTER:  # each rank updates other slices of it
+        return tuple(map(differentiated, flow.members.get(message.tensor, ())))
     if message.position in gradients.carried:
         return tuple(gradients.carried[message.position])
     roots = [lineage_of(program).root[value] for value in flow.reads[message.position][:1]]

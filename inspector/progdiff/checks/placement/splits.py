@@ -52,7 +52,8 @@ class _Forward:
         for at in self.positions:
             reads, writes = flow.reads[at], [value for value in flow.writes[at] if value not in self.weights]
             behind = set[str]().union(*(self.weights.get(value, ()) for value in reads))
-            if flow.ops[at].kind in (Kind.FEED, Kind.RECV) or not batch.isdisjoint(reads):
+            is_given = flow.ops[at].kind is Kind.BROADCAST and not behind
+            if flow.ops[at].kind in (Kind.FEED, Kind.RECV) or is_given or not batch.isdisjoint(reads):
                 batch.update(writes)
                 is_learned = behind or flow.ops[at].kind is Kind.RECV or not self.learned.isdisjoint(reads)
                 self.learned.update(writes if is_learned and flow.ops[at].spec.transfer is not Transfer.SHAPE else ())
@@ -178,6 +179,8 @@ def _use_in(main: Program, exchanges: list[int], whole: set[str]) -> Use:
     if kinds[:1] == [Kind.ALL_GATHER] and is_sequence_split:
         before = forward.positions[: forward.positions.index(ahead[0])]
         use.has_own_batches = not any(flow.ops[at].spec.transfer is Transfer.SLICE for at in before)
+        if any(flow.ops[at].kind is Kind.RECV for at in before):  # an earlier stage may have sliced them
+            use.has_own_batches &= kinds[-1] is Kind.REDUCE_SCATTER
     else:
         use.has_own_batches = kinds[:1] == [Kind.ALL_TO_ALL]
     for at in ahead:

@@ -55,6 +55,8 @@ class Parameters:
         self.fusions: list[Fusion] = []
         #: Those that pipeline stages share.
         self.shared: list[Any] = []
+        #: The others of the layers that hold them. Each stage has its own, and need not use them.
+        self.beside_shared: ByTensor[bool] = ByTensor()
         #: Tells this rank's from those of the same names that are no copies of them.
         self.prefix = ""
         self.split_by_script: set[str] = set()
@@ -102,8 +104,13 @@ class Parameters:
 
     def _add_stage(self, stage: Any) -> None:
         for key, layer in stage.shared_layers.items():
+            given = [found.shared_weight_attr for found in stage._layers_desc if getattr(found, "layer_name", 0) == key]
+            names = [name for found in given for name in ([found] if isinstance(found, str) else found)]
+            tied = [getattr(layer, name, None) for name in names]
             for name, parameter in layer.named_parameters():
-                if parameter not in self:
+                if not any(parameter is found for found in tied):
+                    self.beside_shared[parameter] = True
+                elif parameter not in self:
                     self.shared.append(parameter)
                     self._add(parameter, f"shared.{key}.{name}")
         for parameter in stage.parameters():
@@ -167,6 +174,8 @@ class Progress:
             return (updates, "detached") if updates else None
         if updates < _UPDATES_NEEDED or (parameter.dtype in tensors.HALF and self._has_masters and gradient):
             return None  # its master weight may be moving by less than it can show
+        if not gradient and self._parameters.beside_shared.get(parameter):
+            return None
         is_optimised = self._optimised.get(parameter) or is_sharded
         if gradient is None and not is_sharded:
             return updates, "no gradient" if is_optimised else "unused"

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from progdiff.ir.catalogue import plain_name
 from progdiff.ir.kinds import COMMUNICATION
 from progdiff.ir.names import NO_VARIABLE, gradient_name
 from progdiff.ir.program import BACKWARD, LOSS, Op, Slots, Var
@@ -129,7 +130,7 @@ class Autograd:
             for slot, inboxes in node.targets.items()
             if any(inboxes)
         }
-        self._emit(f"{op.spec.name}_grad", op.inputs | {gradient_name("Out"): given}, outputs, op)
+        self._emit(f"{plain_name(op.type)}_grad", op.inputs | {gradient_name("Out"): given}, outputs, op)
 
     def settle(self) -> None:
         node, self.pending = self.pending, None
