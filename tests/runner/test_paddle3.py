@@ -4,6 +4,7 @@ import pytest
 
 import progdiff
 from tests.support.commands import record_of
+from tests.support.paths import SCRIPTS
 from tests.support.warm import progdiff as command
 
 SYNCED = "pipeline:sync_param=true,sync_moment=true"
@@ -123,3 +124,13 @@ def test_fusing_before_the_cast_is_caught(fusion):
     assert progdiff.check(out / "tensor_fusion+amp").findings == []
     stuck, learning = (record_of(out / name)["ranks"][0]["loss"][-1] for name in (FUSED_FIRST, "tensor_fusion+amp"))
     assert learning < 0.7 * stuck
+
+
+def test_a_semi_automatic_hybrid_is_verified_with_or_without_its_record(tmp_path, paddle3):
+    flags = ("--python", paddle3, "--device", "cpu", "--ranks", 4, "--no-profile", "--out", tmp_path)
+    assert command("run", *flags, "--", SCRIPTS / "semi_automatic.py").returncode == 0
+    folder = tmp_path / "as-written"
+    coverage = record_of(folder)["coverage"]
+    assert (coverage["verified"], coverage["parameters"], record_of(folder)["replica_drift"]) == (9, 9, 0)
+    (folder / "run.json").unlink()
+    assert progdiff.check(folder).errors == []

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from progdiff.ir import operands
+from progdiff.ir.flow import flow_of
+from progdiff.ir.gradients import gradients_of
 from progdiff.ir.job import Job
 from progdiff.ir.kinds import TRANSFERS, Kind
 from progdiff.ir.program import LOSS, Program, derived
-from progdiff.ir.traffic import Message, is_pipeline_stage, messages_of, rings_of
+from progdiff.ir.traffic import Message, is_pipeline_stage, messages_of, model_parallel_rings, rings_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,9 +131,18 @@ class Communicators:
             order = sorted(users, key=lambda user: operands.peer_of(users[user][0].op) == 0)
             return Communicator(ring, tuple(order), assumed=True)
         alike = Counter(tuple((m.op.kind, m.elements) for m in found) for found in users.values())
-        if len(alike) > 1 and min(alike.values()) > 1:
+        if (len(alike) > 1 and min(alike.values()) > 1) or self._joins_replicas_of_a_split(ring, set(users)):
             return None  # these may be several communicators under one id
         return Communicator(ring, tuple(users), assumed=True)
+
+    def _joins_replicas_of_a_split(self, ring: int, users: set[int]) -> bool:
+        """Whether a ring that splits layers is used by more ranks than another that reduces their gradients."""
+        main = self.mains[min(users)]
+        if main.dialect != "pir" or ring not in model_parallel_rings(main):
+            return False
+        reducing = {operands.ring_of(flow_of(main).ops[at]) for at in gradients_of(main).carried}
+        others = ({user for user in self.mains if other in messages_by_ring(self.mains[user])} for other in reducing)
+        return any(other < users for other in others)
 
     def in_use(self, programs: dict[int, Program]) -> tuple[list[Communicator], set[int]]:
         """The communicators that these programs use, and the ids of the rings that could not be resolved."""

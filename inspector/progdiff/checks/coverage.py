@@ -42,7 +42,10 @@ def coverage_of(context: Context, findings: list[Finding]) -> Coverage:
             if frame.group.main.dialect == "eager" and arrival.parameter not in frame.flow.persistent:
                 why_no_update = UNTRACED  # it updates a slice, of we know not which parameter
                 continue
-            reasons[arrival.parameter] = reasons.get(arrival.parameter) or _why_not(frame, arrival)
+            name = arrival.parameter
+            if name not in frame.flow.persistent:  # a slice
+                name = next((term.owner for term in arrival.terms if term.owner), name)
+            reasons[name] = reasons.get(name) or _why_not(frame, arrival)
     for group in context.groups:
         computed = group.gradients.computed.keys()
         for name in sorted(computed & (group.gradients.parameters or computed)):

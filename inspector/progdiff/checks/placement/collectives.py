@@ -65,6 +65,8 @@ def _reduce_tensor(frame: Frame, position: int, value: Tensor, axis: int) -> Ten
 
 def _on_tensor(frame: Frame, position: int, value: Tensor, axes: tuple[int, ...]) -> Tensor:
     op = frame.flow.ops[position]
+    if value.parameter and op.kind is Kind.ALL_GATHER:
+        return replace(value, places=tuple(REPLICATED if at in axes else own for at, own in enumerate(value.places)))
     if value.parameter and op.kind is not Kind.SPLIT_INPUT:
         return value  # shards lend each other their parameters, and LocalSGD averages them
     if op.kind is Kind.BROADCAST and op.phase == "forward" and value.constant is not None:

@@ -70,7 +70,7 @@ def _members(context: Context, group: RankGroup, ring: int) -> tuple[frozenset[o
     if not found.assumed:
         names = created.endpoints if created and created.endpoints else [(ring, at) for at in range(len(found.members))]
         return frozenset(name if rank is None else rank for rank, name in zip(found.members, names)), True
-    # A static ring id serves several communicators, and PIR's only one.
+    # A static ring id serves several communicators, and PIR's mostly one.
     is_exact = len(context.mains) == 2 and group.is_stage
     if not is_exact and (group.main.dialect == "desc" or _stated_size(group, ring) not in (None, len(found.members))):
         return None

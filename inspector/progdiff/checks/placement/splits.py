@@ -18,6 +18,7 @@ from progdiff.ir.program import Program, derived, variables
 from progdiff.ir.traffic import model_parallel_rings
 
 _WEIGHTED = (Transfer.CONTRACTION, Transfer.LOOKUP)
+_POOLS = {Transfer.MEAN, Transfer.SUM}
 _OPENS_ON_A_WHOLE_BATCH = (Kind.SPLIT_INPUT, Kind.SPLIT_LAYER, Kind.SPLIT_LOSS, Kind.FUSED_COLLECTIVE)
 #: An axis over which this share of the gradients is reduced is one of data parallelism.
 _NEARLY_ALL = 0.8
@@ -159,9 +160,22 @@ def _exchanges(main: Program, rings: set[int]) -> list[int]:
         )
         is_activation = names and names[0] not in gradients.computed and flow.var(names[0]).elements != 1
         is_of_a_layer = op.phase in ("forward", "backward") and not operands.completes_transfer(op)
-        if is_on_ring and at not in gradients.carried and is_of_a_layer:
+        # PIR gathers the losses of all samples, only to tell their mean's gradient how many there are.
+        is_counted = op.kind is Kind.ALL_GATHER and {flow.ops[user].spec.transfer for user in flow.users(at)} <= _POOLS
+        if is_on_ring and at not in gradients.carried and is_of_a_layer and not (is_counted and op.phase == "backward"):
             found += [at] * bool(is_activation or op.kind in _OPENS_ON_A_WHOLE_BATCH)
     return found
+
+
+def _gathers_features(main: Program, gather: int) -> bool:
+    """PIR stacks the parts, cuts them apart, and joins them along the dimension that is meant."""
+    flow = flow_of(main)
+    joins = [join for cut in flow.users(gather) for join in flow.users(cut) if flow.writes[join]]
+    if main.dialect != "pir" or not joins:
+        return True
+    part, whole = (flow.var(flow.name[value]) for value in (flow.reads[gather][0], flow.writes[joins[0]][0]))
+    is_join = whole.shape and part.shape and len(whole.shape) == len(part.shape) and whole.shape[0] == part.shape[0]
+    return not is_join or (whole.shape or ())[-1:] != (part.shape or ())[-1:]
 
 
 def _use_in(main: Program, exchanges: list[int], whole: set[str]) -> Use:
@@ -198,7 +212,7 @@ def _use_in(main: Program, exchanges: list[int], whole: set[str]) -> Use:
             op.kind is Kind.ALL_GATHER and is_sequence_split and not op.spec.on_last_dimension
         ):
             use.split |= forward.after_whole(flow.writes[at][0], whole)
-        elif op.kind in (Kind.ALL_GATHER, Kind.SPLIT_LOSS):
+        elif op.kind is Kind.SPLIT_LOSS or (op.kind is Kind.ALL_GATHER and _gathers_features(main, at)):
             use.split |= forward.spread(given, whole)
     behind = [at for at in exchanges if flow.ops[at].phase == "backward"]
     columns = set[str]().union(
@@ -246,7 +260,7 @@ def split_by_use(main: Program) -> set[str]:
 def use_of(context: Context, group: RankGroup, mesh: Mesh, axis: int) -> Use:
     flow, gradients = group.flow, group.gradients
     rings = {ring for ring, axes in mesh.spans.items() if axis in axes}
-    names = gradients.computed.keys() | gradients.updated
+    names = gradients.computed.keys() | (gradients.updated & flow.persistent)  # not the slices that are updated
     peers = {context.group_of[rank] for rank in context.mains.keys() & mesh.axes[axis].members} - {group}
     # A parameter that has another name on every rank is no copy of anything.
     unshared = {name for name in names if peers and peers.isdisjoint(context.holders[name])}

@@ -48,10 +48,11 @@ def _check_norm(context: Context, norms: dict[RankGroup, tuple[int, Summary]]) -
     """`norms` has one norm of the job as each group computes it."""
     tally = Tally(context, context.frames, {group: summary for group, (_, summary) in norms.items()})
     clipped = {
-        arrival.parameter
+        term.owner or arrival.parameter  # the update may be of a slice
         for group, (root, _) in norms.items()
         for arrival in context.frames[group].outcome.arrivals
-        if any(term.clipped_by == root for term in arrival.terms)
+        for term in arrival.terms
+        if term.clipped_by == root
     }
     counted = {part.parameter for _, summary in norms.values() for part in summary.parts}
     if len(counted) < 2 or not clipped:

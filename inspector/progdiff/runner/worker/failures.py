@@ -23,7 +23,7 @@ _MANY_STAGES = (
 
 
 class CannotRun(Exception):
-    """The program is built, but this device cannot run it."""
+    """This device, or this number of ranks, cannot run the script."""
 
 
 def lacks_kernel(error: BaseException) -> bool:
@@ -59,15 +59,19 @@ def classify(error: BaseException, is_built: bool, on_cpu: bool) -> tuple[str, s
         )
     if isinstance(error, SystemExit):
         return failed, f"with status {error.code:d}" if isinstance(error.code, int) else f"saying: {error.code}"
-    if isinstance(error, CannotRun) and is_built:
-        return "built, not run", str(error)
+    if isinstance(error, CannotRun):
+        return "built, not run" if is_built else "bad input", str(error)
     if on_cpu and _NO_HALF_OPS.search(message):
         return "bad input", (
             "this Paddle cannot write a PIR op on float16 tensors for a CPU. Ask for AMP through the strategy "
             f"(`strategy.amp`), which is emulated, or run on GPUs ({message})"
         )
-    if is_built and on_cpu and lacks_kernel(error):
-        return "built, not run", f"Paddle has no CPU kernel for part of it ({message})"
+    if on_cpu and lacks_kernel(error):
+        subject = "it" if is_built else f"the script, at {raised_in(error) or 'its start'}, so it needs GPUs"
+        return (
+            "built, not run" if is_built else "bad input",
+            f"Paddle has no CPU kernel for part of {subject} ({message})",
+        )
     if "gloo" in message and re.search("TIMEOUT|Timed out", message):
         return "hung", "a Gloo collective waited for its peers until its own time limit"
     if raised_in(error) == "PipelineOptimizer" and "can only join an iterable" in message:

@@ -9,6 +9,7 @@ import paddle
 
 from progdiff.runner.worker import workarounds
 from progdiff.runner.worker.compat import core
+from progdiff.runner.worker.failures import CannotRun
 from progdiff.runner.worker.rank import Rank
 from progdiff.runner.worker.workarounds import workaround
 
@@ -57,11 +58,10 @@ def leave_other_stages_parameters_alone() -> None:
     reshard = core.reshard
 
     def own_only(tensor: Any, attributes: Any) -> Any:
-        return (
-            reshard(tensor, attributes)
-            if paddle.distributed.get_rank() in attributes.process_mesh.process_ids
-            else tensor
-        )
+        is_elsewhere = paddle.distributed.get_rank() not in attributes.process_mesh.process_ids
+        if tensor.process_mesh != attributes.process_mesh and not tensor.is_leaf:
+            raise CannotRun("Paddle cannot move an eager activation to another mesh on CPUs; to_static can")
+        return tensor if is_elsewhere else reshard(tensor, attributes)
 
     core.reshard = own_only
 

@@ -81,6 +81,9 @@ class PirMode(Mode):
         if engine._strategy.amp.enable and self.task.device == "cpu":
             self.rank.tell(applied=["amp"], notes=[_WITHOUT_CASTS])
         self.rank.tell(batches=hints.batches or 1, merged_steps=1)
+        # Ranks number their groups themselves, so one id can stand for several.
+        groups = cpu.process_groups().get_all_process_groups()
+        self.rank.tell(python_rings=[(found.id, found.ranks) for found in groups if self.rank.number in found.ranks])
         self._dump(engine)
         self.watch.built(self.name)
         self._places = profile.places_in_dump(engine.main_program, _programs_run_by(engine))
