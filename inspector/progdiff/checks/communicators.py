@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
@@ -45,6 +45,7 @@ class Communicators:
         self.job, self.mains, self.startups = job, job.named("main"), job.named("startup")
         self._known: dict[tuple[int, int], Communicator | None] = {}
         self._listed, self._assume = cache(self._list_members), cache(self._assume_members)
+        self._assumed = cache(partial(Communicator, assumed=True))
         self.rank_at: dict[str, int] = {}
         claims: dict[int, Counter[str]] = {}
         for rank, startup in self.startups.items():
@@ -107,7 +108,8 @@ class Communicators:
         messages = messages_by_ring(self.mains[rank]).get(ring) if rank in self.mains else None
         if messages and isinstance(listed := messages[0].op.attrs.get("ranks"), list):
             return self._listed(ring, tuple(member if isinstance(member, int) else -1 for member in listed))
-        return self._assume(ring) if messages else None
+        found = self._assume(ring) if messages else None
+        return found and self._without_replicas(rank, found)
 
     def _assume_members(self, ring: int) -> Communicator | None:
         if any(ring in rings_of(startup) and rings_of(startup)[ring].endpoints for startup in self.startups.values()):
@@ -131,18 +133,25 @@ class Communicators:
             order = sorted(users, key=lambda user: operands.peer_of(users[user][0].op) == 0)
             return Communicator(ring, tuple(order), assumed=True)
         alike = Counter(tuple((m.op.kind, m.elements) for m in found) for found in users.values())
-        if (len(alike) > 1 and min(alike.values()) > 1) or self._joins_replicas_of_a_split(ring, set(users)):
+        if len(alike) > 1 and min(alike.values()) > 1:
             return None  # these may be several communicators under one id
         return Communicator(ring, tuple(users), assumed=True)
 
-    def _joins_replicas_of_a_split(self, ring: int, users: set[int]) -> bool:
-        """Whether a ring that splits layers is used by more ranks than another that reduces their gradients."""
-        main = self.mains[min(users)]
-        if main.dialect != "pir" or ring not in model_parallel_rings(main):
-            return False
-        reducing = {operands.ring_of(flow_of(main).ops[at]) for at in gradients_of(main).carried}
-        others = ({user for user in self.mains if other in messages_by_ring(self.mains[user])} for other in reducing)
-        return any(other < users for other in others)
+    def _without_replicas(self, rank: int, found: Communicator) -> Communicator:
+        """PIR's ranks may give one id to each replica's ring of a split. Its ranks have one place among replicas."""
+        main = self.mains[rank]
+        if main.dialect != "pir" or found.ring not in model_parallel_rings(main):
+            return found
+        places = {user: self._place_among_replicas(user, found) for user in found.ranks}
+        members = tuple(user for user in found.ranks if places[user] == places[rank])
+        return found if None in places.values() else self._assumed(found.ring, members)
+
+    def _place_among_replicas(self, rank: int, split: Communicator) -> int | None:
+        main = self.mains[rank]
+        for ring in sorted({operands.ring_of(flow_of(main).ops[at]) for at in gradients_of(main).carried}):
+            if (replicas := self._assume(ring)) and replicas.as_set < split.as_set:
+                return replicas.ranks.index(rank)
+        return None
 
     def in_use(self, programs: dict[int, Program]) -> tuple[list[Communicator], set[int]]:
         """The communicators that these programs use, and the ids of the rings that could not be resolved."""

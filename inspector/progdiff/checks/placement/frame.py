@@ -5,7 +5,7 @@ from functools import cached_property
 
 from progdiff.checks.context import Context, RankGroup
 from progdiff.checks.placement.mesh import mesh_of
-from progdiff.checks.placement.splits import use_of
+from progdiff.checks.placement.uses import use_of
 from progdiff.checks.placement.values import (
     BATCH,
     REPLICATED,

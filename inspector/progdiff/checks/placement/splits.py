@@ -6,22 +6,18 @@ Each collective of a split layer is evidence by itself, so that a missing one do
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from progdiff.checks.context import Context, RankGroup
-from progdiff.checks.placement.mesh import Mesh
 from progdiff.ir import operands
 from progdiff.ir.catalogue import Transfer
 from progdiff.ir.flow import ENTRY, flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import COLLECTIVES, COMMUNICATION, MARKERS, Kind
 from progdiff.ir.lineage import lineage_of
-from progdiff.ir.program import Program, derived, variables
+from progdiff.ir.program import Program, derived
 from progdiff.ir.traffic import model_parallel_rings
 
 _WEIGHTED = (Transfer.CONTRACTION, Transfer.LOOKUP)
 _POOLS = {Transfer.MEAN, Transfer.SUM}
 _OPENS_ON_A_WHOLE_BATCH = (Kind.SPLIT_INPUT, Kind.SPLIT_LAYER, Kind.SPLIT_LOSS, Kind.FUSED_COLLECTIVE)
-#: An axis over which this share of the gradients is reduced is one of data parallelism.
-_NEARLY_ALL = 0.8
 
 
 @dataclass
@@ -147,7 +143,7 @@ def _forward_of(main: Program) -> _Forward:
     return _Forward(main)
 
 
-def _exchanges(main: Program, rings: set[int]) -> list[int]:
+def exchanges_on(main: Program, rings: set[int]) -> list[int]:
     """The ops on these rings that move more than a number, and neither a weight nor its gradient."""
     flow, gradients, root = flow_of(main), gradients_of(main), lineage_of(main).root
     found = []
@@ -178,7 +174,7 @@ def _gathers_features(main: Program, gather: int) -> bool:
     return not is_join or (whole.shape or ())[-1:] != (part.shape or ())[-1:]
 
 
-def _use_in(main: Program, exchanges: list[int], whole: set[str]) -> Use:
+def use_in(main: Program, exchanges: list[int], whole: set[str]) -> Use:
     forward, flow, use = _forward_of(main), flow_of(main), Use()
     ahead = [
         at
@@ -254,37 +250,4 @@ def split_by_use(main: Program) -> set[str]:
     flow = flow_of(main)
     rings = model_parallel_rings(main) | {operands.ring_of(flow.ops[at]) for at in flow.of_kind(Kind.ALL_TO_ALL)}
     rings |= set(_rings_of_own_sums(main)) if main.dialect == "eager" else set()
-    return _use_in(main, _exchanges(main, rings), set()).split if rings else set()
-
-
-def use_of(context: Context, group: RankGroup, mesh: Mesh, axis: int) -> Use:
-    flow, gradients = group.flow, group.gradients
-    rings = {ring for ring, axes in mesh.spans.items() if axis in axes}
-    names = gradients.computed.keys() | (gradients.updated & flow.persistent)  # not the slices that are updated
-    peers = {context.group_of[rank] for rank in context.mains.keys() & mesh.axes[axis].members} - {group}
-    # A parameter that has another name on every rank is no copy of anything.
-    unshared = {name for name in names if peers and peers.isdisjoint(context.holders[name])}
-    exchanges = _exchanges(group.main, rings)
-    declared = [flow.vars, variables(group.startup) if group.startup else {}]
-    marked = {name for name in names for known in declared if name in known and known[name].distributed}
-    whole = {name for name, used in group.broadcast_rings.items() if used & rings}
-    if group.main.dialect == "eager" and marked:
-        whole |= names - marked  # Fleet broadcasts them before the first step
-    reduced = {
-        name for at, found in gradients.carried.items() if operands.ring_of(flow.ops[at]) in rings for name in found
-    }
-    if not exchanges:
-        is_only_way_to_split = len(mesh.axes) == 1 and marked and not reduced
-        return Use(has_own_batches=False, split=marked) if is_only_way_to_split else Use(split=unshared)
-    use = _use_in(group.main, exchanges, whole)
-    has_evidence = bool(whole and use.split) or bool(marked & use.split) or bool(use.experts)
-    if len(reduced) >= _NEARLY_ALL * len(names) and not has_evidence:
-        return Use(split=unshared, is_routing_paired=use.is_routing_paired)
-    if not use.split and not marked and not any(operands.is_model_parallel(flow.ops[at]) for at in exchanges):
-        use.has_own_batches = True
-    # Inside a split layer, a small parameter whose gradient is summed is one that all parts share.
-    shared = {name for name in reduced - marked - use.experts if not whole and len(flow.var(name).shape or ()) < 2}
-    if not {name for name in use.split & reduced if len(flow.var(name).shape or ()) > 1}:
-        use.split -= shared if len(shared & use.split) > 1 else set()
-    use.split |= unshared | (marked if not use.experts else set())
-    return use
+    return use_in(main, exchanges_on(main, rings), set()).split if rings else set()
