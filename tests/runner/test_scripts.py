@@ -155,6 +155,13 @@ def test_what_cannot_be_run_is_refused_in_one_line(tmp_path, arguments, said):
     assert said in done.stderr
 
 
+def test_a_refusal_leaves_the_forking_process_ready_for_the_next_task(tmp_path):
+    (tmp_path / "old.py").write_text("import paddle.fluid\n")
+    assert command("run", "--device", "cpu", "--", "old.py", cwd=tmp_path).returncode == 2
+    assert command("run", "--build-only", "--", TRAIN, cwd=tmp_path).returncode == 0
+    assert len(progdiff.load(tmp_path / "runs" / "as-written").ranks) == 2
+
+
 @pytest.mark.skipif(not PADDLE_2_4.is_dir(), reason="there is no Paddle 2.4 environment; see docs/support.md")
 def test_paddle_2_4_builds(tmp_path):
     record, findings = run(tmp_path, "--on gradient_merge", "--build-only", "--python", PADDLE_2_4)

@@ -86,7 +86,8 @@ class ForkServer:
             supervisor.follow(watcher, lambda: None if server.poll() is None else "the process that forks ranks died")
         finally:
             end_all(descendants(server.pid))
-        self._reply(lambda: end_all(descendants(server.pid)))
+            # After a refusal too, or the next request would take this reply for its own.
+            self._reply(lambda: end_all(descendants(server.pid)))
         return supervisor.outcome
 
     def run_alone(self, groups: list[list[Task]], watcher: Watcher) -> list[Outcome]:
