@@ -140,6 +140,7 @@ MEASUREMENTS = {
     "not-finite": {"measured": {"not_finite": {"step": 2, "ranks": [1], "tensor": "loss"}}},
     "identical-shards": {"measured": {"identical_shards": ["w"]}},
     "unused-collective": {"measured": {"unused_collectives": ["all_reduce at train.py:3"]}},
+    "skipped-batch": {"measured": {"skipped_batch": {"step": 2, "line": None, "ranks": [1]}}},
     "replicated-input": {"measured": {"replicated_input": {"step": 1, "input": 1, "ranks": [0, 1]}}},
     "hang": {"status": "hung", "reason": "rank 0 waits for rank 1"},
     "run-failed": {"status": "crashed", "reason": "rank 0: ValueError"},

@@ -25,7 +25,10 @@ def run(tmp_path, paddle3):
     return train
 
 
-@pytest.mark.parametrize("traits", ["O1 dropout", "O2 bf16", "O2 shard recompute", "experts", "split O1", "async clip"])
+@pytest.mark.parametrize(
+    "traits",
+    ["O1 dropout", "O2 bf16", "O2 shard recompute", "experts", "split O1", "async clip", "skips together crops"],
+)
 def test_a_sound_script_has_no_finding(run, tmp_path, traits):
     run(traits)
     record = record_of(tmp_path / "as-written")
@@ -47,6 +50,7 @@ def test_a_loss_scale_that_is_too_high_backs_off(run, tmp_path):
         ("own_rate", "replica-drift", None),
         ("nan", "not-finite", "the first NaN"),
         ("copy", "unused-collective", "nobody reads this"),
+        ("skips", "skipped-batch", "the forward pass"),
         ("barrier", "hang", "rank 0 alone"),
         ("early", "hang", "the reducer waits here"),
         ("fuse O2", "fused-parameter-detached", None),
@@ -60,6 +64,18 @@ def test_a_fault_is_named_with_its_line(run, tmp_path, traits, rule, comment):
     report = run(traits)
     assert rule in {finding.rule for finding in progdiff.check(tmp_path / "as-written").findings}
     assert comment is None or line_of(comment) in report
+
+
+def test_weights_that_one_rank_swaps_in_to_evaluate_are_no_drift(run, tmp_path):
+    run("swaps")
+    record = record_of(tmp_path / "as-written")
+    assert (record["verdict"], record["replica_drift"], len(record["measured"]["equal_throughout"])) == ("ok", 0, 6)
+
+
+def test_weights_that_one_rank_never_swaps_back_are(run, tmp_path):
+    run("swaps for_good")
+    record = record_of(tmp_path / "as-written")
+    assert (record["verdict"], record["measured"]["drift"]["step"]) == ("diverged", 4) and record["replica_drift"] > 0.1
 
 
 def test_a_partial_gradient_behind_sync_param(run, tmp_path):

@@ -86,7 +86,11 @@ batches = np.random.default_rng(0 if "split" in TRAITS else rank)
 for step in range(3 if "early" in TRAITS and rank else 100):
     features = batches.normal(size=(16, 8)).astype("float32")
     with paddle.amp.auto_cast(bool({"O1", "O2"} & TRAITS), level="O2" if "O2" in TRAITS else "O1", dtype=dtype):
-        logits = model(paddle.to_tensor(features))
+        logits = model(paddle.to_tensor(features))  # the forward pass
+        if "skips" in TRAITS and step == 2 and (rank == 1 or "together" in TRAITS):
+            continue
+        for _ in range(rank * ("crops" in TRAITS)):
+            logits += model(paddle.to_tensor(features / 2))
         if "nan" in TRAITS and step == 2:
             logits = logits.log()  # the first NaN
         loss = nn.functional.cross_entropy(logits, paddle.to_tensor(features[:, :4].argmax(1)))
@@ -104,3 +108,10 @@ for step in range(3 if "early" in TRAITS and rank else 100):
     scaler.step(optimizer)
     scaler.update()
     optimizer.clear_grad()
+    if "swaps" in TRAITS and step % 4 == 3 and rank == 0:
+        trained = {name: found.numpy() for name, found in model.state_dict().items()}
+        model.set_state_dict({name: found / 2 for name, found in trained.items()})
+        with paddle.no_grad():
+            model(paddle.to_tensor(features))
+        if "for_good" not in TRAITS:
+            model.set_state_dict(trained)

@@ -117,6 +117,13 @@ class RateDrift(TypedDict):
     ranks: list[int]
 
 
+class SkippedBatch(TypedDict):
+    step: int
+    #: Where the model was called, as in `train.py:12`.
+    line: str | None
+    ranks: list[int]
+
+
 class ReplicatedInput(TypedDict):
     step: int
     #: It counts the model's tensor arguments from 1.
@@ -152,6 +159,7 @@ class Measured(TypedDict, total=False):
     identical_shards: list[str]
     #: Each as in `all_reduce at train.py:12`.
     unused_collectives: list[str]
+    skipped_batch: SkippedBatch
     replicated_input: ReplicatedInput
     hang: Hang
 

@@ -13,6 +13,7 @@ from progdiff.ir.run import (
     ReplicatedInput,
     ScaleDrift,
     Settings,
+    SkippedBatch,
     Unmoved,
 )
 from progdiff.ir.schedule import schedules
@@ -76,21 +77,29 @@ def _replicas(reader: EventReader, largest_difference: float | None) -> Measured
     ever_apart: dict[str, int] = {}
     seen: dict[str, set[int]] = {}
     averaged: dict[str, None] = {}
+    # Weights that one rank swaps in to evaluate or save are no drift, unless the next update still finds them.
+    edited_apart: dict[str, int] = {}
     for step, events in _by_step(compared).items():
         copies: dict[str, dict[int, int]] = {}
+        as_updated: dict[str, set[int]] = {}
         for event in events:
             for name, checksum in event["checksums"].items():
                 copies.setdefault(name, {})[event["rank"]] = checksum
+                as_updated.setdefault(name, set()).add(event.get("before_edits", {}).get(name, checksum))
         for name, held in copies.items():
             if len(held) > 1:
                 holders.setdefault(name, set()).update(held)
                 seen.setdefault(name, set()).update(held.values())
+                apart_from = edited_apart.pop(name, step)
                 if len(set(held.values())) == 1:
                     if since.pop(name, 0) and all(event.get("reduces_afterwards") for event in events):
                         averaged[name] = None
+                elif len(as_updated[name]) == 1:
+                    edited_apart[name] = step
+                    since.pop(name, None)
                 else:
-                    since.setdefault(name, step)
-                    ever_apart.setdefault(name, step)
+                    since.setdefault(name, apart_from)
+                    ever_apart.setdefault(name, apart_from)
 
     def plain(names: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(name.partition("#")[0] for name in names))
@@ -153,6 +162,18 @@ def _rate_drift(reader: EventReader) -> RateDrift | None:
     return None
 
 
+def _skipped_batch(reader: EventReader) -> SkippedBatch | None:
+    """Among ranks that hold a copy of one parameter, and so need each other at every step."""
+    for step, events in _by_step(reader.of_kind("step")).items():
+        for first in (event for event in events if event.get("dropped_passes")):
+            peers = [event for event in events if event["checksums"].keys() & first["checksums"].keys()]
+            counts = {event["rank"]: len(event["dropped_passes"]) for event in peers}
+            if counts and (fewest := min(counts.values())) < counts[first["rank"]]:
+                ranks = sorted(rank for rank, count in counts.items() if count > fewest)
+                return {"step": step, "line": first["dropped_passes"][0], "ranks": ranks}
+    return None
+
+
 def _replicated_input(reader: EventReader) -> ReplicatedInput | None:
     for step, events in _by_step(reader.of_kind("step")).items():
         copies: dict[str, dict[int, int]] = {}
@@ -199,6 +220,7 @@ def measure(reader: EventReader, largest_difference: float | None) -> Measured:
     others = {
         "loss_scale_drift": _scale_drift(reader),
         "learning_rate_drift": _rate_drift(reader),
+        "skipped_batch": _skipped_batch(reader),
         "replicated_input": _replicated_input(reader),
         "identical_shards": _identical_shards(reader),
         "unused_collectives": _unused_collectives(reader),

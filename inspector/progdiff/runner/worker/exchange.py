@@ -75,20 +75,27 @@ def _encode(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def replica_drift(rank: Rank, parameters: dict[str, Any]) -> dict[str, Any] | None:
-    """On rank 0, the largest difference between copies of one parameter, and its name. None if none has copies."""
+def replica_drift(rank: Rank, parameters: dict[str, Any], before_edits: dict[str, Any]) -> dict[str, Any] | None:
+    """On rank 0, the largest difference between copies of one parameter, and its name. None if none has copies.
+
+    Copies that their last update left equal have not drifted, whatever the script wrote to them afterwards.
+    """
     if not rank.has_peers:
         return None
     own = {name: np.ascontiguousarray(values, "float64") for name, values in parameters.items()}
-    put(rank, f"checksums/{rank.number}", {name: zlib.crc32(values) for name, values in own.items()})
+    checksums = {name: zlib.crc32(values) for name, values in own.items()}
+    earlier = {name: zlib.crc32(np.ascontiguousarray(values, "float64")) for name, values in before_edits.items()}
+    put(rank, f"checksums/{rank.number}", {name: [now, earlier.get(name, now)] for name, now in checksums.items()})
     copies: dict[str, dict[int, int]] = {}
+    as_updated: dict[str, set[int]] = {}
     counts: Counter[str] = Counter()
     for other in range(rank.task.ranks):
-        for name, checksum in get(rank, f"checksums/{other}").items():
+        for name, (checksum, updated) in get(rank, f"checksums/{other}").items():
             copies.setdefault(name, {})[checksum] = other
+            as_updated.setdefault(name, set()).add(updated)
             counts[name] += 1
     # Only copies that differ are sent, one of each.
-    differing = {name: list(holders.values()) for name, holders in copies.items() if len(holders) > 1}
+    differing = {name: list(held.values()) for name, held in copies.items() if len(held) > 1 < len(as_updated[name])}
     for name, holders in differing.items():
         if rank.number in holders:
             put(rank, f"values/{name}/{rank.number}", _encode(own[name].tobytes()))

@@ -34,6 +34,8 @@ class Step:
     metrics: dict[str, float] = field(default_factory=dict)
     #: What only some steps have, such as `averaged`, `skipped` or `rate`.
     details: dict[str, Any] = field(default_factory=dict)
+    #: The parameters as the update left them, where the script may have written to them since.
+    as_updated: Arrays = field(default_factory=dict)
 
 
 class Mode:
@@ -121,6 +123,8 @@ class Watch:
         self._not_finite: dict[bool, int] = {}
         #: The parameters as they were when the replicas were last meant to be equal.
         self._settled: Arrays = {}
+        #: Those of them that the script had written to since their update, as they were before that.
+        self._before_edits: Arrays = {}
 
     def now(self) -> float:
         if self.task.device == "gpu":
@@ -174,8 +178,9 @@ class Watch:
         was_spared = "skipped" in step.details and not spoilt
         if not_finite:
             self._not_finite.setdefault(was_spared, self.steps)
+        edited = {name: found for name, found in checksums_of(step.as_updated).items() if found != checksums.get(name)}
         if step.details.get("averaged", True):
-            self._settled = parameters
+            self._settled, self._before_edits = parameters, {name: step.as_updated[name] for name in edited}
         self.rank.report(
             "step",
             step=self.steps,
@@ -185,6 +190,7 @@ class Watch:
             update=step.is_update,
             metrics=step.metrics,
             checksums=checksums,
+            before_edits=edited,
             not_finite=not_finite,
             was_spared=was_spared,
             **step.details,
@@ -229,10 +235,10 @@ class Watch:
             self.rank.report(
                 "measured",
                 peak_memory_bytes=None if self.rank.emulated else self._peak_memory(),
-                drift=exchange.replica_drift(self.rank, self._settled) if is_even else None,
+                drift=exchange.replica_drift(self.rank, self._settled, self._before_edits) if is_even else None,
                 unmoved={name: why for name, why in unmoved.items() if why},
             )
-            self._settled = {}
+            self._settled, self._before_edits = {}, {}
             if is_even:
                 firsts = zip(*(other["not_finite"] for other in everyone))
                 self.mode.examine(next((min(filter(None, steps)) for steps in firsts if any(steps)), None))

@@ -11,6 +11,15 @@ from progdiff.runner.worker.eager.tracing.tracer import Take
 
 
 @dataclass
+class Pass:
+    """One call of a cycle's first model, with what follows it."""
+
+    line: str | None
+    #: The autograd nodes of its results.
+    nodes: list[Any] = field(default_factory=list)
+
+
+@dataclass
 class Cycle:
     started: float
     take: Take | None
@@ -33,14 +42,40 @@ class Cycle:
     reduces_afterwards: bool = False
     #: The autograd nodes of its models' results. None once it has gone on, so that a graph that is kept cannot hold it.
     outputs: list[Any] | None = field(default_factory=list)
+    #: Those that no backward pass has reached.
+    open_passes: list[Pass] = field(default_factory=list)
+    #: The parameters right after the latest update. A script may then lend them other values, to evaluate or save.
+    as_updated: dict[str, Any] = field(default_factory=dict)
 
     def add_output(self, output: Any) -> None:
+        nodes = [found.grad_fn for found in tensors_in(output) if not found.is_leaf and found.grad_fn is not None]
         if self.outputs is not None:
-            self.outputs += [found.grad_fn for found in tensors_in(output) if not found.is_leaf]
+            self.outputs += nodes
+        if self.open_passes:
+            self.open_passes[-1].nodes += nodes
+
+    def see_backward(self, losses: Any) -> None:
+        if len(self.open_passes) < 2:  # the usual step is spared the walk
+            self.open_passes = []
+            return
+        reached = nodes_behind([found for found in tensors_in(losses) if not found.is_leaf])
+        self.open_passes = [
+            found for found in self.open_passes if not any(node.node_ptr() in reached for node in found.nodes)
+        ]
+
+    def details(self) -> dict[str, Any]:
+        """What its report has beyond that of any step."""
+        return {
+            "recorded": self.take is not None,
+            "rate": self.rate,
+            "replicated_data": self.replicated_data,
+            "reduces_afterwards": self.reduces_afterwards,
+            "dropped_passes": [found.line for found in self.open_passes if found.nodes],
+        } | ({} if self.is_skipped is None else {"skipped": self.is_skipped})
 
     def goes_on_with(self, given: Any) -> bool:
         reached = nodes_behind([found for found in tensors_in(given) if not found.is_leaf]) if self.outputs else ()
-        if not any(node is not None and node.node_ptr() in reached for node in self.outputs or ()):
+        if not any(node.node_ptr() in reached for node in self.outputs or ()):
             return False
         self.updated = self.outputs = None
         return True

@@ -1,5 +1,6 @@
 """Eager scripts. A step is a cycle that the main optimizer ends."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from progdiff.runner.worker.compat import core
 from progdiff.runner.worker.eager import alone, tensors
 from progdiff.runner.worker.eager.cpu.process_group import ProcessGroup
 from progdiff.runner.worker.eager.cpu.setup import put_stand_ins_in_place
-from progdiff.runner.worker.eager.cycles import Cycle, Learner
+from progdiff.runner.worker.eager.cycles import Cycle, Learner, Pass
 from progdiff.runner.worker.eager.dispatch import Dispatch
 from progdiff.runner.worker.eager.group_calls import Exchange
 from progdiff.runner.worker.eager.not_finite import OriginSearch
@@ -24,6 +25,7 @@ from progdiff.runner.worker.eager.stages import OwnStages
 from progdiff.runner.worker.eager.traces import Traces, split_in
 from progdiff.runner.worker.eager.tracing.collectives import Collectives
 from progdiff.runner.worker.eager.tracing.tracer import Take, Tracer
+from progdiff.runner.worker.source_lines import line_of_frame
 from progdiff.runner.worker.watch import Arrays, Mode, Step, Watch, as_float, checksums_of, current_rate, samples_in
 
 #: A model that a rank trains for itself may be a reference. One that needs the others may follow this many steps.
@@ -134,6 +136,7 @@ class EagerMode(Mode):
             self._has_used_training_mode |= layer.training
             if not cycle.layers or layer is cycle.layers[0]:
                 cycle.samples = (cycle.samples or 0) + (samples_in(tensors.tensors_in(batch)) or 0)
+                cycle.open_passes.append(Pass(line_of_frame(inspect.currentframe())))
             cycle.layers += [layer] * all(found is not layer for found in cycle.layers)
             cycle.replicated_data |= checksums_of(replicated_data(batch, self.rank.number))
 
@@ -165,6 +168,10 @@ class EagerMode(Mode):
     def has_loss(self, loss: float, is_whole: bool) -> None:
         if self._cycle:
             self._cycle.losses = [loss] if is_whole else [*self._cycle.losses, loss]
+
+    def begins_backward(self, losses: Any) -> None:
+        if self._cycle:
+            self._cycle.see_backward(losses)
 
     def ends_backward(self, is_from_gradient: bool) -> None:
         if is_from_gradient:
@@ -243,7 +250,10 @@ class EagerMode(Mode):
     def ends_update(self, optimizer: Any, scaler: Any) -> None:
         if (cycle := self._cycle) is None or not self._is_in_charge:
             return
+        paused = self.watch.now()
+        cycle.as_updated = self.parameters()
         cycle.updated = self.watch.now()
+        cycle.started += cycle.updated - paused  # a second optimizer may follow, and the copy is no part of the step
         self._learner_of(optimizer, cycle).is_distributed |= cycle.communicates
         self._progress.see_optimizer(optimizer)
         if scaler is not None:
@@ -275,13 +285,12 @@ class EagerMode(Mode):
     def _report(self, cycle: Cycle) -> None:
         self._progress.updates += not cycle.is_skipped
         self._progress.largest_rate = max(self._progress.largest_rate, cycle.rate or 0)
-        details = {"recorded": cycle.take is not None, "rate": cycle.rate, "replicated_data": cycle.replicated_data}
-        details |= {} if cycle.is_skipped is None else {"skipped": cycle.is_skipped}
-        details["reduces_afterwards"] = cycle.reduces_afterwards
         seconds = None if self.rank.emulated else (cycle.updated or 0) - cycle.started
         loss = sum(cycle.losses) if cycle.losses else None
         if self.task.action in ("train", "reference"):
-            self.watch.end_step(Step(loss, seconds, cycle.samples, True, cycle.metrics, details))
+            self.watch.end_step(
+                Step(loss, seconds, cycle.samples, True, cycle.metrics, cycle.details(), cycle.as_updated)
+            )
         if self._search and cycle.take and self.watch.steps == self.task.steps:
             self._search.report(cycle.take, list(self._tracked.values()))
 
