@@ -80,7 +80,6 @@ def test_an_evaluation_program_is_dumped_and_may_use_a_ring_made_in_python(tmp_p
 @pytest.mark.parametrize(
     ("traits", "rule", "severity", "said"),
     [
-        ("rate-by-rank", "replica-drift", "error", "differs from step 1"),
         ("dead", "parameter-never-moves", "error", "gradient is always zero (linear_0."),
         ("cut", "parameter-never-moves", "warning", "no gradient reaches it (linear_0."),
         (
@@ -93,15 +92,22 @@ def test_an_evaluation_program_is_dumped_and_may_use_a_ring_made_in_python(tmp_p
         ("ends-early", "hang", "error", f"in step 3, at {line_of('# the step')}; rank 1 has ended, after step 2"),
         ("evaluates-alone", "hang", "error", f"after step 2, at {line_of('# the evaluation')}; rank 1 waits in c_all"),
         ("forgotten", "strategy-switched-off", "warning", "gradient_merge is never switched on"),
+        ("too-late", "strategy-switched-off", "warning", "handed to Fleet: amp, amp_configs.init_loss_scaling"),
         ("exits --steps 6", "run-failed", "error", "the accuracy is too low"),
     ],
 )
 def test_a_fault_is_measured(tmp_path, traits, rule, severity, said):
     # A hang that waited for this time limit would outlast the test's own.
     _, findings = run(tmp_path, traits, "--no-equivalence", "--no-profile", "--timeout", 10**5)
-    assert [(found.rule, found.severity) for found in findings if found.evidence == "measured"] == [(rule, severity)]
-    assert [found.rule for found in findings[1:]] == ["update-mismatch"] * (traits == "rate-by-rank")
+    assert [(found.rule, found.severity, found.evidence) for found in findings] == [(rule, severity, "measured")]
     assert said in findings[0].message
+
+
+def test_rates_that_differ_are_named_beside_the_drift(tmp_path):
+    _, findings = run(tmp_path, "rate-by-rank", "--no-equivalence", "--no-profile")
+    assert sorted(found.rule for found in findings) == ["replica-drift", "replica-drift", "update-mismatch"]
+    said = " ".join(found.message for found in findings)
+    assert "learning rates from step 1: 0.01, 0.02" in said and "differs from step 1" in said
 
 
 def test_a_rank_that_is_only_busy_is_found_at_the_time_limit(tmp_path):

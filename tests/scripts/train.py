@@ -86,6 +86,8 @@ if has("idle-setting"):
 rate = 0.01 * (1 + rank * has("rate-by-rank"))
 optimizer = paddle.optimizer.Momentum(paddle.optimizer.lr.ExponentialDecay(rate, 0.9))
 fleet.distributed_optimizer(optimizer, strategy).minimize(loss)
+if has("too-late"):
+    strategy.amp, strategy.amp_configs = True, {"init_loss_scaling": 8}
 
 static.Executor(place).run(static.default_startup_program())
 executor, program = static.Executor(place), static.default_main_program()

@@ -58,6 +58,8 @@ class Strategies(TypedDict, total=False):
     without_effect: list[str]
     #: The script's settings for strategies that it never switches on, by strategy.
     switched_off: dict[str, list[str]]
+    #: What the script changed in its strategy after Fleet had copied it.
+    set_too_late: list[str]
 
 
 class Divergence(TypedDict):

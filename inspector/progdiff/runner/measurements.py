@@ -154,9 +154,10 @@ def _scale_drift(reader: EventReader) -> ScaleDrift | None:
 def _rate_drift(reader: EventReader) -> RateDrift | None:
     """Among ranks that hold a copy of one parameter. Stages may have rates of their own."""
     for step, events in _by_step(reader.of_kind("step")).items():
-        known = [event for event in events if event.get("rate") is not None]
-        for first in known if len({event["rate"] for event in known}) > 1 else ():
-            rates = {e["rank"]: e["rate"] for e in known if e["checksums"].keys() & first["checksums"].keys()}
+        given = ((event, event.get("rate", event["metrics"].get("learning_rate"))) for event in events)
+        known = [(event, rate) for event, rate in given if rate is not None]
+        for first, _ in known if len({rate for _, rate in known}) > 1 else ():
+            rates = {e["rank"]: rate for e, rate in known if e["checksums"].keys() & first["checksums"].keys()}
             if rates and not isclose(min(rates.values()), max(rates.values()), rel_tol=1e-6):
                 return {"step": step, "rates": [rates[rank] for rank in sorted(rates)], "ranks": sorted(rates)}
     return None

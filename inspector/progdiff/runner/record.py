@@ -121,6 +121,7 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunR
             "meta_optimizers": facts.get("meta_optimizers", []),
             "detected": {},
             "switched_off": facts.get("switched_off", {}),
+            "set_too_late": facts.get("set_too_late", []),
         },
         "ranks": [],
         "emulated": facts["emulated"],

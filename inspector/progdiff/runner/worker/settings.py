@@ -1,6 +1,7 @@
 """Checks a variant's settings against this Paddle's DistributedStrategy, and applies them."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import reduce
 from typing import Any
 
@@ -63,16 +64,23 @@ def field_of(strategy: Any, owner: str, name: str) -> tuple[Any, str]:
     return reduce(getattr, parents, strategy.strategy), leaf
 
 
+def differing(strategy: Any, other: Any) -> list[str]:
+    """The paths of the switches and settings in which two strategies differ."""
+    found = []
+    for path in _fields(strategy.strategy.DESCRIPTOR):
+        with suppress(AttributeError):  # inside a list of tables, which only parameter servers have
+            if getattr(*field_of(strategy, GENERAL, path)) != getattr(*field_of(other, GENERAL, path)):
+                found.append(path)
+    return found
+
+
 def written_in(strategy: Any) -> Settings:
     """The settings that differ from Fleet's defaults."""
-    found, usual = Settings(), fleet.DistributedStrategy()
+    found = Settings()
     switches = {name for name, known in all_strategies().items() if known.meta_optimizer}
-    for path in _fields(usual.strategy.DESCRIPTOR):
-        try:
-            value, default = (getattr(*field_of(side, GENERAL, path)) for side in (strategy, usual))
-        except AttributeError:
-            continue  # inside a list of tables, which only parameter servers have
-        if value != default and path not in switches:
+    for path in differing(strategy, fleet.DistributedStrategy()):
+        if path not in switches:
+            value = getattr(*field_of(strategy, GENERAL, path))
             owner, _, name = path.partition("_configs.")
             owner, name = (owner, name) if owner in switches else (GENERAL, path)
             found.setdefault(owner, {})[name] = list(value) if hasattr(value, "extend") else value

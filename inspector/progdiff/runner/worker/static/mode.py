@@ -129,6 +129,7 @@ class StaticMode(Mode):
             return
         programs.dump(self.rank, "main", program.whole)
         programs.dump(self.rank, "startup", self._startup_program)
+        self.overrides.report_late_settings()
         self.watch.built(self.name)
 
     @property
@@ -219,6 +220,7 @@ class StaticMode(Mode):
     def at_script_end(self) -> None:
         if self.overrides.losses and not self.rank.is_built and self.task.action != "reference":
             self._dump_unrun()
+            self.overrides.report_late_settings()
             self.watch.built(self.name)
 
     def at_script_error(self) -> None:

@@ -57,7 +57,8 @@ def _inside(folder: os.PathLike[str]) -> Iterator[None]:
 class Overrides:
     def __init__(self, rank: Rank) -> None:
         self.rank, self.task = rank, rank.task
-        self._written = fleet.DistributedStrategy()
+        #: Fleet copies the strategy that it is handed. These are such a copy, and the script's own object.
+        self._written = self._handed = fleet.DistributedStrategy()
         #: The loss, the startup program and the strategy of each call to Fleet's `minimize`.
         self.losses: list[Any] = []
         self.startup: Any = None
@@ -115,7 +116,7 @@ class Overrides:
         **options: Any,
     ) -> Any:
         if strategy is not None:
-            self._written = copy.deepcopy(strategy)
+            self._written, self._handed = copy.deepcopy(strategy), strategy
         return init(
             owner,
             role_maker,
@@ -127,7 +128,7 @@ class Overrides:
 
     def _distributed_optimizer(self, wrap: Any, owner: Any, optimizer: Any, strategy: Any = None) -> Any:
         if strategy is not None:
-            self._written = copy.deepcopy(strategy)
+            self._written, self._handed = copy.deepcopy(strategy), strategy
         return wrap(owner, optimizer, strategy)
 
     def _amp_init(self, amp_init: Any, *arguments: Any, **options: Any) -> None:
@@ -135,6 +136,10 @@ class Overrides:
         was_switched_off = self._written.amp and self.strategy is not None and not self.strategy.amp
         if not was_switched_off and self.task.action in ("train", "reference"):
             amp_init(*arguments, **options)
+
+    def report_late_settings(self) -> None:
+        if self.task.directory and self.task.keeps_written:
+            self.rank.tell(set_too_late=settings.differing(self._handed, self._written))
 
     def before_first_step(self, place: Any) -> None:
         """A script that was not written for pure half precision does not cast its weights."""
