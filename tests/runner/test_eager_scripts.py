@@ -78,6 +78,11 @@ def test_weights_that_one_rank_never_swaps_back_are(run, tmp_path):
     assert (record["verdict"], record["measured"]["drift"]["step"]) == ("diverged", 4) and record["replica_drift"] > 0.1
 
 
+def test_an_optimizer_that_holds_another_models_parameters_is_an_error(run, tmp_path):
+    assert "the optimizer holds only other parameters" in run("stale")
+    assert record_of(tmp_path / "as-written")["verdict"] == "faulty"
+
+
 def test_a_partial_gradient_behind_sync_param(run, tmp_path):
     run("split partial")
     assert record_of(tmp_path / "as-written")["replica_drift"] == 0

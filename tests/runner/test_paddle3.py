@@ -134,3 +134,24 @@ def test_a_semi_automatic_hybrid_is_verified_with_or_without_its_record(tmp_path
     assert (coverage["verified"], coverage["parameters"], record_of(folder)["replica_drift"]) == (9, 9, 0)
     (folder / "run.json").unlink()
     assert progdiff.check(folder).errors == []
+
+
+READS_ALONE = """
+import paddle, paddle.distributed as dist
+mesh = dist.ProcessMesh([0, 1])
+model = dist.shard_layer(paddle.nn.Linear(8, 8), mesh)
+optimizer = paddle.optimizer.SGD(0.1, model.parameters())
+for _ in range(3):
+    loss = model(dist.shard_tensor(paddle.ones([4, 8]), mesh, [dist.Shard(0)])).mean()
+    loss.backward()
+    if dist.get_rank() == 0:
+        print(loss.numpy())
+    optimizer.step()
+"""
+
+
+def test_a_semi_automatic_loss_that_one_rank_reads(tmp_path, paddle3):
+    (tmp_path / "train.py").write_text(READS_ALONE)
+    done = command("run", "--python", paddle3, "--device", "cpu", "--timeout", 20, "--", "train.py", cwd=tmp_path)
+    assert done.returncode == 1
+    assert "met in different collectives" in record_of(tmp_path / "runs" / "as-written")["reason"]

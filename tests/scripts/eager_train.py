@@ -66,6 +66,8 @@ class Model(nn.Layer):
 paddle.seed(1)
 model = Model()
 parameters, dtype = model.parameters(), "bfloat16" if "bf16" in TRAITS else "float16"
+if "stale" in TRAITS:
+    model = Model()
 if "fuse" in TRAITS:
     _, parameters, _ = tensor_fusion_helper.fused_parameters(parameters, act=0, apply_decay_param_fun=bool)
 optimizer = paddle.optimizer.AdamW(0.01 * (1 + rank * ("own_rate" in TRAITS)), parameters=parameters)

@@ -16,6 +16,7 @@ from progdiff.runner.protocol import Event, EventReader
 POLL_SECONDS = 0.05
 #: Importing Paddle on a busy machine, or waiting for the other nodes, can take this long.
 START_SECONDS = 300
+_GLOO_MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes\. (\d+) vs (\d+)")
 
 #: Called often while waiting, with any new events. It may raise KeyboardInterrupt to stop the run.
 Watcher = Callable[[list[Event]], None]
@@ -65,5 +66,12 @@ def is_alive(process: psutil.Process) -> bool:
 
 def last_words(log: Path) -> str:
     lines = [line.strip() for line in log.read_text(errors="replace").splitlines()] if log.is_file() else []
-    telling = [line for line in lines[-40:] if re.search(r"Error|error:|FATAL|Segmentation", line)]
+    # After an uncaught C++ exception, Paddle adds only that the process aborted.
+    thrown = [line.removeprefix("what():").strip() for line in lines[-100:] if line.startswith("what():")]
+    if sizes := thrown and _GLOO_MISMATCH.search(thrown[-1]):
+        return (
+            f"the ranks met in different collectives, and Gloo was sent {sizes[1]} bytes where it expected {sizes[2]}. "
+            "Reading a semi-automatic tensor's value may be a collective too"
+        )
+    telling = thrown or [line for line in lines[-40:] if re.search(r"Error|error:|FATAL|Segmentation", line)]
     return telling[-1][:400] if telling else "its log names no error"

@@ -51,13 +51,16 @@ class Supervisor:
         """`starter_error` says what became of the process that starts the ranks, once it has ended."""
         while True:
             # Look at the processes first: whatever a dead one reported is then already on disk.
-            dead = {rank for rank, process in self.processes.items() if not is_alive(process)}
+            dead = self._dead()
             error = starter_error()
             self._take(events := self.outcome.reader.poll())
             watcher(events)
             if self._is_over(dead | (self._latest.keys() - self.processes.keys()), error):
                 return
             time.sleep(POLL_SECONDS)
+
+    def _dead(self) -> set[int]:
+        return {rank for rank, process in self.processes.items() if not is_alive(process)}
 
     def _take(self, events: list[Event]) -> None:
         for event in events:
@@ -75,13 +78,16 @@ class Supervisor:
         return {event["rank"] for event in self.outcome.reader.of_kind(kind)}
 
     def _is_over(self, dead: set[int], starter_error: str | None) -> bool:
+        if any(event["kind"] == "failed" for event in self._latest.values()):
+            # It may have failed only for losing a peer, whose death is yet to be seen.
+            time.sleep(_SETTLE_SECONDS)
+            dead |= self._dead()
+            self._take(self.outcome.reader.poll())
         kinds = {rank: event["kind"] for rank, event in self._latest.items()}
         has_started = len(kinds) == self.count
         if silent := sorted(rank for rank in dead if kinds[rank] not in ("finished", "failed")):
             return self._end("crashed", f"rank {silent[0]} was killed or died: {last_words(self.log_of(silent[0]))}")
         if "failed" in kinds.values():
-            time.sleep(_SETTLE_SECONDS)
-            self._take(self.outcome.reader.poll())
             return self._end(*failure_of(self.outcome.reader, self.log_of) or ("crashed", "a rank failed"))
         if (has_started and set(kinds.values()) == {"finished"}) or "needs peers" in kinds.values():
             return True

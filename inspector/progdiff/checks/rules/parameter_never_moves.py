@@ -23,6 +23,11 @@ _REASONS = {
         "it was given new memory after it was fused, and the optimizer updates only the fused buffer",
         "Cast the parameters (amp.decorate at level O2) before fusing them, not after.",
     ),
+    "stale optimizer": (
+        ERROR,
+        "the optimizer holds only other parameters, which get no gradient",
+        "Create the optimizer after whatever replaces the model's parameters, such as shard_layer or a copy.",
+    ),
     "cut off": (ERROR, "it was given to the optimizer, but no gradient reaches it", _CUT),
     "no gradient": (WARNING, "no gradient reaches it", f"{_CUT} {_ON_PURPOSE}"),
     "not optimised": (WARNING, "it was not given to the optimizer", f"Add it to the parameters. {_ON_PURPOSE}"),

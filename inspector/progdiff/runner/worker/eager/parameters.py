@@ -168,6 +168,13 @@ class Progress:
             if not self._gradients.get(parameter) and has_values(gradient := tensors.gradient_of(parameter)):
                 self._gradients[parameter] = bool(tensors.read(gradient).any())
 
+    def _optimises_nothing(self) -> bool:
+        """Only parameters' gradients are watched, and a script may optimise a plain tensor."""
+        return all(
+            isinstance(found, base.framework.EagerParamBase) and self._gradients.get(found) is None
+            for found, _ in self._optimised.items()
+        )
+
     def why_unmoved(self, parameter: Any, is_sharded: bool) -> tuple[int, str] | None:
         gradient, updates = self._gradients.get(parameter), self.updates
         if any(found is parameter for fusion in self._parameters.fusions for found in fusion.detached()):
@@ -180,7 +187,7 @@ class Progress:
         if gradient is None and not is_sharded:
             return updates, "no gradient" if is_optimised else "unused"
         if not is_optimised:
-            return updates, "not optimised"
+            return updates, "stale optimizer" if self._optimises_nothing() else "not optimised"
         if parameter.optimize_attr.get("learning_rate") == 0:
             return updates, "own rate is zero"
         if self.largest_rate == 0:
