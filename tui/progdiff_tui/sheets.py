@@ -8,9 +8,9 @@ from progdiff.diff.fold import Filter
 from progdiff.diff.result import Entry
 from progdiff.ir.program import ROLE_NAMES, Op, Var
 from progdiff.report import op_report, words
-from progdiff.report.diff_report import marked_parts
 from progdiff.report.document import DeferredLine, Document, Line, Table, line
 from progdiff.report.layer_tree import Layer
+from progdiff.report.op_listing import marked_parts
 from progdiff.report.op_row import op_spans
 from progdiff_tui import keys
 from progdiff_tui.views.diff import MAP_SYMBOLS

@@ -12,9 +12,10 @@ from progdiff.ir.job import Job
 from progdiff.ir.program import Op, variables
 from progdiff.report import stats, words
 from progdiff.report.cost_report import peak_table
-from progdiff.report.diff_report import group_title, marked_parts
+from progdiff.report.diff_report import group_title
 from progdiff.report.document import Document, Section, Span, Table, printable
 from progdiff.report.memory_plot import points_of
+from progdiff.report.op_listing import marked_parts
 from progdiff.report.op_row import op_spans
 
 _STYLE = """

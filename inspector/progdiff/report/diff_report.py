@@ -4,16 +4,15 @@ from collections import Counter
 
 from progdiff.checks.findings import ERROR, NOTE, CheckResult, rank_list
 from progdiff.checks.run import measured_findings
-from progdiff.diff.attributes import describe_nested
 from progdiff.diff.fold import Fold, fold, group_ranks
-from progdiff.diff.result import STATUSES, Change, Diff, Entry, ProgramDiff
+from progdiff.diff.result import STATUSES, Diff, ProgramDiff
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.inventory import role_counts
-from progdiff.ir.program import ROLE_NAMES, Program, variables
+from progdiff.ir.program import ROLE_NAMES, Program
 from progdiff.report import check_report, cost_report, program_report, words
 from progdiff.report.document import Document, Line, Span, line
-from progdiff.report.op_row import op_spans
+from progdiff.report.op_listing import listing
 from progdiff.report.program_report import live_op_count
 from progdiff.strategies.recompute import RUN_AGAIN, segments
 
@@ -28,35 +27,11 @@ def group_title(program: ProgramDiff, ranks: list[int]) -> str:
     return f"{program.program.name} program, {where}"
 
 
-def marked_parts(entry: Entry) -> frozenset[str]:
-    """What to point out within a changed op."""
-    wholes = {"type": "type", "role": "role", "variable": "outputs", "output": "outputs"}
-    return frozenset(wholes.get(change.aspect, change.subject) for change in entry.changes)
-
-
 def blame(diff: Diff, cause: str | None) -> str:
     """`by recompute` would say that B has it."""
     if cause in diff.strategies_a and cause not in diff.strategies_b:
         return f"as only A has {cause}"
     return f"by {cause}" if cause else "of unknown cause"
-
-
-def describe_change(change: Change) -> list[str]:
-    before, after = change.before, change.after
-    if (
-        change.aspect == "attribute"
-        and isinstance(before, (list, dict))
-        and type(before) is type(after)
-        and len(str(before)) > 40
-    ):
-        return [f"{change.subject}{detail}" for detail in describe_nested(before, after)[:8]]
-    if change.aspect in ("attribute", "variable"):
-        return [
-            f"{'output ' * (change.aspect == 'variable')}{change.subject}: {words.value(before)} → {words.value(after)}"
-        ]
-    if change.aspect in ("input", "output"):
-        return [f"{change.summary} ({change.subject}: {words.value(before)} → {words.value(after)})"]
-    return [change.summary]
 
 
 def _strategies(diff: Diff) -> Line:
@@ -234,31 +209,6 @@ def _add_program(document: Document, diff: Diff, program: ProgramDiff, is_brief:
             else program_report.never_run(program.a, " of A") + program_report.never_run(program.b, " of B")
         ),
     )
-
-
-def listing(program: ProgramDiff, with_same: bool) -> list[Line]:
-    lines, known = [], [variables(side) if side else {} for side in (program.a, program.b)]
-    for entry in program.entries:
-        if entry.status == "same" and not with_same:
-            continue
-        places = [",".join(map(words.op_place, ops[:2])) + ",…" * (len(ops) > 2) for ops in (entry.a, entry.b)]
-        notes = [
-            entry.cause,
-            entry.original and f"copy of {words.op_place(entry.original)}",
-            entry.status != "same" and operands.source_line(entry.op),
-        ]
-        told = "  ".join(str(note) for note in notes if note)
-        head = [(words.STATUS_SYMBOLS[entry.status], entry.status), (f" {places[0]:>7} {places[1]:>7}  ", "dim")]
-        lines.append(
-            line(
-                *head,
-                *op_spans(entry.op, marked_parts(entry), known[bool(entry.b)]),
-                (told and f"  # {told}", "dim"),
-                hang=None,
-            )
-        )
-        lines += [line(" " * 21 + text, hang=None) for change in entry.changes for text in describe_change(change)]
-    return lines + [line(f"renamed {old} → {new}", hang=None) for old, new in program.renames.items()]
 
 
 def diff_document(

@@ -11,8 +11,9 @@ from progdiff.ir.lineage import lineage_of
 from progdiff.ir.program import Op, Program, variables
 from progdiff.ir.schedule import schedules
 from progdiff.report import lanes, stats, words
-from progdiff.report.diff_report import blame, describe_change
+from progdiff.report.diff_report import blame
 from progdiff.report.document import Document, Line, line
+from progdiff.report.op_listing import describe_change
 from progdiff.report.op_row import op_spans
 from progdiff.strategies.marks import marks_in
 

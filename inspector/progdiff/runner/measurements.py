@@ -151,24 +151,28 @@ def _scale_drift(reader: EventReader) -> ScaleDrift | None:
     return None
 
 
+def _replicas_of(first: Event, events: list[Event]) -> list[Event]:
+    """The reports of the ranks that hold a copy of one of its parameters."""
+    return [event for event in events if event["checksums"].keys() & first["checksums"].keys()]
+
+
 def _rate_drift(reader: EventReader) -> RateDrift | None:
-    """Among ranks that hold a copy of one parameter. Stages may have rates of their own."""
+    """Only among replicas, as stages may have rates of their own."""
     for step, events in _by_step(reader.of_kind("step")).items():
-        given = ((event, event.get("rate", event["metrics"].get("learning_rate"))) for event in events)
-        known = [(event, rate) for event, rate in given if rate is not None]
-        for first, _ in known if len({rate for _, rate in known}) > 1 else ():
-            rates = {e["rank"]: rate for e, rate in known if e["checksums"].keys() & first["checksums"].keys()}
+        rate_of = {event["rank"]: event.get("rate", event["metrics"].get("learning_rate")) for event in events}
+        known = [event for event in events if rate_of[event["rank"]] is not None]
+        for first in known if len(set(rate_of.values()) - {None}) > 1 else ():
+            rates = {event["rank"]: rate_of[event["rank"]] for event in _replicas_of(first, known)}
             if rates and not isclose(min(rates.values()), max(rates.values()), rel_tol=1e-6):
                 return {"step": step, "rates": [rates[rank] for rank in sorted(rates)], "ranks": sorted(rates)}
     return None
 
 
 def _skipped_batch(reader: EventReader) -> SkippedBatch | None:
-    """Among ranks that hold a copy of one parameter, and so need each other at every step."""
+    """Only among replicas, which need each other at every step."""
     for step, events in _by_step(reader.of_kind("step")).items():
         for first in (event for event in events if event.get("dropped_passes")):
-            peers = [event for event in events if event["checksums"].keys() & first["checksums"].keys()]
-            counts = {event["rank"]: len(event["dropped_passes"]) for event in peers}
+            counts = {event["rank"]: len(event["dropped_passes"]) for event in _replicas_of(first, events)}
             if counts and (fewest := min(counts.values())) < counts[first["rank"]]:
                 ranks = sorted(rank for rank, count in counts.items() if count > fewest)
                 return {"step": step, "line": first["dropped_passes"][0], "ranks": ranks}

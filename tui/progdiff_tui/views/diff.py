@@ -10,7 +10,7 @@ from progdiff.diff.align import Row, Span
 from progdiff.diff.fold import Filter
 from progdiff.ir.program import Op, variables
 from progdiff.report import document, words
-from progdiff.report.diff_report import marked_parts
+from progdiff.report.op_listing import marked_parts
 from progdiff.report.op_row import op_spans
 from progdiff_tui import palette
 from progdiff_tui.line_list import LineList

@@ -75,17 +75,15 @@ def _encode(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def replica_drift(rank: Rank, parameters: dict[str, Any], before_edits: dict[str, Any]) -> dict[str, Any] | None:
+def replica_drift(rank: Rank, parameters: dict[str, Any], checksums: dict[str, list[int]]) -> dict[str, Any] | None:
     """On rank 0, the largest difference between copies of one parameter, and its name. None if none has copies.
 
-    Copies that their last update left equal have not drifted, whatever the script wrote to them afterwards.
+    Each parameter has two checksums: as it is, and as its last update left it. Copies that were equal then have not
+    drifted, whatever the script wrote to them afterwards.
     """
     if not rank.has_peers:
         return None
-    own = {name: np.ascontiguousarray(values, "float64") for name, values in parameters.items()}
-    checksums = {name: zlib.crc32(values) for name, values in own.items()}
-    earlier = {name: zlib.crc32(np.ascontiguousarray(values, "float64")) for name, values in before_edits.items()}
-    put(rank, f"checksums/{rank.number}", {name: [now, earlier.get(name, now)] for name, now in checksums.items()})
+    put(rank, f"checksums/{rank.number}", checksums)
     copies: dict[str, dict[int, int]] = {}
     as_updated: dict[str, set[int]] = {}
     counts: Counter[str] = Counter()
@@ -95,10 +93,12 @@ def replica_drift(rank: Rank, parameters: dict[str, Any], before_edits: dict[str
             as_updated.setdefault(name, set()).add(updated)
             counts[name] += 1
     # Only copies that differ are sent, one of each.
-    differing = {name: list(held.values()) for name, held in copies.items() if len(held) > 1 < len(as_updated[name])}
+    differing = {
+        name: list(held.values()) for name, held in copies.items() if len(held) > 1 and len(as_updated[name]) > 1
+    }
     for name, holders in differing.items():
         if rank.number in holders:
-            put(rank, f"values/{name}/{rank.number}", _encode(own[name].tobytes()))
+            put(rank, f"values/{name}/{rank.number}", _encode(parameters[name].astype("float64").tobytes()))
     if rank.number or max(counts.values(), default=0) < 2:
         return None
     drift: dict[str, Any] = {"value": 0.0, "parameter": None}

@@ -123,8 +123,8 @@ class Watch:
         self._not_finite: dict[bool, int] = {}
         #: The parameters as they were when the replicas were last meant to be equal.
         self._settled: Arrays = {}
-        #: Those of them that the script had written to since their update, as they were before that.
-        self._before_edits: Arrays = {}
+        #: Their checksums then, and as their update had left them.
+        self._settled_checksums: dict[str, list[int]] = {}
 
     def now(self) -> float:
         if self.task.device == "gpu":
@@ -180,7 +180,8 @@ class Watch:
             self._not_finite.setdefault(was_spared, self.steps)
         edited = {name: found for name, found in checksums_of(step.as_updated).items() if found != checksums.get(name)}
         if step.details.get("averaged", True):
-            self._settled, self._before_edits = parameters, {name: step.as_updated[name] for name in edited}
+            self._settled = parameters
+            self._settled_checksums = {name: [found, edited.get(name, found)] for name, found in checksums.items()}
         self.rank.report(
             "step",
             step=self.steps,
@@ -235,10 +236,10 @@ class Watch:
             self.rank.report(
                 "measured",
                 peak_memory_bytes=None if self.rank.emulated else self._peak_memory(),
-                drift=exchange.replica_drift(self.rank, self._settled, self._before_edits) if is_even else None,
+                drift=exchange.replica_drift(self.rank, self._settled, self._settled_checksums) if is_even else None,
                 unmoved={name: why for name, why in unmoved.items() if why},
             )
-            self._settled, self._before_edits = {}, {}
+            self._settled, self._settled_checksums = {}, {}
             if is_even:
                 firsts = zip(*(other["not_finite"] for other in everyone))
                 self.mode.examine(next((min(filter(None, steps)) for steps in firsts if any(steps)), None))
