@@ -160,8 +160,10 @@ def _rate_drift(reader: EventReader) -> RateDrift | None:
     """Only among replicas, as stages may have rates of their own."""
     for step, events in _by_step(reader.of_kind("step")).items():
         rate_of = {event["rank"]: event.get("rate", event["metrics"].get("learning_rate")) for event in events}
+        if len(set(rate_of.values()) - {None}) < 2:
+            continue
         known = [event for event in events if rate_of[event["rank"]] is not None]
-        for first in known if len(set(rate_of.values()) - {None}) > 1 else ():
+        for first in known:
             rates = {event["rank"]: rate_of[event["rank"]] for event in _replicas_of(first, known)}
             if rates and not isclose(min(rates.values()), max(rates.values()), rel_tol=1e-6):
                 return {"step": step, "rates": [rates[rank] for rank in sorted(rates)], "ranks": sorted(rates)}

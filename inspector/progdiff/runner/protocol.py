@@ -49,6 +49,10 @@ class Task:
     #: What only one action needs.
     extra: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def trains(self) -> bool:
+        return self.action in ("train", "reference")
+
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 

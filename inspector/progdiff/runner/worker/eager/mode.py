@@ -107,10 +107,6 @@ class EagerMode(Mode):
     def _is_in_charge(self) -> bool:
         return self.watch.mode in (None, self) and not self.watch.is_inside_step
 
-    @property
-    def _reports_steps(self) -> bool:
-        return self.task.action in ("train", "reference")
-
     def _new_take(self) -> Take | None:
         if self._search:
             return self._search.take_for(self.watch.steps + 1, lambda see: Take(self._dispatch, self._parameters, see))
@@ -215,7 +211,7 @@ class EagerMode(Mode):
         self._main, self._tracked = learner, self._parameters.by_key(learner.parameters)
         facts = {"batches": hints.batches or self.task.ranks, "merged_steps": 1}
         self.rank.tell(mode=self.name, optimizer=type(learner.optimizer).__name__, **facts)
-        if self._reports_steps:
+        if self.task.trains:
             self.rank.report_built()
 
     def _find_own_parallelism(self, first: Cycle) -> None:
@@ -255,7 +251,7 @@ class EagerMode(Mode):
         if (cycle := self._cycle) is None or not self._is_in_charge:
             return
         paused = self.watch.now()
-        cycle.as_updated = self.parameters() if self._reports_steps else {}
+        cycle.as_updated = self.parameters() if self.task.trains else {}
         cycle.updated = self.watch.now()
         cycle.started += cycle.updated - paused  # a second optimizer may follow, and the copy is no part of the step
         self._learner_of(optimizer, cycle).is_distributed |= cycle.communicates
@@ -291,7 +287,7 @@ class EagerMode(Mode):
         self._progress.largest_rate = max(self._progress.largest_rate, cycle.rate or 0)
         seconds = None if self.rank.emulated else (cycle.updated or 0) - cycle.started
         loss = sum(cycle.losses) if cycle.losses else None
-        if self._reports_steps:
+        if self.task.trains:
             self.watch.end_step(
                 Step(loss, seconds, cycle.samples, True, cycle.metrics, cycle.details(), cycle.as_updated)
             )

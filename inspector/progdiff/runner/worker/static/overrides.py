@@ -134,7 +134,7 @@ class Overrides:
     def _amp_init(self, amp_init: Any, *arguments: Any, **options: Any) -> None:
         self._is_amp_ready = True
         was_switched_off = self._written.amp and self.strategy is not None and not self.strategy.amp
-        if not was_switched_off and self.task.action in ("train", "reference"):
+        if not was_switched_off and self.task.trains:
             amp_init(*arguments, **options)
 
     def report_late_settings(self) -> None:
