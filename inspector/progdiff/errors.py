@@ -1,10 +1,14 @@
-"""The one exception that bad input raises."""
+"""The exceptions that end a command with a message, and no traceback."""
 
 from collections.abc import Iterable
 
 
 class ProgdiffError(Exception):
     """Input or usage that progdiff cannot work with. The message names the place and the cause."""
+
+
+class OwnFailure(ProgdiffError):
+    """progdiff could not go on, through no fault of the script's."""
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> ProgdiffError:

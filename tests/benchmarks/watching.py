@@ -17,11 +17,11 @@ def train(times_file):
     import paddle
     from paddle.distributed import fleet
 
-    from progdiff.runner.worker import meetings
-    from progdiff.runner.worker.models import load_model
-    from progdiff.runner.worker.models.context import ModelContext
-    from progdiff.runner.worker.static.programs import ScriptProgram
-    from progdiff.runner.worker.static.rewriting import plain_run
+    from progdiff.worker import meetings
+    from progdiff.worker.models import load_model
+    from progdiff.worker.models.context import ModelContext
+    from progdiff.worker.static.programs import ScriptProgram
+    from progdiff.worker.static.rewriting import plain_run
 
     paddle.enable_static()
     fleet.init(is_collective=True)

@@ -18,7 +18,7 @@ from tests.support.warm import build
 UNFUSED = "baseline:fuse_all_reduce_ops=false"
 RUN_FIRST_OP = """
 import sys, numpy.random, paddle
-from progdiff.runner.worker.static.rewriting import WITHOUT_COMMUNICATION, Copy, as_ir
+from progdiff.worker.static.rewriting import WITHOUT_COMMUNICATION, Copy, as_ir
 paddle.enable_static()
 executor = paddle.static.Executor(paddle.CPUPlace())
 main, startup = (paddle.static.Program.parse_from_string(open(path, "rb").read()) for path in sys.argv[1:])

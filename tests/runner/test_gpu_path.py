@@ -10,21 +10,21 @@ import venv
 import pytest
 
 from progdiff import ProgdiffError
+from progdiff.protocol.layout import complete
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.devices import list_gpus, remedy_for
 from progdiff.runner.environment import Environment
-from progdiff.runner.layout import complete
 from tests.support.commands import progdiff, record_of
 from tests.support.paths import SCRIPTS
 
 #: Builds a pipeline with real Fleet, hands it to the GPU path, and stops where Paddle's executor would need a GPU.
 HAND_OVER = """
 import os, runpy, sys, numpy.random, paddle
-from progdiff.runner.protocol import Task
-from progdiff.runner.worker import workarounds
-from progdiff.runner.worker.rank import Rank
-from progdiff.runner.worker.static.execution import Call, Execution
-from progdiff.runner.worker.static.programs import ScriptProgram
+from progdiff.protocol.task import Task
+from progdiff.worker import workarounds
+from progdiff.worker.rank import Rank
+from progdiff.worker.static.execution import Call, Execution
+from progdiff.worker.static.programs import ScriptProgram
 
 rank = Rank(Task("train", ".", device="gpu"))
 for apply in (workarounds.skip_waiting_for_ranks, workarounds.build_pipeline_without_gpu):

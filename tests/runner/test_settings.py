@@ -3,7 +3,7 @@ import venv
 import pytest
 
 import progdiff
-from progdiff.runner.layout import Layout, complete
+from progdiff.protocol.layout import Layout, complete
 from progdiff.runner.variant import parse_variant
 from tests.support.commands import record_of
 from tests.support.paths import SCRIPTS

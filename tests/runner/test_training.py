@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 import progdiff
+from progdiff.protocol.task import free_port
 from progdiff.report import stats
-from progdiff.runner.protocol import free_port
 from tests.support.commands import PROGDIFF, record_of
 from tests.support.paths import SCRIPTS
 from tests.support.warm import build

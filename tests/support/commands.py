@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from progdiff.runner.protocol import free_port
+from progdiff.protocol.task import free_port
 
 PROGDIFF = [sys.executable, "-m", "progdiff"]
 

@@ -2,11 +2,24 @@
 
 from progdiff.checks.context import Context
 from progdiff.checks.findings import Place
-from progdiff.ir.run import Measured, OpPlace
+from progdiff.ir.run import Measured, OpPlace, RunRecord, steps_watched, updates_made
 
 
 def measured_in(context: Context) -> Measured:
     return (context.job.run or {}).get("measured", {})
+
+
+def why_no_update(run: RunRecord) -> str | None:
+    """With what to try."""
+    steps = steps_watched(run)
+    if updates_made(run):
+        return None
+    if not steps:
+        return "the script ended before its first step. Its workerlog may say why; check its data and its arguments"
+    if any(any(rank.get("skipped", ())) for rank in run["ranks"]):
+        return f"AMP skipped every update in {steps} step(s), as the gradients overflowed. Lower the initial loss scale"
+    advice = "Let the script run for longer" if steps < (run.get("steps") or 0) else "Raise --steps, or leave it out"
+    return f"no update ran in {steps} step(s), which only accumulated gradients. {advice}"
 
 
 def place_of(context: Context, recorded: OpPlace | None) -> list[Place]:

@@ -43,6 +43,11 @@ class Skipped(NamedTuple):
     reason: str
 
 
+def withdrawn(occurrence: Occurrence) -> Skipped:
+    what = occurrence.fault.what
+    return Skipped(f"withdrawn, since the run shows otherwise: {what[0].lower()}{what[1:]}")
+
+
 Reports = Iterator[Occurrence | Skipped]
 
 

@@ -9,7 +9,7 @@ from functools import cache
 import progdiff.checks.rules
 from progdiff.checks.context import Context
 from progdiff.checks.findings import INFERRED, MEASURED, SEVERITIES, CheckResult, Coverage, Finding
-from progdiff.checks.rule import Fault, Occurrence, Reports, Rule, Skipped
+from progdiff.checks.rule import Fault, Occurrence, Reports, Rule, Skipped, withdrawn
 from progdiff.errors import unknown_name
 from progdiff.ir.job import REFERENCE, Job, Request
 from progdiff.readers.load import require_single
@@ -31,7 +31,7 @@ def all_rules() -> dict[str, Rule]:
 def _obstacle(job: Job) -> str | None:
     """Why nothing can be inferred from the programs."""
     if not job.programs:
-        return "there are logs, but no dumps"
+        return "there are no dumps"
     if any(program.partial for program in job.programs):
         return "a dump is partial"  # what was cut off would look like a fault to every rule
     if any(program.is_global_view for program in job.programs):
@@ -63,10 +63,12 @@ def check(
                 reports += _in_other_program(rule.check(other), name)
         occurrences: dict[Fault, list[Occurrence]] = {}
         for report in reports:
+            if isinstance(report, Occurrence) and job.run and rule.is_refuted(job.run, report.variable):
+                report = withdrawn(report)
             if isinstance(report, Skipped):
                 if rule.name not in result.skipped.setdefault(report.reason, []):
                     result.skipped[report.reason].append(rule.name)
-            elif not (job.run and rule.is_refuted(job.run, report.variable)):
+            else:
                 occurrences.setdefault(report.fault, []).append(report)
         result.findings += [_merge(rule, fault, found, job) for fault, found in occurrences.items()]
     result.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))

@@ -76,6 +76,8 @@ def run(arguments: list[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return CLOSED_PIPE
+    except MemoryError:
+        return _fail("there is too little memory for this input", BAD_INPUT)
     except OSError as error:
         return _fail(f"{error.filename or 'output'}: {error.strerror or error}", BAD_INPUT)
     return int(status)

@@ -34,7 +34,7 @@ def command(strategies: tuple[str, ...], output_format: str | None, max_size: in
         )
     read = partial(read_variants, config=chosen["config"], shared=list(chosen["shared"]))
     plan = running.plan_from(read(combinations_of(list(strategies), max_size)) if strategies else [], **chosen)
-    with running.live_progress(plan.options.steps) as progress:
+    with running.live_progress(plan.steps) as progress:
         records = run_matrix(plan, progress, max_size, read)
     if output_format == "json":
         rows = [

@@ -56,7 +56,7 @@ def command(
         with running.ending_cleanly():
             records = watch(lambda progress: session.run(plan, progress))
     else:
-        with running.live_progress(plan.options.steps) as progress:
+        with running.live_progress(plan.steps) as progress:
             records = session.run(plan, progress)
     jobs = [running.job_of(record) for record in records]
     built = [job for job, record in zip(jobs, records) if job.programs and record["status"] != "build failed"]

@@ -14,12 +14,12 @@ import click
 from progdiff.cli import output
 from progdiff.ir.job import Job
 from progdiff.ir.run import RunRecord
+from progdiff.protocol.catalogue import MODELS, MODES, OPTIMIZERS
+from progdiff.protocol.events import Event
 from progdiff.report.document import printable
-from progdiff.runner.catalogue import MODELS, MODES, OPTIMIZERS
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.job_folder import json_safe
-from progdiff.runner.plan import Options, Plan, make_plan
-from progdiff.runner.protocol import Event
+from progdiff.runner.plan import USUAL_STEPS, Options, Plan, make_plan
 from progdiff.runner.record import load_dumps
 from progdiff.runner.variant import AS_WRITTEN, Variant
 from progdiff.runner.workers import Progress
@@ -69,6 +69,7 @@ rank_options: Callable[[Any], Any] = output.options(
         help="Seconds without progress after which ranks count as hung.",
     ),
     click.option("--overwrite", is_flag=True, help="Replace job folders that progdiff wrote before."),
+    click.option("--in-place", is_flag=True, help="Let the script change your files, as it would on its own."),
     output.format_option,
 )
 training_options: Callable[[Any], Any] = output.options(
@@ -79,7 +80,7 @@ training_options: Callable[[Any], Any] = output.options(
         shell_complete=_complete_model,
         help=f"{', '.join(MODELS)}, or file.py:function.",
     ),
-    click.option("--steps", type=_POSITIVE, default=Options.steps, show_default=True),
+    click.option("--steps", type=_POSITIVE, help=f"[default: {USUAL_STEPS}, or as many as two updates take]"),
     click.option(
         "--batch-size",
         type=_POSITIVE,
@@ -141,6 +142,15 @@ def ending_cleanly() -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def _show(text: str) -> None:
+    """The run goes on if nobody reads its progress any more."""
+    try:
+        sys.stderr.write(text)
+        sys.stderr.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+
+
 @contextmanager
 def live_progress(steps: int) -> Iterator[Progress]:
     """Progress goes to stderr: one line that rewrites itself on a terminal, a few lines in a log."""
@@ -148,8 +158,7 @@ def live_progress(steps: int) -> Iterator[Progress]:
     shown: dict[str, int] = {}
 
     def say(text: str, stays: bool = False) -> None:
-        sys.stderr.write(f"\r\x1b[K{printable(text)[:110]}" + "\n" * stays if is_terminal else printable(text) + "\n")
-        sys.stderr.flush()
+        _show(f"\r\x1b[K{printable(text)[:110]}" + "\n" * stays if is_terminal else printable(text) + "\n")
 
     def progress(name: str, event: Event | None) -> None:
         if event is None:
@@ -169,7 +178,10 @@ def live_progress(steps: int) -> Iterator[Progress]:
                 metrics = "".join(
                     f"  {label.replace('_', ' ')} {value:.4g}" for label, value in event["metrics"].items()
                 )
-                say(f"{name}: step {event['step']}/{steps}  rank {event['rank']} loss {event['loss']:.4f}{metrics}")
+                say(
+                    f"{name}: step {event['step']}/{max(steps, event['step'])}  "
+                    f"rank {event['rank']} loss {event['loss']:.4f}{metrics}"
+                )
 
     if is_terminal:
         say("starting Paddle")
@@ -177,4 +189,4 @@ def live_progress(steps: int) -> Iterator[Progress]:
         with ending_cleanly():
             yield progress
     finally:
-        sys.stderr.write("\r\x1b[K" * is_terminal)
+        _show("\r\x1b[K" * is_terminal)

@@ -39,3 +39,5 @@ class Launch:
     #: Fleet's degrees, by their prefix: `mp`, `pp`, `sharding`, `dp`.
     degrees: dict[str, int] = field(default_factory=dict)
     meta_optimizers: set[str] = field(default_factory=set)
+    #: Whether the dumps beside the logs were written well after them, and so by a later launch.
+    is_older_than_dumps: bool = False

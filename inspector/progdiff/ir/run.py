@@ -80,8 +80,8 @@ class Equivalence(TypedDict, total=False):
 
 
 class Drift(TypedDict):
-    #: 0 if the copies differ before the first step.
-    step: int
+    #: 0 if the copies differ before the first step, and None if only the end was looked at.
+    step: int | None
     #: Those that differ from that step come first.
     parameters: list[str]
     ranks: list[int]
@@ -147,6 +147,15 @@ class Hang(TypedDict):
     ranks: list[Stuck]
 
 
+class TrainedApart(TypedDict):
+    """A model beside the distributed one, which no communication touches."""
+
+    #: Of its update.
+    line: str | None
+    ranks: list[int]
+    differs: bool
+
+
 class Measured(TypedDict, total=False):
     drift: Drift
     #: The replicated parameters whose copies were equal before the first step; and those that moved and stayed equal.
@@ -163,6 +172,9 @@ class Measured(TypedDict, total=False):
     unused_collectives: list[str]
     skipped_batch: SkippedBatch
     replicated_input: ReplicatedInput
+    trained_apart: list[TrainedApart]
+    #: For a script with no optimizer, how many collectives and transfers its ranks completed.
+    collectives: int
     hang: Hang
 
 
@@ -194,12 +206,23 @@ class Problem(TypedDict):
     message: str
 
 
-class Inputs(TypedDict):
+class Inputs(TypedDict, total=False):
     """Digests of what a result depends on besides its command."""
 
+    salt: str
     plan: str
     files: dict[str, str]
     variables: dict[str, str]
+
+
+class WrittenFiles(TypedDict):
+    """What the script did in its private view of the files. The lists are cut short."""
+
+    count: int
+    bytes: int
+    paths: list[str]
+    removed: list[str]
+    denied: list[str]
 
 
 class RunRecord(TypedDict, total=False):
@@ -212,6 +235,7 @@ class RunRecord(TypedDict, total=False):
     script: list[str] | None
     optimizer: str | None
     world_size: int | None
+    #: As many as were asked for, or were needed for two updates.
     steps: int | None
     seed: int | None
     variant: str
@@ -240,8 +264,25 @@ class RunRecord(TypedDict, total=False):
     #: The rings that the script made in Python, outside any program: the members of each, by ring id.
     python_rings: dict[str, list[list[int]]]
     inputs: Inputs
+    #: Absent if the script wrote in place.
+    written: WrittenFiles
+    #: The checks that could not be made, and the findings that the run has withdrawn, in words.
+    not_judged: list[str]
     #: The files of the job folder that progdiff wrote.
     files: list[str]
     #: Never stored: the job folder's path, and whether a matrix took the result from an earlier run.
     folder: str
     reused: bool
+
+
+def steps_watched(run: RunRecord) -> int:
+    return max((len(rank.get("is_update") or rank.get("step_seconds", ())) for rank in run.get("ranks", ())), default=0)
+
+
+def updates_made(run: RunRecord) -> int:
+    """Not those that AMP skipped."""
+    counts = [0]
+    for rank in run.get("ranks", ()):
+        updates = rank.get("is_update") or [True] * len(rank.get("step_seconds", ()))
+        counts.append(sum(updates) - sum(rank.get("skipped", ())))
+    return max(counts)

@@ -12,12 +12,22 @@ from progdiff.readers.limits import MAX_NESTING, DamagedDump
 _JSON_START = re.compile(r'\{\s*"(?:(base_code|program|format)|version|vars|ops|partial|global_view)"\s*:')
 _BANNER = re.compile(r"IRPrinting on \S+ (.*)")
 _LABEL_LINES = 3
+#: Every form of a program has one of these, so a large file without any is not split into lines.
+_SIGNS = ("{", " : ", ") =", "^")
 
 
 def read_programs(
     data: bytes, path: str, partial: bool = False, parser: readable.ReadableParser | None = None
 ) -> list[Program]:
     """The programs in a file's bytes. With `partial`, a damaged one is kept as far as it goes, and marked."""
+    try:
+        return _read_programs(data, path, partial, parser)
+    except MemoryError:
+        pass  # leaving the handler frees what was read
+    raise ProgdiffError(f"{path}: there is too little memory to read it; keep only the program's part of the file")
+
+
+def _read_programs(data: bytes, path: str, partial: bool, parser: readable.ReadableParser | None) -> list[Program]:
     programs: list[Program] = []
     data, damage = source.unpack(data, path)
     if damage and not partial:
@@ -51,6 +61,8 @@ def _find_programs(data: bytes, parser: readable.ReadableParser) -> Iterator[Pro
         yield binary.parse(data)
         return
     text = source.decode(data)
+    if not any(sign in text for sign in _SIGNS):
+        return
     if pastes.is_notebook(text):
         text = source.decode(pastes.notebook_outputs(text).encode(errors="replace"))
     at = lines_before = 0

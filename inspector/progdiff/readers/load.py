@@ -18,6 +18,8 @@ from progdiff.readers.dump import read_programs
 from progdiff.readers.readable import ReadableParser
 
 _INITIALISERS = SETUP | {Kind.CONSTANT, Kind.RANDOM}
+#: The files of a folder that was copied differ in their times by up to about this much.
+_COPYING_SECONDS = 10
 
 
 class Loader:
@@ -41,6 +43,8 @@ class Loader:
     def _logs_alone(path: Path) -> Job | None:
         from progdiff.readers import logs
 
+        if (path / "run.json").is_file() and not folder.has_dumps(path):
+            return Job([], str(path), records.read_run(path / "run.json"), is_folder=True)
         if not path.is_dir() or folder.is_job_folder(path) or not (files := logs.log_files(path)):
             return None
         request = records.request_in_log(next(iter(files.values())))
@@ -99,7 +103,11 @@ class Loader:
         if files and not folder.has_dumps(path):
             raise ProgdiffError(f"{path}: holds logs but no program dumps; `progdiff check` says how that launch ended")
         job = self.load_folder(path, run, pick)
-        job.launch = logs.read_launch(files, len(job.ranks)) if files else None
+        if files:
+            job.launch = logs.read_launch(files, len(job.ranks))
+            first_dump = min(os.stat(program.source).st_mtime for program in job.programs if program.source)
+            last_log = max(log.stat().st_mtime for log in files.values())
+            job.launch.is_older_than_dumps = first_dump > last_log + _COPYING_SECONDS
         return job
 
     def load_folder(self, path: Path, run: RunRecord | None, pick: str | None = None) -> Job:

@@ -10,6 +10,7 @@ from progdiff.ir.job import Request
 from progdiff.ir.run import RUN_SCHEMA, RunRecord
 from progdiff.readers import source
 from progdiff.readers.literals import parse_number
+from progdiff.readers.migrations import migrate_run
 
 _LOG_BYTES = 8 * 2**20
 _SECTION = re.compile(r"\|\s*(\w+)=True <-> \w+\s*\|")
@@ -34,6 +35,7 @@ def read_run(path: Path) -> RunRecord:
     except msgspec.ValidationError as error:
         raise ProgdiffError(f"{path}: not a run record: {error}") from None
     run: RunRecord = document  # with any keys that a later release added
+    migrate_run(run, path.parent)
     return run
 
 

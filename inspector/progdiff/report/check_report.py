@@ -105,7 +105,9 @@ def add_limits(document: Document, result: CheckResult) -> None:
             line(("No log shows an error", "ok"), ". Ranks that were all killed at once would leave none either.")
         ]
         document.add(
-            "", *silent * (not result.findings), line(("There are no dumps here, so no program was checked.", "dim"))
+            "",
+            *silent * (not result.findings and result.job.launch is not None),
+            line(("There are no dumps here, so no program was checked.", "dim")),
         )
         return
     if result.findings:

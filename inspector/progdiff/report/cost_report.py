@@ -7,7 +7,7 @@ from progdiff.cost.memory import PARTS
 from progdiff.ir.job import Job
 from progdiff.ir.program import Program
 from progdiff.ir.run import CostRecord
-from progdiff.report import words
+from progdiff.report import stats, words
 from progdiff.report.document import Line, Span, Table, line
 from progdiff.report.op_row import short_type
 
@@ -22,9 +22,9 @@ def _change(texts: Sequence[str]) -> str:
     return first if first == last else f"{number if last.endswith(f' {unit}') else first} → {last}"
 
 
-def measured_peak(job: Job, rank: int) -> float | None:
-    ranks = (job.run or {}).get("ranks", ())
-    return next((found.get("peak_memory_bytes") for found in ranks if found.get("rank") == rank), None)
+def measured_peak(job: Job) -> float | None:
+    """The highest of any rank, as in the table of a run's figures."""
+    return stats.largest(job.run or {}, "peak_memory_bytes")
 
 
 def _basis(costs: Sequence[Cost]) -> str:
@@ -63,7 +63,7 @@ def cost_lines(sides: Sequence[tuple[Job, Program]]) -> list[Line]:
         (f"({_basis(costs)})", "dim"),
         f", arithmetic {arithmetic}" * bool(before or after),
     ]
-    peaks = [measured_peak(job, program.rank) for job, program in sides]
+    peaks = [measured_peak(job) for job, _ in sides]
     first.append(f"; measured peak {_change([words.size(peak) for peak in peaks])}" * any(peaks))
     parts = [
         f"{part} {_change([words.size(cost.parts[part]) for cost in costs])}"

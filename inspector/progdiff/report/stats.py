@@ -12,7 +12,7 @@ from progdiff.ir.run import OpTime, RankRecord, RunRecord
 from progdiff.report import words
 from progdiff.report.document import Document, Line, Span, Table, line
 
-VERDICT_STYLES = {"ok": "ok", "dropped": "warning"}
+VERDICT_STYLES = {"ok": "ok", "dropped": "warning", "inconclusive": "warning"}
 _BACKENDS = {"nccl": "NCCL", "gloo": "Gloo", "stand-in": "a stand-in for NCCL"}
 _NOTHING = "–"
 
@@ -68,7 +68,7 @@ def step_time(run: RunRecord) -> float | None:
     return fmean(known) if known else None
 
 
-def _largest(run: RunRecord, key: Literal["peak_memory_bytes", "bytes_communicated"]) -> float | None:
+def largest(run: RunRecord, key: Literal["peak_memory_bytes", "bytes_communicated"]) -> float | None:
     return max((found for rank in run.get("ranks", ()) if (found := rank.get(key)) is not None), default=None)
 
 
@@ -152,8 +152,8 @@ def _figures(job: Job, run: RunRecord) -> dict[str, str]:
     )
     figures["steps/s"] = f"{rate:,.1f}" if rate else _NOTHING
     figures["samples/s"] = f"{rate * samples:,.0f}" if rate and samples else _NOTHING
-    figures["peak memory"] = words.size(_largest(run, "peak_memory_bytes"))
-    figures["communicated"] = words.size(_largest(run, "bytes_communicated"))
+    figures["peak memory"] = words.size(largest(run, "peak_memory_bytes"))
+    figures["communicated"] = words.size(largest(run, "bytes_communicated"))
     drift, was_measured = run.get("replica_drift"), run.get("status") == "trained"
     figures["replica drift"] = (
         f"{drift:.3g}"

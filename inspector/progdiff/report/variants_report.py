@@ -1,7 +1,7 @@
 """Several variants at once: compared in one table, or judged after a run."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from progdiff.diff.result import STATUSES, Diff
 from progdiff.ir.inventory import MEMORY_KINDS, memory_table, role_counts
 from progdiff.ir.job import Job
 from progdiff.ir.program import ROLE_NAMES
-from progdiff.ir.run import Problem, RunRecord
+from progdiff.ir.run import Problem, RunRecord, steps_watched
 from progdiff.report import check_report, cost_report, program_report, stats, words
 from progdiff.report.document import Document, Line, Span, Table, line
 
@@ -70,9 +70,27 @@ def requested_in(record: RunRecord) -> list[str]:
 
 def verdict_span(record: RunRecord) -> Span:
     verdict = str(record.get("verdict", "ok"))
-    if verdict == "ok" and (record.get("status") == "built, not run" or not record.get("device")):
+    if verdict == "ok" and (record.get("status") in ("built", "built, not run") or not record.get("device")):
         return "ok (built, not run)", "ok"
     return verdict + " (emulated)" * bool(record.get("emulated")), stats.VERDICT_STYLES.get(verdict, "error")
+
+
+def _first_few(names: list[str], total: int) -> str:
+    return ", ".join(names[:3]) + (f" and {total - 3:,} more" if total > 3 else "")
+
+
+def _written_lines(record: RunRecord) -> Iterator[str]:
+    if (written := record.get("written")) is None:
+        return
+    if written["count"]:
+        yield (
+            f"the script wrote {_first_few(written['paths'], written['count'])} ({words.size(written['bytes'])}): see "
+            f"{record.get('folder', record['variant'])}/files. Your own files are unchanged"
+        )
+    if removed := written["removed"]:
+        yield f"the script removed {_first_few(removed, len(removed))}, in its own view only"
+    if denied := written["denied"]:
+        yield f"denied, to keep your files as they are: {_first_few(denied, len(denied))}. --in-place allows that"
 
 
 def _verdict_lines(record: RunRecord) -> list[Line]:
@@ -92,13 +110,20 @@ def _verdict_lines(record: RunRecord) -> list[Line]:
 
     if record["status"] in ("build failed", "crashed", "hung"):
         add((record["status"] or "", "error"), f"{record['reason']} (logs and dumps are kept in its folder)")
-    elif record["status"] == "built, not run":
-        add(("not run", "note"), record["reason"] or "")
+    elif record["status"] == "ran" and record["verdict"] == "ok":
+        add(
+            ("ran", "note"),
+            f"the script has no optimizer, and completed {record['measured']['collectives']:,} collectives",
+        )
     for dropped in strategies["dropped"]:
         add(("dropped", "warning"), f"{dropped['name']}: {dropped['reason']}. {dropped['fix']}")
     for problem in record["problems"]:
         if problem["verdict"] in ("faulty", "diverged"):
             add((problem["verdict"], "error"), problem["message"])
+        elif problem["verdict"] == "inconclusive":
+            add(("because", "warning"), problem["message"])
+    if 0 < (watched := steps_watched(record)) < (record["steps"] or 0) and record["status"] == "trained":
+        add(("steps", "warning"), f"only {watched} of {record['steps']} steps were watched, as the script then ended")
     for warning in record["warnings"]:
         add(("warning", "warning"), warning)
     for setting in strategies.get("without_effect", ()):
@@ -107,6 +132,10 @@ def _verdict_lines(record: RunRecord) -> list[Line]:
         add(("training", "dim"), record["equivalence"]["summary"])
     if (coverage := record.get("coverage")) and coverage["parameters"]:
         add(("coverage", "dim"), check_report.coverage_line(coverage).text)
+    for reason in record.get("not_judged", ()):
+        add(("not judged", "dim"), reason)
+    for told in _written_lines(record):
+        add(("files", "note"), told)
     for note in record["notes"]:
         add(("note", "note"), note)
     return lines
@@ -176,8 +205,8 @@ def matrix_table(records: Sequence[RunRecord]) -> Table:
         why: Span = (", ".join(told) + (f"; as in {', '.join(smallest)}" if smallest else ""), "")
         if not told and record.get("warnings"):
             why = (f"warning: {record['warnings'][0]}", "warning")
-        elif not told and record.get("status") == "built, not run":
-            why = ("no CPU kernel", "dim")
+        elif not told and 0 < (watched := steps_watched(record)) < (record.get("steps") or 0):
+            why = (f"only {watched} of {record['steps']} steps", "warning")
         rows.append([record["variant"], verdict_span(record), *cost_report.cells(record.get("cost")) * has_costs, why])
     return Table(["combination", "verdict", *cost_report.COLUMNS * has_costs, "why"], rows, list(records))
 
@@ -200,6 +229,9 @@ def matrix_document(records: Sequence[RunRecord], folder: str) -> Document:
     if reused := sum(record.get("reused", False) for record in records):
         told = f"Reused {reused} of {len(records)} results from an earlier run with the same inputs"
         document.add("", line((f"{told}; --overwrite runs them again.", "note")))
+    if any(record["written"]["count"] for record in records if "written" in record):
+        told = "What the script wrote is in each job folder, under files. Your own files are unchanged."
+        document.add("", line((told, "note")))
     notes = dict.fromkeys(note for record in records for note in record.get("notes", ()))
     document.add("", *(line((f"Note: {note}", "dim"), hang=2) for note in notes))
     if failed:

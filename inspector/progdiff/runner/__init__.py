@@ -1,1 +1,1 @@
-"""Plans runs, starts ranks and writes job folders. Only `worker` imports Paddle, and only in its own processes."""
+"""Plans runs, starts ranks, judges what they recorded, and writes job folders."""

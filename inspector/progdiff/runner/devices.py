@@ -8,10 +8,11 @@ import tempfile
 from dataclasses import dataclass
 
 from progdiff.errors import ProgdiffError
+from progdiff.protocol.task import Task
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.environment import Environment
 from progdiff.runner.launcher import launch
-from progdiff.runner.protocol import Task
+from progdiff.runner.starts import guarded
 
 _TRIAL_SECONDS = 90
 _PADDLE_3_ON_GPUS = (
@@ -68,8 +69,10 @@ def try_devices(environment: Environment, device: str, ranks: int, gpus: list[Gp
         remedy = _PADDLE_3_ON_GPUS if environment.is_paddle_3 else "pip uninstall paddlepaddle && pip install '.[gpu]'"
         return Obstacle(f"Paddle {environment.paddle} here is a CPU build", remedy)
     with tempfile.TemporaryDirectory() as folder:
-        task = Task("try_devices", folder, ranks=ranks, device=device, timeout=_TRIAL_SECONDS)
-        outcome = launch(environment, task, Cluster(), lambda events: None, ",".join(gpu.id for gpu in gpus))
+        trial = Task("try_devices", folder, ranks=ranks, device=device, timeout=_TRIAL_SECONDS)
+        with guarded(trial, []) as (task, guard):
+            chosen = ",".join(gpu.id for gpu in gpus)
+            outcome = launch(environment, task, guard, Cluster(), lambda events: None, chosen)
     if outcome.status is None:
         return None
     tried = outcome.reader.of_kind("trying")

@@ -11,13 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from progdiff.errors import ProgdiffError
+from progdiff.protocol.catalogue import INSTALL_PADDLE_2_4
 
-BOOT = str(Path(__file__).parent / "worker" / "boot.py")
-#: Paddle 2.4's wheel does not import without CUDA 10.2's runtime, though it needs no GPU.
-INSTALL_PADDLE_2_4 = (
-    "conda create -p ./paddle24 -c conda-forge python=3.10 pip cudatoolkit=10.2 && "
-    "./paddle24/bin/pip install paddlepaddle-gpu==2.4.2 'numpy<1.24' 'setuptools<80'"
-)
+BOOT = str(Path(__file__).parents[1] / "boot.py")
 _PROBE_SECONDS = 120
 #: Paddle's launcher lets these override its flags.
 _LAUNCHER_VARIABLES = re.compile(

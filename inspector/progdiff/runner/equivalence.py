@@ -4,12 +4,14 @@ from dataclasses import replace
 from math import isclose, isfinite
 from statistics import fmean, median
 
+from progdiff.errors import OwnFailure
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.job import Job
 from progdiff.ir.kinds import Kind
 from progdiff.ir.run import Divergence, Equivalence, RunRecord
-from progdiff.runner.protocol import Event, EventReader, Task
+from progdiff.protocol.events import Event, EventReader
+from progdiff.protocol.task import Task
 from progdiff.runner.record import facts_in
 from progdiff.runner.variant import Variant
 from progdiff.runner.workers import Workers
@@ -22,7 +24,8 @@ FULL_PRECISION_ON_GPU = (2e-3, 5e-4)
 #: Adam amplifies rounding noise where the true gradient is zero, as in attention's key bias. So a parameter may
 #: also differ by this share of the way that a typical one has moved.
 NOISE_SHARE = 0.05
-ROUNDING_GROWTH = 1000
+#: Training magnifies rounding, but not to a gap in the loss beyond this many tolerances.
+ROUNDING_GROWTH = 5
 
 
 def _why_incomparable(record: RunRecord) -> str | None:
@@ -77,7 +80,10 @@ def judge(workers: Workers, task: Task, reader: EventReader, record: RunRecord, 
     elif not record["script"]:
         samples = task.settings.get("pipeline", {}).get("micro_batch_size", plan.options.batch_size)
         plain.script = plan.shipped_script("static", Variant(""), {}, batch_size=samples)
-    reference = workers.one_process(plain)
+    try:
+        reference = workers.one_process(plain)
+    except OwnFailure as failure:
+        return _not_compared(f"progdiff failed in the reference: {failure}")
     if reason := facts_in(reference.reader).get("not_comparable"):
         return _not_compared(reason)
     if reference.status:
@@ -134,7 +140,9 @@ def _compare(record: RunRecord, facts: Event, own_steps: list[Event], reference_
         if not divergence and (found := _first_different_tensor(steps, expected, tolerance + NOISE_SHARE * travelled)):
             divergence = {"step": at, "tensor": found[0], "rank": found[1], "difference": found[2]}
     # Rounding can flip a ReLU, and training then magnifies that. So only an early or a large difference is a fault.
-    is_clear = divergence is not None and (divergence["step"] == merged or largest >= ROUNDING_GROWTH * loss_tolerance)
+    is_clear = divergence is not None and (
+        divergence["step"] == merged or largest >= max(ROUNDING_GROWTH * loss_tolerance, 1e-3)
+    )
     how = {"pinned": " and the same dropout masks", "off": " and dropout off"}.get(facts.get("dropout", ""), "")
     summary = f"equals {reference}{how} (loss within {largest:.1e})"
     if divergence:

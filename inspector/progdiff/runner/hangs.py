@@ -2,26 +2,25 @@
 
 from progdiff.checks.findings import rank_list
 from progdiff.ir.run import Hang, Stuck
-from progdiff.runner.protocol import Event
+from progdiff.protocol.events import Event
 
 _PLACES_SHOWN = 6
 
 
-def _is_satisfied(waiting: Event, latest: dict[int, Event]) -> bool:
-    """Whether every member has come to the meeting that this rank waits in."""
-    return all(
-        latest[member]["arrivals"].get(waiting["group"], 0) >= waiting["number"] for member in waiting["members"]
-    )
+def _has_news(waiting: Event, latest: dict[int, Event]) -> bool:
+    """Whether a message was on its way to this rank, or one of the reports is older than a message that it had."""
+    own = str(waiting["rank"])
+    return any(event["sent"].get(own, 0) != waiting["received"].get(str(peer), 0) for peer, event in latest.items())
 
 
 def find_hang(latest: dict[int, Event], ranks: int) -> Hang | None:
-    """`latest` has each rank's last event. A stale one does no harm: a wait that has ended was satisfied."""
+    """`latest` has each rank's last event. A stale one does no harm: the counts then disagree."""
     waiting = [event for event in latest.values() if event["kind"] == "waiting"]
     if sum(event["kind"] in ("waiting", "finished") for event in latest.values()) < len(latest):
         return None
     if any(event["is_mismatched"] for event in waiting):
         return hang_of("mismatch", latest)
-    if not waiting or len(latest) < ranks or any(_is_satisfied(event, latest) for event in waiting):
+    if not waiting or len(latest) < ranks or any(_has_news(event, latest) for event in waiting):
         return None
     return hang_of("deadlock", latest)
 

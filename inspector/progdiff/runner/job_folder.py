@@ -17,15 +17,14 @@ from typing import IO, Any
 
 from progdiff.errors import ProgdiffError
 from progdiff.ir.run import FAILURES, RunRecord
+from progdiff.protocol.task import write_whole
 from progdiff.readers.folder import FAILED_SUFFIX
 from progdiff.readers.records import read_run
-from progdiff.runner.protocol import write_whole
+from progdiff.runner.private_files import FILES, files_in, make_removable
 
 _SCRATCH = re.compile(r"\.progdiff-\w{8}")
 #: Finished results, on their way into a folder that exists. Whoever finds them there completes the move.
 _INCOMING = ".progdiff-incoming"
-#: What a release wrote that did not yet list its files in run.json.
-_UNLISTED = re.compile(r"(\w*(main|startup)_program|job_\w+)\.(txt|pb|trace)\.\d+|workerlog\.\d+")
 _SIGNATURE = {"schema", "paddle", "mode", "world_size", "status", "strategies", "ranks"}
 
 
@@ -38,13 +37,24 @@ def record_in(folder: Path) -> RunRecord | None:
     return record if record.keys() >= _SIGNATURE else None
 
 
+def _names_in(folder: Path) -> set[str]:
+    """Its files, and those that the script wrote."""
+    inside = () if (folder / FILES).is_symlink() else files_in(folder / FILES)
+    return {str(path.relative_to(folder)) for path in (*filter(Path.is_file, folder.iterdir()), *inside)}
+
+
 def _own_files(folder: Path) -> set[str]:
     record = record_in(folder)
-    if record is None:
-        return set()
-    present = {path.name for path in folder.iterdir() if not path.is_dir()}
-    listed = record.get("files", [name for name in present if _UNLISTED.fullmatch(name)])
-    return {"run.json"} | present.intersection(listed)
+    return set() if record is None else {"run.json"} | _names_in(folder).intersection(record["files"])
+
+
+def _remove(folder: Path, names: set[str]) -> None:
+    """With the folders that this leaves empty."""
+    for name in names:
+        (folder / name).unlink()
+        for parent in Path(name).parents[:-1]:
+            if not any((folder / parent).iterdir()):
+                (folder / parent).rmdir()
 
 
 def check_target(target: Path, overwrite: bool) -> None:
@@ -69,17 +79,17 @@ def _take_in(target: Path) -> None:
     """Each step can be repeated, and run.json moves last."""
     incoming = target / _INCOMING
     if (record := record_in(incoming)) is not None:
-        for name in _own_files(target) - {"run.json", *record["files"]}:
-            (target / name).unlink()
-        for path in sorted(incoming.iterdir(), key=lambda path: path.name == "run.json"):
-            path.replace(target / path.name)
-    incoming.rmdir()
+        _remove(target, _own_files(target) - {"run.json", *record["files"]})
+        for name in sorted(_names_in(incoming), key=lambda name: name == "run.json"):
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (incoming / name).replace(target / name)
+    shutil.rmtree(incoming)
 
 
 def _step_aside(path: Path) -> None:
     """Rename a file of the user's whose name a new dump needs."""
     kept = path
-    while kept.exists():
+    while os.path.lexists(kept):
         kept = kept.with_name(kept.name + ".kept")
     path.rename(kept)
 
@@ -97,6 +107,8 @@ class Claim:
     def __init__(self, parent: Path, scratch: Path, file: IO[str]) -> None:
         self.parent, self.scratch, self._file = parent, scratch, file
         self._folders = 0
+        #: The folders that are claimed. Scripts are not to find one variant's files while another runs.
+        self.job_folders: list[str] = []
 
     def add(self, names: list[str]) -> None:
         with _in_turn(self.parent):
@@ -107,6 +119,7 @@ class Claim:
             self._file.writelines(json.dumps(name) + "\n" for name in names)
             self._file.flush()
         for target in (self.parent / (name + suffix) for name in names for suffix in ("", FAILED_SUFFIX)):
+            self.job_folders.append(os.path.realpath(target))
             if (target / _INCOMING).is_dir():
                 _take_in(target)
 
@@ -121,22 +134,24 @@ class Claim:
         shutil.rmtree(finished / "work", ignore_errors=True)
         for partial in finished.glob(".*.partial"):
             partial.unlink()
-        record["files"] = sorted(path.name for path in finished.iterdir())
+        record["files"] = sorted(_names_in(finished))
         write_whole(finished / "run.json", json.dumps(json_safe(record), indent=1) + "\n")
         target, beside = self.parent / name, self.parent / (name + FAILED_SUFFIX)
         if _would_lose_results(record, record_in(target)):
             target = beside
         elif outdated := _own_files(beside):
-            for file_name in outdated:
-                (beside / file_name).unlink()
+            _remove(beside, outdated)
             if not any(beside.iterdir()):
                 beside.rmdir()
         if not target.exists():
             finished.rename(target)
             return target
-        for file_name in {"run.json", *record["files"]} - _own_files(target):
-            if (target / file_name).exists():
-                _step_aside(target / file_name)
+        own = _own_files(target)
+        for file_name in {"run.json", *record["files"]} - own:
+            folders = (target / parent for parent in reversed(Path(file_name).parents[:-1]))
+            in_the_way = next((path for path in folders if path.is_symlink() or path.is_file()), target / file_name)
+            if os.path.lexists(in_the_way) and str(in_the_way.relative_to(target)) not in own:
+                _step_aside(in_the_way)
         shutil.move(finished, target / _INCOMING)
         _take_in(target)
         return target
@@ -152,6 +167,11 @@ def _in_turn(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def _clear_away(scratch: Path) -> None:
+    make_removable(scratch)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
 def _live_claims(scratch: Path) -> set[str]:
     """The names that another run holds. If that run is dead, what it left is removed."""
     try:
@@ -163,7 +183,7 @@ def _live_claims(scratch: Path) -> set[str]:
                 return set(map(json.loads, file))
     except OSError:
         return set()  # it has just ended, or is another user's
-    shutil.rmtree(scratch, ignore_errors=True)
+    _clear_away(scratch)
     return set()
 
 
@@ -172,7 +192,7 @@ def claim(parent: Path, names: list[str]) -> Iterator[Claim]:
     try:
         parent.mkdir(parents=True, exist_ok=True)
         with _in_turn(parent):
-            scratch = Path(tempfile.mkdtemp(prefix=".progdiff-", dir=parent)).absolute()
+            scratch = Path(tempfile.mkdtemp(prefix=".progdiff-", dir=parent)).resolve()
             file = (scratch / "claim").open("w")
             fcntl.flock(file, fcntl.LOCK_EX)
     except OSError as error:
@@ -183,4 +203,4 @@ def claim(parent: Path, names: list[str]) -> Iterator[Claim]:
         yield claimed
     finally:
         file.close()
-        shutil.rmtree(scratch, ignore_errors=True)
+        _clear_away(scratch)

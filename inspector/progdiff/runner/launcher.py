@@ -1,13 +1,16 @@
 """Starting ranks through Paddle's launcher: on GPUs, since CUDA does not survive a fork, and on several machines."""
 
+import signal
 import subprocess
 from pathlib import Path
 
+from progdiff.errors import OwnFailure
+from progdiff.protocol.lifetime import end_with_parent
+from progdiff.protocol.task import Task, free_port, work_folder
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.environment import BOOT, Environment
-from progdiff.runner.lifetime import end_with_parent
+from progdiff.runner.private_files import Guard
 from progdiff.runner.processes import Outcome, Watcher, end_tree, last_words
-from progdiff.runner.protocol import Task, free_port, work_folder
 from progdiff.runner.supervisor import Supervisor
 
 
@@ -27,7 +30,7 @@ def launch_command(python: str, cluster: Cluster, local_ranks: int, work: Path) 
 
 
 def launch(
-    environment: Environment, task: Task, cluster: Cluster, watcher: Watcher, gpus: str | None = None
+    environment: Environment, task: Task, guard: Guard, cluster: Cluster, watcher: Watcher, gpus: str | None = None
 ) -> Outcome:
     """Run a task on every rank of this node. `gpus` takes the place of CUDA_VISIBLE_DEVICES."""
     work, local_ranks = work_folder(task.folder), 1 if task.is_alone else task.ranks // cluster.nodes
@@ -49,10 +52,12 @@ def launch(
         )
 
     def launcher_error() -> str | None:
+        if process.poll() == -signal.SIGKILL:
+            raise OwnFailure("Paddle's launcher, which it had started, was killed")
         has_ended = process.poll() is not None
         return f"the launcher ended before its ranks: {last_words(work / 'launch.log')}" if has_ended else None
 
-    supervisor = Supervisor(task, local_ranks, lambda rank: work / "logs" / f"workerlog.{rank % local_ranks}")
+    supervisor = Supervisor(task, guard, local_ranks, lambda rank: work / "logs" / f"workerlog.{rank % local_ranks}")
     try:
         supervisor.follow(watcher, launcher_error)
     finally:

@@ -6,10 +6,10 @@ from itertools import combinations
 
 from progdiff.errors import ProgdiffError
 from progdiff.ir.run import RunRecord
+from progdiff.protocol.digests import file_digest, variable_digest
 from progdiff.readers.folder import FAILED_SUFFIX
 from progdiff.runner import job_folder
 from progdiff.runner.plan import Plan
-from progdiff.runner.protocol import file_digest, variable_digest
 from progdiff.runner.session import Session, plan_digest, session
 from progdiff.runner.variant import AS_WRITTEN, Variant
 from progdiff.runner.workers import Progress
@@ -38,14 +38,13 @@ def _what_changed(plan: Plan, variant: Variant, record: RunRecord) -> str | None
         return "it was interrupted"
     if "inputs" not in record:
         return "its inputs are not recorded"
-    if record["inputs"]["plan"] != plan_digest(plan, variant):
+    salt, variables = record["inputs"]["salt"], record["inputs"]["variables"]
+    if record["inputs"]["plan"] != plan_digest(plan, variant, salt):
         return "its settings have changed"
     if record["device"] not in (None, plan.device) and not plan.options.build_only:
         return "it ran on another device"
-    changed = [path for path, known in record["inputs"]["files"].items() if file_digest(path) != known]
-    changed += [
-        name for name, known in record["inputs"]["variables"].items() if variable_digest(os.environ.get(name)) != known
-    ]
+    changed = [path for path, known in record["inputs"]["files"].items() if file_digest(path, salt) != known]
+    changed += [name for name, known in variables.items() if variable_digest(name, os.environ.get(name), salt) != known]
     return f"{changed[0]} has changed" if changed else None
 
 
@@ -82,7 +81,8 @@ def run_matrix(
 
         def needs_training(variant: Variant) -> bool:
             record = records[variant.name]
-            return not options.build_only and record["status"] == "built" and record["verdict"] == "ok"
+            was_only_built = record["status"] == "built" and not (record["device"] and record["mode"] == "static")
+            return not options.build_only and was_only_built and record["verdict"] in ("ok", "inconclusive")
 
         if len(records) < len(variants) or any(map(needs_training, variants)):
             started.resolve(variants)

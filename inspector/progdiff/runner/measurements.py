@@ -1,7 +1,7 @@
 """What the ranks' step reports show when they are set side by side."""
 
 from collections.abc import Iterable
-from math import isclose
+from math import inf, isclose, isnan
 from typing import cast
 
 from progdiff.ir.job import Job
@@ -14,15 +14,16 @@ from progdiff.ir.run import (
     ScaleDrift,
     Settings,
     SkippedBatch,
+    TrainedApart,
     Unmoved,
 )
 from progdiff.ir.schedule import schedules
 from progdiff.ir.traffic import is_pipeline_stage, messages_of
-from progdiff.runner.protocol import Event, EventReader
+from progdiff.protocol.events import Event, EventReader
 
 
 def bytes_communicated(job: Job | None, settings: Settings, rank: int, steps: list[Event]) -> int | None:
-    """The sizes in the dump, times how often each op ran."""
+    """The sizes in the dump, times how often each op ran; and what eager steps exchanged beyond the traced one."""
     main = job.program("main", rank) if job else None
     if job is None or main is None or not steps:
         return None
@@ -59,7 +60,8 @@ def bytes_communicated(job: Job | None, settings: Settings, rank: int, steps: li
         if message.bytes is None:
             return None
         total += message.bytes * times
-    return total
+    traced = [step["bytes_exchanged"] for step in steps if step.get("recorded") and "bytes_exchanged" in step][:2]
+    return total + sum(step["bytes_exchanged"] - traced[-1] for step in steps if traced)
 
 
 def _by_step(events: Iterable[Event]) -> dict[int, list[Event]]:
@@ -218,6 +220,25 @@ def _unmoved(reader: EventReader) -> list[Unmoved]:
     return list(found.values())
 
 
+def _trained_apart(reader: EventReader) -> list[TrainedApart]:
+    models: dict[str | None, list[Event]] = {}
+    for event in reader.of_kind("trained alone"):
+        models.setdefault(event["line"], []).append(event)
+    apart: list[TrainedApart] = []
+    for line, events in models.items():
+        of_rank: dict[int, list[list[int]]] = {}
+        for event in events:
+            of_rank.setdefault(event["rank"], []).append(event["checksums"])
+        apart.append({"line": line, "ranks": sorted(of_rank), "differs": len(set(map(str, of_rank.values()))) > 1})
+    return apart
+
+
+def largest_spread(reader: EventReader) -> tuple[str, float] | tuple[None, None]:
+    """The parameter whose copies differ most, and by how much."""
+    spreads = [item for event in reader.of_kind("measured") for item in event["spreads"].items()]
+    return max(spreads, key=lambda item: inf if isnan(item[1]) else item[1], default=(None, None))
+
+
 def measure(reader: EventReader, largest_difference: float | None) -> Measured:
     measured = _replicas(reader, largest_difference) if reader.of_kind("step") else {}
     if not_finite := _not_finite(reader):
@@ -230,6 +251,7 @@ def measure(reader: EventReader, largest_difference: float | None) -> Measured:
         "skipped_batch": _skipped_batch(reader),
         "replicated_input": _replicated_input(reader),
         "identical_shards": _identical_shards(reader),
+        "trained_apart": _trained_apart(reader),
         "unused_collectives": _unused_collectives(reader),
     }
     measured |= cast(Measured, {name: found for name, found in others.items() if found})

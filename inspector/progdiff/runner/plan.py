@@ -4,21 +4,24 @@ import json
 import os
 import shlex
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from progdiff.errors import ProgdiffError, unknown_name
 from progdiff.ir.run import Settings
-from progdiff.runner.catalogue import MODELS
+from progdiff.protocol.catalogue import MODELS
+from progdiff.protocol.secrets import Secrets
+from progdiff.protocol.task import Task
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.devices import choose_device
 from progdiff.runner.environment import Environment, find_environment
-from progdiff.runner.protocol import Task
 from progdiff.runner.variant import AS_WRITTEN, Variant
 from progdiff.strategies.registry import all_strategies
 
+USUAL_STEPS = 12
 _MAX_FOLDER_NAME = 200
-_SHIPPED = Path(__file__).parent / "worker" / "scripts"
+_SHIPPED = Path(__file__).parents[1] / "worker" / "scripts"
 #: What a script decides for itself.
 _MODEL_OPTIONS = ("model", "batch_size", "optimizer", "dropout", "seed")
 
@@ -31,7 +34,7 @@ class Options:
     script: list[str] = field(default_factory=list)
     model: str = "mlp"
     ranks: int = 2
-    steps: int = 12
+    steps: int | None = None
     batch_size: int = 8
     out: str = "runs"
     device: str = "auto"
@@ -44,6 +47,7 @@ class Options:
     build_only: bool = False
     is_capture: bool = False
     overwrite: bool = False
+    in_place: bool = False
     profile: bool = True
     equivalence: bool = True
     cluster: Cluster = field(default_factory=Cluster)
@@ -63,9 +67,17 @@ class Plan:
     #: Why the machine's GPUs are not used.
     why_not_gpus: str | None = None
 
+    @property
+    def steps(self) -> int:
+        return USUAL_STEPS if self.options.steps is None else self.options.steps
+
+    @cached_property
+    def secrets(self) -> Secrets:
+        return Secrets(self.options.script, os.environ)
+
     def shipped_script(self, mode: str, variant: Variant, settings: Settings, **changes: Any) -> list[str]:
         options = self.options
-        recipe = {name: getattr(options, name) for name in ("steps", "batch_size", "dropout", "seed")}
+        recipe = {name: getattr(options, name) for name in ("batch_size", "dropout", "seed")} | {"steps": self.steps}
         recipe |= {"model": self.model, "optimizer": self.optimizer, "strategies": variant.strategies}
         return [str(_SHIPPED / f"train_{mode}.py"), json.dumps(recipe | {"settings": settings} | changes)]
 
@@ -81,7 +93,10 @@ class Plan:
             keeps_written=variant.keeps_written,
             settings=settings,
             device=self.device,
-            **{name: getattr(options, name) for name in ("ranks", "steps", "timeout", "profile", "equivalence")},
+            steps=self.steps,
+            waits_for_updates=options.steps is None,
+            runs_users_code=bool(options.script) or self.model not in MODELS,
+            **{name: getattr(options, name) for name in ("ranks", "timeout", "profile", "equivalence", "in_place")},
         )
         return replace(task, **changes)
 
@@ -99,7 +114,8 @@ class Plan:
             if getattr(options, name) != getattr(usual, name) and not (options.is_capture and name == "steps"):
                 words += [f"--{name.replace('_', '-')}", str(getattr(options, name))]
         words += options.setting_flags + ["--build-only"] * (options.build_only if build_only is None else build_only)
-        return shlex.join(words + ["--", *options.script] * bool(options.script))
+        words += ["--in-place"] if options.in_place else []
+        return shlex.join(words) + (f" -- {self.secrets.as_command(options.script)}" if options.script else "")
 
 
 def _with_script(options: Options) -> Options:

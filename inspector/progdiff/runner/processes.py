@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 import subprocess
 import time
 from collections.abc import Callable, Collection
@@ -10,12 +11,14 @@ from pathlib import Path
 
 import psutil
 
+from progdiff.errors import OwnFailure
 from progdiff.ir.run import Hang
-from progdiff.runner.protocol import Event, EventReader
+from progdiff.protocol.events import Event, EventReader
 
 POLL_SECONDS = 0.05
 #: Importing Paddle on a busy machine, or waiting for the other nodes, can take this long.
 START_SECONDS = 300
+_FULL_DISK_BYTES = 2**20
 _GLOO_MISMATCH = re.compile(r"op\.preamble\.length <= op\.nbytes\. (\d+) vs (\d+)")
 
 #: Called often while waiting, with any new events. It may raise KeyboardInterrupt to stop the run.
@@ -31,6 +34,12 @@ class Outcome:
     reason: str | None = None
     hang: Hang | None = None
     notes: list[str] = field(default_factory=list)
+
+
+def check_disk(folder: str | Path) -> None:
+    """On a full disk ranks fail in many ways, and cannot always say why."""
+    if shutil.disk_usage(folder).free < _FULL_DISK_BYTES:
+        raise OwnFailure("the disk is full; free some of it, or give --out a folder on another")
 
 
 def descendants(pid: int) -> set[psutil.Process]:

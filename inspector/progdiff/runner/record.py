@@ -1,16 +1,18 @@
 """Turns what the ranks reported into run.json."""
 
+import re
 from pathlib import Path
 
 from progdiff.errors import ProgdiffError
 from progdiff.ir.job import Job
 from progdiff.ir.run import RUN_SCHEMA, Dropped, RankRecord, RunRecord, Settings, Strategies
+from progdiff.protocol.events import Event, EventReader
+from progdiff.protocol.task import Task, backend_of
 from progdiff.readers.load import Loader
 from progdiff.report.stats import fitted_op_times
 from progdiff.runner import measurements
 from progdiff.runner.plan import Plan
 from progdiff.runner.processes import Outcome
-from progdiff.runner.protocol import Event, EventReader, Task, backend_of
 from progdiff.strategies.marks import detect
 from progdiff.strategies.registry import all_strategies
 
@@ -18,8 +20,19 @@ _STATIC_ON_PADDLE_3 = (
     "Paddle 3 no longer builds this in static mode, because some of its ops take only PIR values. "
     "Use --mode pir for a built-in model, or point --python at an environment with Paddle 2.6.2"
 )
+_NEEDS_PIR = re.compile(r"\bValue\b.*\bVariable\b|\bVariable\b.*\bValue\b|pir\.Value")
 #: The facts that every rank adds to. Of the others, the lowest rank's count.
-_GATHERED = ("workarounds", "notes", "emulated", "other_programs", "python_rings", "files", "variables")
+_GATHERED = (
+    "workarounds",
+    "notes",
+    "emulated",
+    "other_programs",
+    "python_rings",
+    "files",
+    "variables",
+    "thread_errors",
+    "collectives",
+)
 
 
 def load_dumps(folder: Path, record: RunRecord | None = None) -> Job | None:
@@ -85,15 +98,22 @@ def _rank(rank: int, events: list[Event], job: Job | None, settings: Settings) -
     return record
 
 
+def _status(reader: EventReader, facts: Event) -> str:
+    """Of a task in which nothing failed."""
+    if reader.of_kind("step"):
+        return "trained"
+    return "built" if facts.get("has_optimizer", True) else "ran"
+
+
 def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunRecord:
     """All that needs no dump."""
     options, reader, reason = plan.options, outcome.reader, outcome.reason
     steps = reader.of_kind("step")
     mode = facts.get("mode") or (facts.get("likely_mode", "static") if task.mode == "auto" else task.mode)
-    if outcome.status == "build failed" and mode == "static" and plan.environment.is_paddle_3:
-        reason = f"{reason}. {_STATIC_ON_PADDLE_3}" if "Value" in (reason or "") else reason
+    if mode == "static" and plan.environment.is_paddle_3 and _NEEDS_PIR.search(reason or ""):
+        reason = f"{reason}. {_STATIC_ON_PADDLE_3}"
     ran = bool(steps) or (task.action == "train" and outcome.status != "build failed") or mode == "eager"
-    drift: Event = next((event["drift"] for event in reader.of_kind("measured") if event["drift"]), {})
+    most_drifted, drift = measurements.largest_spread(reader)
     rings: dict[str, list[list[int]]] = {}
     for ring, members in facts["python_rings"]:
         rings.setdefault(str(ring), []).append(members)
@@ -102,16 +122,16 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunR
         "schema": RUN_SCHEMA,
         "paddle": facts.get("paddle", plan.environment.paddle),
         "device": task.device if ran else None,
-        "backend": backend_of(task.device, mode) if ran else None,
+        "backend": backend_of(task.device) if ran else None,
         "mode": mode,
         "model": (options.script[0] if options.script else plan.model).rpartition("/")[2],
-        "script": options.script or None,
+        "script": plan.secrets.in_words(options.script) or None,
         "optimizer": plan.optimizer or facts.get("optimizer"),
         "world_size": task.ranks,
-        "steps": task.steps,
+        "steps": max([task.steps, *(step["step"] for step in steps)]),
         "seed": options.seed,
         "samples_per_step": samples and samples * facts.get("batches", task.ranks),
-        "status": outcome.status or ("trained" if steps else "built"),
+        "status": outcome.status or _status(reader, facts),
         "reason": reason,
         "strategies": {
             "requested": facts.get("requested", task.strategies),
@@ -126,10 +146,10 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunR
         "ranks": [],
         "emulated": facts["emulated"],
         "loss_is_of_last_micro_batch": facts.get("loss_is_of_last_micro_batch", False),
-        "replica_drift": drift.get("value"),
-        "most_drifted_parameter": drift.get("parameter"),
+        "replica_drift": drift,
+        "most_drifted_parameter": most_drifted if drift else None,
         "equivalence": None,
-        "measured": measurements.measure(reader, drift.get("value")),
+        "measured": measurements.measure(reader, drift),
         "workarounds": sorted(facts["workarounds"]),
         "notes": facts["notes"] + outcome.notes,
         "other_programs": facts["other_programs"],
@@ -137,6 +157,14 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunR
     }
     if outcome.hang and outcome.status:
         record["measured"]["hang"] = outcome.hang
+    if record["status"] == "ran":
+        record["measured"]["collectives"] = sum(count for _, count in facts["collectives"])
+    for rank, error in facts["thread_errors"]:
+        if error.partition(", at ")[0] not in (reason or ""):
+            told = f"a thread of rank {rank} raised {error}"
+            if record["status"] in ("hung", "crashed", "build failed"):
+                record["reason"] = f"{reason}. Before that, {told}"
+            record["notes"].append(told)
     if plan.why_not_gpus and ran:
         record["notes"].insert(0, f"ran on CPUs: {plan.why_not_gpus}")
     return record

@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields, replace
 from progdiff.diff.compare import compare
 from progdiff.errors import ProgdiffError
 from progdiff.ir.run import Settings
-from progdiff.runner import layout
-from progdiff.runner.protocol import Task
+from progdiff.protocol import layout
+from progdiff.protocol.task import Task
 from progdiff.runner.record import load_dumps
 from progdiff.runner.variant import AS_WRITTEN, Variant
 from progdiff.runner.workers import Workers

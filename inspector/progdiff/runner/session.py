@@ -1,6 +1,7 @@
 """Carries out a plan: one job folder for each variant."""
 
 import json
+import secrets
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -8,30 +9,37 @@ from pathlib import Path
 
 from progdiff import __version__
 from progdiff.cost.estimate import largest_cost
+from progdiff.errors import OwnFailure, ProgdiffError
 from progdiff.ir.run import RunRecord
-from progdiff.runner import equivalence, job_folder, resolution
+from progdiff.protocol.digests import digest
+from progdiff.protocol.events import EventReader
+from progdiff.protocol.task import Task
+from progdiff.runner import equivalence, job_folder, private_files, resolution
 from progdiff.runner.measurements import origin_in
 from progdiff.runner.plan import Plan
 from progdiff.runner.processes import Outcome
-from progdiff.runner.protocol import EventReader, Task, digest
 from progdiff.runner.record import add_what_was_applied, facts_in, load_dumps, rank_records, start_record
 from progdiff.runner.variant import Variant
 from progdiff.runner.verdict import judge
 from progdiff.runner.workers import Progress, Workers
 from progdiff.runner.written import Written
 
+_MAY_QUOTE_THE_SCRIPT = ("reason", "notes", "problems", "warnings", "equivalence")
 
-def plan_digest(plan: Plan, variant: Variant) -> str:
+
+def plan_digest(plan: Plan, variant: Variant, salt: str) -> str:
     """Of all that a result depends on, but the files and variables that its ranks read."""
     options = plan.options
     decided = [plan.command(variant.name, build_only=False), variant.strategies, variant.given, plan.model]
-    return digest(json.dumps([*decided, plan.environment.paddle, __version__, options.equivalence]).encode())
+    return digest(json.dumps([*decided, plan.environment.paddle, __version__, options.equivalence]).encode(), salt)
 
 
 class Session:
     def __init__(self, plan: Plan, claim: job_folder.Claim, workers: Workers, is_matrix: bool) -> None:
         self.plan, self.claim, self.workers, self.is_matrix = plan, claim, workers, is_matrix
         self.written: Written | None = None
+        #: For the digests of a matrix's inputs.
+        self._salt = secrets.token_hex(16) if is_matrix else ""
         self._resolved: dict[str, resolution.Resolved] = {}
 
     def survey(self) -> Written | None:
@@ -46,7 +54,7 @@ class Session:
         self._resolved = resolution.resolve(self.workers, variants, self.written)
 
     def _task(self, action: str, name: str) -> Task:
-        resolved, extra = self._resolved[name], {"tracks_inputs": self.is_matrix}
+        resolved, extra = self._resolved[name], {"salt": self._salt}
         return self.plan.task(action, self.claim.new_folder(), resolved.variant, resolved.complete, extra=extra)
 
     def run(self, variant: Variant, build_only: bool) -> RunRecord:
@@ -66,7 +74,18 @@ class Session:
             if any(Path(task.folder).glob("main_program.*")) and not (self.claim.parent / variant.name).exists():
                 self._publish(variant, task, outcome)
             raise
+        except OwnFailure as failure:
+            raise self._keep_logs(variant, task, failure) from None
         return self._publish(variant, task, outcome)
+
+    def _keep_logs(self, variant: Variant, task: Task, failure: OwnFailure) -> OwnFailure:
+        reason = f"the script is not at fault, but progdiff could not go on: {failure}"
+        outcome = Outcome(EventReader(task.folder), "interrupted", reason)
+        try:
+            outcome.reader.poll()
+            return OwnFailure(f"{reason}. The logs are in {self._publish(variant, task, outcome)['folder']}")
+        except (OSError, ValueError):  # the disk is full
+            return OwnFailure(reason)
 
     def _publish(self, variant: Variant, task: Task, outcome: Outcome) -> RunRecord:
         plan, folder, name, facts = self.plan, Path(task.folder), variant.name, facts_in(outcome.reader)
@@ -75,6 +94,7 @@ class Session:
         if not_finite and record["mode"] == "eager" and outcome.status != "interrupted":
             # Looking at every result is slow, so it is done in a second run, and for that step alone.
             again = replace(task, folder=str(self.claim.new_folder()), steps=not_finite["step"])
+            again.waits_for_updates = False
             not_finite |= origin_in(self.workers.together(replace(again, extra={"finds_origin": True})).reader)
         job, strategies = load_dumps(folder, record), record["strategies"]
         if job and len(outcome.reader.of_kind("built")) >= len(job.ranks) and outcome.status != "build failed":
@@ -84,7 +104,8 @@ class Session:
         record["ranks"] = rank_records(outcome.reader, job, strategies["settings"])
         if self.is_matrix:
             files, variables = dict(facts["files"]), dict(facts["variables"])
-            record["inputs"] = {"plan": plan_digest(plan, variant), "files": files, "variables": variables}
+            record["inputs"] = {"salt": self._salt, "plan": plan_digest(plan, variant, self._salt)}
+            record["inputs"] |= {"files": files, "variables": variables}
         first_rank = min((rank["rank"] for rank in record["ranks"]), default=0)
         if plan.options.cluster.nodes > 1:
             # Rank 0's node gathers the whole job. The nodes may share a file system.
@@ -104,7 +125,11 @@ class Session:
                 if record["mode"] == "static" or not record["script"]:
                     self.workers.progress(name, {"kind": "comparing"})
                 record["equivalence"] = equivalence.judge(self.workers, task, outcome.reader, record, job)
-        judge(record, job)
+        judge(record, job, was_asked_to_train=task.action == "train")
+        if task.has_private_files:
+            record["written"] = private_files.collect(task)
+        private_files.mask(folder, plan.secrets.as_bytes)
+        record |= plan.secrets.in_json({key: record[key] for key in _MAY_QUOTE_THE_SCRIPT})  # type: ignore[literal-required]
         target = self.claim.publish(folder, name, record)
         if target.name != name:
             record["notes"].append(f"{self.claim.parent / name} keeps its earlier results; this run is in {target}")
@@ -119,9 +144,12 @@ def session(plan: Plan, progress: Progress, is_matrix: bool = False) -> Iterator
     names = [variant.name for variant in plan.variants] if plan.options.cluster.nodes == 1 else []
     with (
         job_folder.claim(Path(plan.options.out), names) as claim,
-        closing(Workers(plan, claim.new_folder, progress)) as workers,
+        closing(Workers(plan, claim, progress)) as workers,
     ):
-        yield Session(plan, claim, workers, is_matrix)
+        try:
+            yield Session(plan, claim, workers, is_matrix)
+        except ProgdiffError as error:
+            raise type(error)(plan.secrets.in_json(str(error))) from None
 
 
 def run(plan: Plan, progress: Progress) -> list[RunRecord]:

@@ -1,24 +1,30 @@
 """Follows the live ranks of one task until they have finished, failed or hung."""
 
 import contextlib
-import signal
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 
-from progdiff.errors import ProgdiffError
+from progdiff.errors import OwnFailure, ProgdiffError
+from progdiff.protocol.events import Event, EventReader
+from progdiff.protocol.task import STACK_SIGNAL, Task
 from progdiff.runner import hangs
-from progdiff.runner.processes import POLL_SECONDS, START_SECONDS, Outcome, Watcher, is_alive, last_words
-from progdiff.runner.protocol import Event, EventReader, Task
+from progdiff.runner.private_files import Guard
+from progdiff.runner.processes import (
+    POLL_SECONDS,
+    START_SECONDS,
+    Outcome,
+    Watcher,
+    check_disk,
+    is_alive,
+    last_words,
+)
+from progdiff.runner.time_limit import TimeLimit
 
 #: After one rank fails, the others get this long to say why they did.
 _SETTLE_SECONDS = 0.5
-#: After its last step a script may evaluate, save or assert for this long.
-_TAIL_SECONDS = 10
-#: A rank that only says where it is makes no progress.
-_STANDSTILL = ("waiting", "stalled", "facts")
 
 
 def failure_of(reader: EventReader, log_of: Callable[[int], Path]) -> tuple[str, str] | None:
@@ -27,25 +33,33 @@ def failure_of(reader: EventReader, log_of: Callable[[int], Path]) -> tuple[str,
         message = event["message"]
         if event["outcome"] == "bad input":
             raise ProgdiffError(message)
+        if event["outcome"] == "own failure":
+            raise OwnFailure(f"on rank {event['rank']}, {message}")
         if event["outcome"] == "built, not run":
             return event["outcome"], message
         where = f" in {event['raised_in']}" if event["raised_in"] else ""
         if event["is_exit"]:
             said = f"; {last_words(log_of(event['rank']))}" if message.startswith("with status") else ""
             return event["outcome"], f"rank {event['rank']} exited{where} {message}{said}"
-        return event["outcome"], f"rank {event['rank']} raised{where}: {message}"
+        who = f"the data loader of rank {event['rank']}" if event["in_thread"] else f"rank {event['rank']}"
+        return event["outcome"], f"{who} raised{where}: {message}"
     return None
 
 
+def out_of_time(limit: TimeLimit) -> str:
+    if limit.is_own_fault:
+        raise OwnFailure(f"watching the script took {limit.waited:.0f} s for one step; raise --timeout")
+    return f"no progress for {limit.seconds if limit.waited < 2 * limit.seconds else round(limit.waited):g} s"
+
+
 class Supervisor:
-    def __init__(self, task: Task, count: int, log_of: Callable[[int], Path]) -> None:
+    def __init__(self, task: Task, guard: Guard, count: int, log_of: Callable[[int], Path]) -> None:
         """`count` ranks run on this machine."""
-        self.task, self.count, self.log_of = task, count, log_of
+        self.task, self.guard, self.count, self.log_of = task, guard, count, log_of
         self.outcome = Outcome(EventReader(task.folder))
         self.processes: dict[int, psutil.Process] = {}
         self._latest: dict[int, Event] = {}
-        self._last_news = time.monotonic()
-        self._examined_at: float | None = None
+        self._limit = TimeLimit(task.timeout)
 
     def follow(self, watcher: Watcher, starter_error: Callable[[], str | None]) -> None:
         """`starter_error` says what became of the process that starts the ranks, once it has ended."""
@@ -55,7 +69,14 @@ class Supervisor:
             error = starter_error()
             self._take(events := self.outcome.reader.poll())
             watcher(events)
-            if self._is_over(dead | (self._latest.keys() - self.processes.keys()), error):
+            dead |= self._latest.keys() - self.processes.keys()
+            if dead or any(event["kind"] == "failed" for event in self._latest.values()):
+                # It may have failed only for losing a peer or its starter, whose death is yet to be seen.
+                time.sleep(_SETTLE_SECONDS)
+                dead, error = dead | self._dead(), starter_error()
+                self._take(self.outcome.reader.poll())
+            self.guard.check()
+            if self._is_over(dead, error):
                 return
             time.sleep(POLL_SECONDS)
 
@@ -63,26 +84,22 @@ class Supervisor:
         return {rank for rank, process in self.processes.items() if not is_alive(process)}
 
     def _take(self, events: list[Event]) -> None:
+        if self.guard.is_copying():
+            self._limit.see({"kind": "progress"})
         for event in events:
             rank = event["rank"]
             if event["kind"] == "started" and len(self._latest) < self.count:  # later ones are from other nodes
                 self._latest[rank] = event
                 with contextlib.suppress(psutil.Error):
                     self.processes[rank] = psutil.Process(event["pid"])
-            elif rank in self._latest and event["kind"] != "facts":
+            elif rank in self._latest and event["kind"] not in ("facts", "busy"):
                 self._latest[rank] = event
-            if event["kind"] not in _STANDSTILL:
-                self._last_news = time.monotonic()
+            self._limit.see(event)
 
     def _reached(self, kind: str) -> set[int]:
         return {event["rank"] for event in self.outcome.reader.of_kind(kind)}
 
     def _is_over(self, dead: set[int], starter_error: str | None) -> bool:
-        if any(event["kind"] == "failed" for event in self._latest.values()):
-            # It may have failed only for losing a peer, whose death is yet to be seen.
-            time.sleep(_SETTLE_SECONDS)
-            dead |= self._dead()
-            self._take(self.outcome.reader.poll())
         kinds = {rank: event["kind"] for rank, event in self._latest.items()}
         has_started = len(kinds) == self.count
         if silent := sorted(rank for rank in dead if kinds[rank] not in ("finished", "failed")):
@@ -97,28 +114,22 @@ class Supervisor:
             return self._end("hung", f"{start}: {hangs.describe(hang)}")
         if starter_error:
             return self._end("crashed", starter_error)
-        return self._is_out_of_time(has_started)
+        if self._limit.is_over and (has_started or self._limit.waited > START_SECONDS):
+            return self._time_out()
+        return False
 
-    def _is_out_of_time(self, has_started: bool) -> bool:
-        now = time.monotonic()
-        if self._examined_at is None and has_started and self._reached("examined") >= self._latest.keys():
-            self._examined_at = now
-        if self._examined_at is not None:
-            if now - self._examined_at > _TAIL_SECONDS:
-                self.outcome.notes.append(f"the script was stopped {_TAIL_SECONDS} s after its last step")
-            return now - self._examined_at > _TAIL_SECONDS
-        if now - self._last_news <= (self.task.timeout if has_started else max(self.task.timeout, START_SECONDS)):
-            return False
+    def _time_out(self) -> bool:
+        waited = out_of_time(self._limit)
         for process in self.processes.values():
             with contextlib.suppress(psutil.Error):
-                process.send_signal(signal.SIGUSR1)
+                process.send_signal(STACK_SIGNAL)
         time.sleep(_SETTLE_SECONDS)
         self._take(self.outcome.reader.poll())
         self.outcome.hang = hang = hangs.hang_of("timeout", self._latest)
-        where = hangs.describe(hang)
-        return self._end("hung", f"no progress for {self.task.timeout:g} s: {where}; each workerlog ends with a stack")
+        return self._end("hung", f"{waited}: {hangs.describe(hang)}; each workerlog ends with a stack")
 
     def _end(self, status: str, reason: str) -> bool:
+        check_disk(self.task.folder)
         examining, examined = self._reached("examining"), self._reached("examined")
         if examining and not examined >= self._latest.keys() and not self._failed_after(examined):
             # The script's steps are done. What went wrong in progdiff's extra ones is no fault of the job's.

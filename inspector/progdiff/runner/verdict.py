@@ -1,19 +1,49 @@
 """A run's problems, and the one word for them."""
 
+from collections import Counter
+
 from progdiff.checks.findings import ERROR, WARNING
+from progdiff.checks.measured import why_no_update
 from progdiff.checks.run import check
 from progdiff.ir.job import Job
 from progdiff.ir.run import FAILURES, Problem, RunRecord
 
 #: From worst to best. A run's verdict is that of its worst problem.
-VERDICTS = (*FAILURES, "faulty", "dropped", "diverged", "ok")
+VERDICTS = (*FAILURES, "faulty", "dropped", "diverged", "inconclusive", "ok")
 #: The rules whose errors are the verdict "diverged", with their problems' keys.
 _DIVERGED = {"replica-drift": "drift", "not-finite": "not finite", "equivalence": "equivalence"}
 #: The status and the dropped strategies are problems already.
-_TOLD_ALREADY = ("strategy-not-applied", "hang", "run-failed")
+_TOLD_ALREADY = ("strategy-not-applied", "hang", "run-failed", "run-incomplete")
+_NOTHING_HAPPENED = "the script ended before it trained or communicated. Its workerlog may say why"
 
 
-def judge(record: RunRecord, job: Job | None) -> None:
+def _lack_of_evidence(record: RunRecord, was_asked_to_train: bool) -> str | None:
+    """Why a run in which nothing was found cannot be called ok, and what to try."""
+    if record["status"] == "built, not run":
+        return (
+            f"no step could run: {record['reason']}. Run it on GPUs, or pass --build-only to check the programs alone"
+        )
+    if record["status"] == "ran":
+        return None if record["measured"].get("collectives") else _NOTHING_HAPPENED
+    if was_asked_to_train and (why := why_no_update(record)):
+        return why
+    coverage = record.get("coverage")
+    if coverage is None:
+        return _NOTHING_HAPPENED
+    if (record["equivalence"] or {}).get("equal") or 2 * coverage["verified"] >= coverage["parameters"] > 0:
+        return None
+    if not coverage["parameters"]:
+        return "the programs show no trained parameter to verify. `progdiff show` tells what they hold"
+    reason = Counter(found["reason"] for found in coverage["unverified"]).most_common(1)[0][0]
+    compared = record["equivalence"]["summary"] if record["equivalence"] else "not compared with one process"
+    advice = "`progdiff check` lists them" if record["equivalence"] else "A run with the comparison may settle it"
+    return (
+        f"only {coverage['verified']:,} of {coverage['parameters']:,} parameters were verified ({reason}), and the "
+        f"training was {compared}. {advice}"
+    )
+
+
+def judge(record: RunRecord, job: Job | None, was_asked_to_train: bool) -> None:
     """Add the run's problems, warnings and verdict. A problem's key tells when two runs have the same one."""
     problems: list[Problem] = []
     warnings = []
@@ -28,6 +58,7 @@ def judge(record: RunRecord, job: Job | None) -> None:
     result = check(job, ignore=_TOLD_ALREADY) if job and status not in ("build failed", "interrupted") else None
     if result is not None:
         record["coverage"] = result.coverage.as_record()
+        record["not_judged"] = [f"{reason} ({', '.join(rules)})" for reason, rules in result.skipped.items()]
     for finding in result.findings if result else ():
         message = f"{finding.what} ({finding.rule})"
         if finding.severity == ERROR:
@@ -38,5 +69,7 @@ def judge(record: RunRecord, job: Job | None) -> None:
             )
         elif finding.severity == WARNING:
             warnings.append(message)
+    if not problems and (why := _lack_of_evidence(record, was_asked_to_train)):
+        add("inconclusive", "no evidence", why)
     problems.sort(key=lambda problem: VERDICTS.index(problem["verdict"]))
     record |= {"problems": problems, "warnings": warnings, "verdict": problems[0]["verdict"] if problems else "ok"}

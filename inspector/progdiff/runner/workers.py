@@ -1,23 +1,27 @@
 """Gives each task to the kind of process that suits it."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
+from progdiff.protocol.events import Event
+from progdiff.protocol.task import Task
+from progdiff.runner import private_files
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.fork_server import ForkServer
+from progdiff.runner.job_folder import Claim
 from progdiff.runner.launcher import launch
 from progdiff.runner.plan import Plan
 from progdiff.runner.processes import Outcome, Watcher
-from progdiff.runner.protocol import Event, Task
+from progdiff.runner.starts import guarded, on_one_machine
 
 #: Told of each event, with the variant that it belongs to; and often with None, so that it can interrupt.
 Progress = Callable[[str, Event | None], None]
 
 
 class Workers:
-    def __init__(self, plan: Plan, new_folder: Callable[[], Path], progress: Progress) -> None:
-        self.plan, self.new_folder, self.progress = plan, new_folder, progress
+    def __init__(self, plan: Plan, claim: Claim, progress: Progress) -> None:
+        self.plan, self.new_folder, self.progress, self._claim = plan, claim.new_folder, progress, claim
         self._server = ForkServer(plan.environment, plan.mode)
 
     def close(self) -> None:
@@ -30,20 +34,42 @@ class Workers:
 
         return watch
 
+    def _launch(self, task: Task, cluster: Cluster, variant: str | None) -> Outcome:
+        with guarded(task, self._claim.job_folders) as (task, guard):
+            outcome = launch(self.plan.environment, task, guard, cluster, self._watcher(variant))
+        return _settled(task, outcome)
+
     def together(self, task: Task, variant: str | None = None) -> Outcome:
         """Run all ranks at once. Their events are shown if they are a variant's."""
         cluster = self.plan.options.cluster
-        if task.device == "cpu" and cluster.nodes == 1:
-            return self._server.run_together(task, self._watcher(variant))
-        return launch(self.plan.environment, task, cluster, self._watcher(variant))
+        if task.device != "cpu" or cluster.nodes > 1:
+            return self._launch(task, cluster, variant)
+        with guarded(on_one_machine(task), self._claim.job_folders) as (task, guard):
+            outcome = self._server.run_together(task, guard, self._watcher(variant))
+        return _settled(task, outcome)
 
     def alone(self, tasks: list[Task], ranks: list[int], variant: str | None = None) -> list[Outcome]:
         """Run these ranks of each task on CPUs, with no peers."""
-        groups = [[replace(task, rank=rank, device="cpu") for rank in ranks] for task in tasks]
-        return self._server.run_alone(groups, self._watcher(variant))
+        with ExitStack() as stack:
+            lone = (replace(task, device="cpu", is_alone=True) for task in tasks)
+            started = [stack.enter_context(guarded(task, self._claim.job_folders)) for task in lone]
+            groups = [[replace(task, rank=rank) for rank in ranks] for task, _ in started]
+            outcomes = self._server.run_alone(groups, [guard for _, guard in started], self._watcher(variant))
+        return list(map(_settled, tasks, outcomes))
 
     def one_process(self, task: Task) -> Outcome:
         """Run rank 0 with no peers, on the task's device."""
         if task.device == "cpu":
             return self.alone([task], [0])[0]
-        return launch(self.plan.environment, replace(task, rank=0, is_alone=True), Cluster(), self._watcher(None))
+        return self._launch(replace(task, rank=0, is_alone=True), Cluster(), None)
+
+
+def _settled(task: Task, outcome: Outcome) -> Outcome:
+    """Once its processes are gone. A start that was cut short may have left half a download."""
+    if outcome.status is None and not outcome.reader.of_kind("needs peers"):
+        private_files.share_downloads(task)
+    if outcome.reason and (denied := private_files.denials(task.folder)):
+        outcome.reason += (
+            f". Before that, {denied[-1]} was denied, to keep your files as they are; --in-place allows it"
+        )
+    return outcome

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from progdiff.errors import ProgdiffError
 from progdiff.ir.run import Settings
-from progdiff.runner import layout
+from progdiff.protocol import layout
 from progdiff.runner.variant import Variant
 from progdiff.strategies.registry import all_strategies
 

@@ -4,7 +4,7 @@ from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, WARNING
 from progdiff.checks.placement.frame import Arrival, Frame
 from progdiff.checks.placement.values import OWNED, PARTIAL, Slip, Term
-from progdiff.checks.rule import GRAPH_EXECUTOR, Fault, Reports, Rule, Skipped
+from progdiff.checks.rule import GRAPH_EXECUTOR, Fault, Occurrence, Reports, Rule, Skipped, withdrawn
 from progdiff.checks.rules.placement import occurrence_of
 from progdiff.ir.kinds import Kind
 from progdiff.strategies.fp16_allreduce import round_trips
@@ -150,8 +150,10 @@ def check(context: Context) -> Reports:
         for arrival in (
             frame.outcome.arrivals if not skipped or context.has_communication or round_trips(group.main) else ()
         ):
-            if not group.uses_graph_executor and not _is_kept_in_step(frame, arrival):
-                yield from _check_arrival(context, frame, arrival)
+            for report in () if group.uses_graph_executor else _check_arrival(context, frame, arrival):
+                yield (
+                    withdrawn(report) if isinstance(report, Occurrence) and _is_kept_in_step(frame, arrival) else report
+                )
 
 
 RULE = Rule("gradient-not-synchronised", check)

@@ -1,10 +1,9 @@
 """Copies of a parameter, and of AMP's loss scale, were seen to differ."""
 
 from progdiff.checks.context import Context
-from progdiff.checks.findings import ERROR, MEASURED
+from progdiff.checks.findings import ERROR, MEASURED, WARNING
 from progdiff.checks.measured import measured_in, updates_of
-from progdiff.checks.rule import Fault, Reports, Rule
-from progdiff.ir.run import DRIFT_TOLERANCE
+from progdiff.checks.rule import Fault, Reports, Rule, Skipped
 
 DRIFTED = Fault(
     ERROR,
@@ -25,6 +24,12 @@ RATES_DIFFER = Fault(
     "The same gradient moves each copy by another amount.",
     "Give every rank's scheduler the same value, as by all-reducing the loss that it watches, and step it as often.",
 )
+TRAINED_APART = Fault(
+    WARNING,
+    "The ranks train a second model apart, and its copies end up different; it is updated at {line}",
+    "Nothing synchronises its gradients, so each rank has a model of its own.",
+    "Wrap it in DataParallel too, unless each rank is meant to have its own.",
+)
 
 
 def check(context: Context) -> Reports:
@@ -36,12 +41,16 @@ def check(context: Context) -> Reports:
         yield RATES_DIFFER.at([], step=rates["step"], rates=listed).on(rates["ranks"])
     if drift := measured.get("drift"):
         first = f"{drift['parameters'][0]} differs" if drift["parameters"] else "they differ"
-        when = f": {first} from step {drift['step']}" if drift["step"] else f": {first} before the first step"
+        since = {None: "by the end", 0: "before the first step"}.get(drift["step"], f"from step {drift['step']}")
+        when = f": {first} {since}"
         for at, name in enumerate(drift["parameters"]):
             places = updates_of(context, name, drift["ranks"]) if at == 0 else []
             yield DRIFTED.at(places, name, when=when, size=size).on(drift["ranks"])
-    elif "measured" not in run and (largest or 0) > DRIFT_TOLERANCE:  # an earlier release measured only at the end
-        yield DRIFTED.at(updates_of(context, worst or "", context.job.ranks), worst, when="", size=size)
+    for model in measured.get("trained_apart", ()):
+        if model["differs"]:
+            yield TRAINED_APART.at([], line=model["line"] or "an unknown line").on(model["ranks"])
+        else:
+            yield Skipped(f"the model updated at {model['line']} is trained with no communication, as a reference is")
     if scales := measured.get("loss_scale_drift"):
         listed = ", ".join(f"{scale:g}" for scale in scales["scales"][:8])
         yield SCALES_DIFFER.at([], step=scales["step"], scales=listed).on(scales["ranks"])

@@ -13,10 +13,11 @@ FAILED = Fault(
 def check(context: Context) -> Reports:
     run = context.job.run or {}
     if context.job.launch:
-        # Logs that lie beside dumps may be of another launch than theirs.
-        severity = NOTE if context.job.programs else ERROR
         for found in failures(context.job.launch, context.job.request):
-            yield found._replace(fault=found.fault.graded(severity))
+            if context.job.launch.is_older_than_dumps:
+                earlier = found.fault._replace(severity=NOTE, effect="These logs are older than the dumps beside them.")
+                found = found._replace(fault=earlier)
+            yield found
     if stage := {"crashed": "run", "build failed": "build"}.get(run.get("status") or ""):
         yield FAILED.at([], stage=stage, reason=run.get("reason") or "no reason is recorded")
 

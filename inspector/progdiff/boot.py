@@ -1,0 +1,45 @@
+"""The script that every worker process and every guard starts from.
+
+It may run in another environment's Python. Putting progdiff's parent folder on sys.path could shadow that
+environment's Paddle, so the package is loaded by location.
+"""
+
+import importlib.util
+import json
+import os
+import sys
+
+
+def probe() -> None:
+    """Say which Paddle is installed, without the seconds that importing it takes."""
+    import importlib.metadata  # it is slow, and only this needs it
+
+    found = {}
+    for name in ("paddlepaddle-gpu", "paddlepaddle", "paddlepaddle-xpu"):
+        for distribution in importlib.metadata.distributions(name=name):
+            found = {"version": distribution.version, "cuda": name.endswith("gpu")}
+    print(
+        json.dumps(
+            {**found, "python": sys.version_info[:2], "importable": importlib.util.find_spec("paddle") is not None}
+        )
+    )
+
+
+def main() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    if sys.argv[1] == "probe":
+        probe()
+        return
+    spec = importlib.util.spec_from_file_location(
+        "progdiff", os.path.join(here, "__init__.py"), submodule_search_locations=[here]
+    )
+    assert spec is not None and spec.loader is not None
+    sys.modules["progdiff"] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    entry = "progdiff.sandbox.guard" if sys.argv[1] == "guard" else "progdiff.worker.main"
+    importlib.import_module(entry).main(sys.argv[1:])
+
+
+if __name__ == "__main__":
+    main()

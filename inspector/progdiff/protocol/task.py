@@ -1,0 +1,95 @@
+"""What a worker is asked to do."""
+
+import json
+import os
+import signal
+import socket
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from progdiff.ir.run import Settings
+
+#: The settings of DistributedStrategy that belong to no strategy are under this name.
+GENERAL = "fleet"
+#: Parameters are compared with the reference after each of this many updates.
+COMPARED_UPDATES = 16
+#: Unless the number of steps is given, a run goes on until it has made this many updates, or this many steps.
+UPDATES_WANTED, MOST_STEPS = 2, 500
+#: The runner asks a rank for its stack with this signal. Scripts have their own uses for SIGUSR1 and SIGALRM.
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+
+
+@dataclass
+class Task:
+    #: resolve, survey, build, train, reference or try_devices
+    action: str
+    #: Where dumps go. Events and Paddle's own files go in its `work` subfolder.
+    folder: str
+    #: The script and its arguments, and the folder that it runs in if that is not the work folder.
+    script: list[str] = field(default_factory=list)
+    directory: str | None = None
+    #: `auto` lets the script's first step decide.
+    mode: str = "auto"
+    #: These are switched on, and unless the script's own are kept, the rest are switched off.
+    strategies: list[str] = field(default_factory=list)
+    keeps_written: bool = False
+    settings: Settings = field(default_factory=dict)
+    ranks: int = 2
+    #: None under paddle.distributed.launch, which says it in the environment.
+    rank: int | None = None
+    #: Whether the rank only pretends to have peers.
+    is_alone: bool = False
+    steps: int = 0
+    #: Whether it goes on past `steps` until there have been enough updates.
+    waits_for_updates: bool = False
+    #: Whether the user's code runs, and if so whether it writes for real.
+    runs_users_code: bool = False
+    in_place: bool = False
+    #: The process id of the guard that the ranks put themselves under.
+    guard: int | None = None
+    #: Where the ranks of one machine listen for each other, and what they say to be let in.
+    channel: str = ""
+    password: str = field(default="", repr=False)
+    #: The port of Paddle's own store, on CPUs. It is opened only for what Paddle exchanges from C++.
+    store_port: int | None = None
+    device: str = "cpu"
+    timeout: float = 180
+    profile: bool = True
+    equivalence: bool = True
+    #: What only one action needs.
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def trains(self) -> bool:
+        return self.action in ("train", "reference")
+
+    @property
+    def has_private_files(self) -> bool:
+        return self.runs_users_code and not self.in_place
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def backend_of(device: str) -> str:
+    return "nccl" if device == "gpu" else "stand-in"
+
+
+def free_port(host: str) -> int:
+    with socket.socket() as probe:
+        probe.bind((host, 0))
+        return int(probe.getsockname()[1])
+
+
+def work_folder(folder: str | Path) -> Path:
+    path = Path(folder) / "work"
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """Write a file so that it is either absent or complete."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial.write_bytes(content.encode() if isinstance(content, str) else content)
+    partial.replace(path)

@@ -1,0 +1,101 @@
+"""A cycle is what a script does from the first use of a model until it next uses one after an update.
+
+It goes on past an update if it then uses a result from before, as a GAN does with its generated samples.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from progdiff.worker.eager.tensors import nodes_behind, tensors_in
+from progdiff.worker.eager.tracing.tracer import Take
+
+
+@dataclass
+class Pass:
+    """One call of a cycle's first model, with what follows it."""
+
+    line: str | None
+    #: The autograd nodes of its results.
+    nodes: list[Any] = field(default_factory=list)
+
+
+@dataclass
+class Cycle:
+    started: float
+    take: Take | None
+    #: The models that it calls.
+    layers: list[Any] = field(default_factory=list)
+    samples: int | None = None
+    losses: list[float] = field(default_factory=list)
+    #: Checksums of the inputs that are declared to be the same on several ranks.
+    replicated_data: dict[str, int] = field(default_factory=dict)
+    #: The first optimizer that updated, and when the last one had.
+    optimizer: Any = None
+    updated: float | None = None
+    rate: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    #: None without a GradScaler.
+    is_skipped: bool | None = None
+    communicates: bool = False
+    has_run_backward: bool = False
+    #: In calls of process groups, which may differ from step to step.
+    bytes_exchanged: int = 0
+    #: Whether it all-reduces more than a number after its update.
+    reduces_afterwards: bool = False
+    #: The autograd nodes of its models' results. None once it has gone on, so that a graph that is kept cannot hold it.
+    outputs: list[Any] | None = field(default_factory=list)
+    #: Those that no backward pass has reached.
+    open_passes: list[Pass] = field(default_factory=list)
+    #: The parameters right after the latest update. A script may then lend them other values, to evaluate or save.
+    as_updated: dict[str, Any] = field(default_factory=dict)
+
+    def add_output(self, output: Any) -> None:
+        nodes = [found.grad_fn for found in tensors_in(output) if not found.is_leaf and found.grad_fn is not None]
+        if self.outputs is not None:
+            self.outputs += nodes
+        if self.open_passes:
+            self.open_passes[-1].nodes += nodes
+
+    def see_backward(self, losses: Any) -> None:
+        if len(self.open_passes) < 2:  # the usual step is spared the walk
+            self.open_passes = []
+            return
+        reached = nodes_behind([found for found in tensors_in(losses) if not found.is_leaf])
+        self.open_passes = [
+            found for found in self.open_passes if not any(node.node_ptr() in reached for node in found.nodes)
+        ]
+
+    def details(self) -> dict[str, Any]:
+        """What its report has beyond that of any step."""
+        return {
+            "recorded": self.take is not None,
+            "rate": self.rate,
+            "bytes_exchanged": self.bytes_exchanged,
+            "replicated_data": self.replicated_data,
+            "reduces_afterwards": self.reduces_afterwards,
+            "dropped_passes": [found.line for found in self.open_passes if found.nodes],
+        } | ({} if self.is_skipped is None else {"skipped": self.is_skipped})
+
+    def goes_on_with(self, given: Any) -> bool:
+        reached = nodes_behind([found for found in tensors_in(given) if not found.is_leaf]) if self.outputs else ()
+        if not any(node.node_ptr() in reached for node in self.outputs or ()):
+            return False
+        self.updated = self.outputs = None
+        return True
+
+
+@dataclass(eq=False)
+class Learner:
+    """An optimizer, and the cycles that it ends."""
+
+    optimizer: Any
+    #: Where it first updated.
+    line: str | None
+    parameters: list[Any] = field(default_factory=list)
+    #: Whether any other rank has a part in it. A reference model is trained by each rank for itself.
+    is_distributed: bool = False
+    cycles: int = 0
+    #: The first also creates optimizer state and exchanges shapes, so the second is the typical one.
+    recorded: int = 0
+    #: The text of its traces, by kind of step.
+    traces: dict[str, str] = field(default_factory=dict)

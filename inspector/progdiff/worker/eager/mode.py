@@ -1,0 +1,381 @@
+"""Eager scripts. A step is a cycle that the main optimizer ends."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.distributed import fleet
+
+from progdiff.ir.job import REFERENCE
+from progdiff.ir.program import FORWARD, OPTIMIZE
+from progdiff.worker import hints, workarounds
+from progdiff.worker.compat import core
+from progdiff.worker.eager import alone, tensors
+from progdiff.worker.eager.cpu.process_group import ProcessGroup
+from progdiff.worker.eager.cpu.setup import put_stand_ins_in_place
+from progdiff.worker.eager.cycles import Cycle, Learner, Pass
+from progdiff.worker.eager.dispatch import Dispatch
+from progdiff.worker.eager.group_calls import Exchange
+from progdiff.worker.eager.not_finite import OriginSearch
+from progdiff.worker.eager.overrides import Overrides
+from progdiff.worker.eager.parameters import Parameters, Progress, given_to, replicated_data, values_of
+from progdiff.worker.eager.probes import Probes
+from progdiff.worker.eager.stages import OwnStages
+from progdiff.worker.eager.traces import Traces, split_in
+from progdiff.worker.eager.tracing.collectives import Collectives
+from progdiff.worker.eager.tracing.tracer import Take, Tracer
+from progdiff.worker.failures import own_work
+from progdiff.worker.source_lines import line_of_frame
+from progdiff.worker.watch import Arrays, Mode, Step, Watch, as_float, checksums_of, current_rate, samples_in
+
+#: A model that a rank trains for itself may be a reference. One that needs the others may follow this many steps.
+_PATIENCE = 200
+#: Under a loss scale that is still too high, this many skipped cycles may come before one that can be recorded.
+_MOST_SKIPPED = 20
+
+
+class EagerMode(Mode):
+    name, concludes_late = "eager", True
+
+    def __init__(self, watch: Watch) -> None:
+        super().__init__(watch)
+        self._dispatch, self._parameters = Dispatch(), Parameters(self.rank.number)
+        self._tracer = Tracer(self._dispatch, self._parameters)
+        self._probes = Probes(self._tracer, self)
+        self._collectives = Collectives(self._tracer, self._on_exchange)
+        self._progress, self._traces = Progress(self._parameters), Traces(self.rank)
+        self._overrides, self._stages = Overrides(self.rank), OwnStages(self.rank)
+        self._search = OriginSearch(self.rank) if self.task.extra.get("finds_origin") else None
+        self._cycle: Cycle | None = None
+        self._evaluation: Take | None = None
+        self._learners: list[Learner] = []
+        #: The one whose trace is the job's main program, and the one whose cycles are now counted as steps.
+        self._main: Learner | None = None
+        self._pacing: Learner | None = None
+        #: How many cycles in a row have been another's than the pacing one's.
+        self._idle_cycles = 0
+        self._made_at_step: tensors.ByTensor[int] = tensors.ByTensor()
+        self._synchronised: tensors.ByTensor[bool] = tensors.ByTensor()
+        self._tracked: dict[str, Any] = {}
+        self._is_installed = self._has_used_training_mode = False
+
+    def install(self) -> None:
+        if self.task.is_alone and self.task.mode == "auto":
+            self._alone = alone.AskForPeers(self.rank)
+            return
+        self._overrides.install()
+        if self.task.mode == self.name:
+            self._install_probes()
+            return
+        # A static script is spared all this.
+        for owner, name in ((paddle.distributed, "init_parallel_env"), (paddle.nn.Layer, "__init__")):
+            workarounds.wrap(owner, name, self._on_first_sign)
+        workarounds.wrap(paddle.optimizer.Optimizer, "__init__", self._on_first_sign)
+        workarounds.wrap(fleet, "init", self._on_first_sign)
+
+    def _on_first_sign(self, function: Any, *arguments: Any, **options: Any) -> Any:
+        if paddle.in_dynamic_mode() and not self._is_installed:
+            self._install_probes()
+            self.rank.tell(likely_mode=self.name)
+            if function.__name__ == "init_parallel_env":  # the stand-ins have just put another in its place
+                return paddle.distributed.init_parallel_env(*arguments, **options)
+        return function(*arguments, **options)
+
+    def _install_probes(self) -> None:
+        self._is_installed = True
+        self._dispatch.install()
+        if self.task.device == "cpu":
+            put_stand_ins_in_place(self.rank, self._dispatch)
+        self._collectives.install(ProcessGroup if self.task.device == "cpu" else core.ProcessGroup)
+        self._tracer.install()
+        self._probes.install()
+        for kind in (paddle.optimizer.Optimizer, paddle.optimizer.AdamW):  # AdamW does not call its parent's
+            workarounds.wrap(kind, "__init__", self._make_optimizer)
+        self._tracer.on_trained_op, self.rank.on_standstill = self._on_trained_op, self.at_standstill
+
+    def _on_trained_op(self) -> None:
+        """A model need not be a layer that is called."""
+        if self._cycle and self._cycle.updated and self._probes.is_outside_models:
+            self.begins_training(None, ())
+
+    def _on_exchange(self, found: Exchange, peer: int | None) -> None:
+        if peer is not None and self._probes.is_at_top:
+            if self._stages.opens_a_step(self._cycle):
+                self._probes.begin_training()
+            if not found.given:
+                self._stages.see_receive(peer, self._cycle)
+        if peer is not None and found.given:
+            self._stages.see_send(self._cycle)
+        self.watch.collectives += 1
+        if self._cycle:
+            self._cycle.bytes_exchanged += sum(map(tensors.size_in_bytes, found.given or found.result)) // found.parts
+        if self._cycle and self._cycle.updated and found.reduction is not None and found.root is None:
+            self._cycle.reduces_afterwards |= any(part._numel() > 1 for part in found.given)
+        self.communicates([])
+
+    @property
+    def _is_in_charge(self) -> bool:
+        return self.watch.mode in (None, self) and not self.watch.is_inside_step
+
+    def _new_take(self) -> Take | None:
+        if self._search:
+            return self._search.take_for(self.watch.steps + 1, lambda see: Take(self._dispatch, self._parameters, see))
+        is_wanted = not self._learners or any(
+            found.recorded < 2 and found.cycles < _MOST_SKIPPED for found in self._learners
+        )
+        # Another optimizer's turn shows only at its end, so a model that is new is recorded.
+        is_wanted |= self._parameters.has_news()
+        return Take(self._dispatch, self._parameters) if is_wanted and self.task.action != "reference" else None
+
+    def begins_training(self, layer: Any, batch: Any) -> None:
+        if not self._is_in_charge:
+            return
+        self._end_evaluation()
+        if self._cycle and self._cycle.updated and not self._cycle.goes_on_with(batch):
+            self._close()
+        if (cycle := self._cycle) is None:
+            cycle = self._cycle = Cycle(self.watch.now(), self._new_take())
+            self.rank.progress = f"in step {self.watch.steps + 1}"
+        elif cycle.take and cycle.optimizer is not None:
+            cycle.take.recording.set_phase(FORWARD)
+        elif layer is not None and cycle.take and cycle.has_run_backward and not cycle.take.end_of_first_pass:
+            cycle.take.end_of_first_pass = len(cycle.take.tape.ops)
+        self._tracer.switch_to(cycle.take)
+        self.rank.report_progress()
+        if layer is not None:
+            self._has_used_training_mode |= layer.training
+            if not cycle.layers or layer is cycle.layers[0]:
+                cycle.samples = (cycle.samples or 0) + (samples_in(tensors.tensors_in(batch)) or 0)
+                cycle.open_passes.append(Pass(line_of_frame(inspect.currentframe())))
+            cycle.layers += [layer] * all(found is not layer for found in cycle.layers)
+            cycle.replicated_data |= checksums_of(replicated_data(batch, self.rank.number))
+
+    def begins_evaluation(self, layer: Any) -> None:
+        """A teacher or a frozen part is called in the same way, and belongs to the step."""
+        if paddle.is_grad_enabled() and not self._has_used_training_mode:
+            return self.begins_training(layer, ())  # `eval()` also serves to train without dropout
+        is_trained = any(found is own for own in self._tracked.values() for found in layer.parameters()[:1])
+        if not self._is_in_charge or not is_trained or (self._cycle and not self._cycle.updated):
+            return None
+        self._end_evaluation()
+        if self._cycle:
+            self._close()
+        self.rank.report_progress()
+        if not self._traces.has_evaluation and not self._search:
+            self._evaluation = Take(self._dispatch, self._parameters)
+        self._tracer.switch_to(self._evaluation)
+        return None
+
+    def _end_evaluation(self) -> None:
+        if self._evaluation:
+            self._traces.write_evaluation(self._evaluation)
+        self._evaluation = None
+
+    def has_output(self, output: Any) -> None:
+        if self._cycle and not self._cycle.updated:
+            self._cycle.add_output(output)
+
+    def has_loss(self, loss: float, is_whole: bool) -> None:
+        if self._cycle:
+            self._cycle.losses = [loss] if is_whole else [*self._cycle.losses, loss]
+
+    def begins_backward(self, losses: Any) -> None:
+        if self._cycle:
+            self._cycle.see_backward(losses)
+
+    def ends_backward(self, is_from_gradient: bool) -> None:
+        if is_from_gradient:
+            self._stages.see_backward_from_gradient()
+        if self._cycle:
+            self._cycle.has_run_backward = True
+            self._progress.see_gradients(list(self._parameters))
+
+    def communicates(self, parameters: list[Any]) -> None:
+        for parameter in parameters:
+            self._synchronised[parameter] = True
+        if self._cycle and not self._cycle.updated:
+            self._cycle.communicates = True
+
+    def _learner_of(self, optimizer: Any, cycle: Cycle) -> Learner:
+        learner = next((found for found in self._learners if found.optimizer is optimizer), None)
+        if learner is None:
+            self._learners.append(learner := Learner(optimizer, line_of_frame(inspect.currentframe())))
+        if not cycle.layers:
+            self._parameters.add_loose(given_to(optimizer))
+        if learner.cycles < 2:  # a parameter outside any layer shows itself in the second cycle
+            trained = [layer for layer in cycle.layers if layer.training] or cycle.layers  # not a teacher
+            own = [found for layer in trained for found in layer.parameters()] + given_to(optimizer)
+            learner.parameters = [found for found in own if found in self._parameters]
+        is_wrapped = any(self._synchronised.get(found) or found.is_dist() for found in learner.parameters)
+        learner.is_distributed |= cycle.communicates or is_wrapped or not self.rank.has_peers
+        return learner
+
+    def _is_reference(self, learner: Learner) -> bool:
+        return not learner.is_distributed and self._main is not None and self._main.is_distributed
+
+    def _choose_main(self, learner: Learner) -> None:
+        if self._main is not None:
+            self._traces.write(self._main, REFERENCE)
+            self.watch.restart()
+            self._progress = Progress(self._parameters)
+        self._main = self._pacing = learner
+        self._tracked = self._parameters.by_key(learner.parameters)
+        facts = {"batches": hints.batches or self.task.ranks, "merged_steps": 1}
+        self.rank.tell(mode=self.name, optimizer=type(learner.optimizer).__name__, **facts)
+        if self.task.trains:
+            self.rank.report_built()
+
+    def _find_own_parallelism(self, first: Cycle) -> None:
+        """Paddle marks the parameters of its own stages and split layers, but not those that a script makes."""
+        if (stage := self._stages.conclude()) is not None:
+            self._parameters.prefix = self._traces.prefix = f"stage{stage}."
+        if first.take:
+            self._parameters.split_by_script = split_in(first.take.tape)
+
+    def begins_update(self, optimizer: Any) -> None:
+        if not self._is_in_charge:
+            return
+        cycle = self._cycle = self._cycle or Cycle(self.watch.now(), None)
+        if not self._learners:
+            self._find_own_parallelism(cycle)
+        learner, main, watch = self._learner_of(optimizer, cycle), self._main, self.watch
+        if main is None or (learner is not main and learner.is_distributed and not main.is_distributed):
+            self._choose_main(learner)
+        elif learner is main or learner.is_distributed:
+            self._tracked |= self._parameters.by_key(learner.parameters)
+            if cycle.optimizer is None and self._takes_over(learner):
+                self._pacing, self._idle_cycles = learner, 0
+        if learner is self._pacing and cycle.optimizer is None:
+            if learner.is_distributed or learner.cycles >= self.task.steps + _PATIENCE:
+                self._stop_if_enough(learner)
+            watch.begin_step(self)
+        if cycle.optimizer is None or learner is self._pacing:
+            cycle.optimizer, cycle.rate = optimizer, optimizer.get_lr()
+            cycle.metrics |= current_rate(optimizer) | {name: as_float(found) for name, found in hints.metrics.items()}
+
+    def _takes_over(self, learner: Learner) -> bool:
+        """Whether the script has rebuilt its model or its optimizer, or has gone on to another for good."""
+        return (
+            self._made_at_step.get(learner.optimizer) == self.watch.steps > 0
+            or self._idle_cycles >= self.task.steps > 0
+        )
+
+    def _make_optimizer(self, make: Any, optimizer: Any, *arguments: Any, **options: Any) -> None:
+        has_open_step = self._cycle is not None and self._cycle.updated is not None
+        self._made_at_step[optimizer] = self.watch.steps + has_open_step
+        make(optimizer, *arguments, **options)
+
+    def _stop_if_enough(self, learner: Learner) -> None:
+        if self.task.action in ("build", "survey"):
+            has_enough = learner.recorded >= 2 or learner.cycles >= _MOST_SKIPPED
+        else:
+            self.watch.conclude_if_due()
+            has_enough = self.watch.is_concluded
+        if has_enough:
+            self._finish()
+            self.watch.stop()
+
+    def ends_update(self, optimizer: Any, scaler: Any) -> None:
+        if (cycle := self._cycle) is None or not self._is_in_charge:
+            return
+        paused = self.watch.now()
+        cycle.as_updated = self.parameters() if self.task.trains else {}
+        cycle.updated = self.watch.now()
+        cycle.started += cycle.updated - paused  # a second optimizer may follow, and the copy is no part of the step
+        self._learner_of(optimizer, cycle).is_distributed |= cycle.communicates
+        self._progress.see_optimizer(optimizer)
+        if scaler is not None:
+            found = next(vars(scaler)[name] for name in vars(scaler) if name.startswith("_cache_foun"))
+            cycle.is_skipped = bool(tensors.read(found).any() if isinstance(found, tensors.Tensor) else found)
+            cycle.metrics["loss_scale"] = float(tensors.read(scaler._scale).item())
+        if cycle.take:
+            cycle.take.recording.set_phase(OPTIMIZE)
+
+    @own_work
+    def _close(self) -> None:
+        cycle, self._cycle = self._cycle, None
+        assert cycle is not None and cycle.updated is not None
+        self._tracer.switch_to(None)
+        learner = self._learner_of(cycle.optimizer, cycle)
+        learner.cycles += 1
+        if cycle.take and not self._search:
+            self.rank.tell(results_used=list(self._collectives.results_used(cycle.take).items()))
+            is_next_main = learner.is_distributed and not (self._main and self._main.is_distributed)
+            if self._traces.keep(learner, cycle) and (learner is self._main or not is_next_main):
+                self._traces.write(learner, self._name_of(learner))
+        self._idle_cycles = 0 if learner is self._pacing else self._idle_cycles + 1
+        if learner is self._pacing and (self.watch.steps < self.watch.wanted_steps or self.task.action != "train"):
+            self._report(cycle)
+
+    def _name_of(self, learner: Learner) -> str:
+        if learner is self._main:
+            return ""
+        return REFERENCE if self._is_reference(learner) else f"optimizer{self._learners.index(learner) + 1}"
+
+    def _report(self, cycle: Cycle) -> None:
+        self._progress.updates += not cycle.is_skipped
+        self._progress.largest_rate = max(self._progress.largest_rate, cycle.rate or 0)
+        seconds = None if self.rank.emulated else (cycle.updated or 0) - cycle.started
+        loss = sum(cycle.losses) if cycle.losses else None
+        if self.task.trains:
+            self.watch.end_step(
+                Step(loss, seconds, cycle.samples, True, cycle.metrics, cycle.details(), cycle.as_updated)
+            )
+        if self._search and cycle.take and self.watch.steps == self.task.steps:
+            self._search.report(cycle.take, list(self._tracked.values()))
+
+    def _finish(self) -> None:
+        self._tracer.switch_to(None)
+        if self._main:  # a long wait may have put a partial trace in its place
+            self._traces.write(self._main, "")
+        self._overrides.report()
+        for learner in filter(self._is_reference, self._learners):
+            values = [tensors.read(found) for found in learner.parameters if not found.stop_gradient]
+            checksums = list(checksums_of({str(at): found for at, found in enumerate(values)}).values())
+            self.rank.report("trained alone", line=learner.line, updates=learner.cycles, checksums=checksums)
+        self.watch.built(self.name)
+
+    def parameters(self) -> Arrays:
+        return values_of(self._tracked)
+
+    def parts_drawn_at_random(self, values: Arrays) -> dict[str, int]:
+        split = {key: found for key, found in values.items() if self._parameters.known(self._tracked[key]).distributed}
+        return checksums_of({key: found for key, found in split.items() if found.size and np.ptp(found)})
+
+    def why_unmoved(self, name: str) -> tuple[int, str] | None:
+        return self._progress.why_unmoved(self._tracked[name], "sharding" in self._overrides.seen)
+
+    def _close_last(self) -> None:
+        with self._dispatch.hidden():
+            self._end_evaluation()
+            if self._cycle and self._cycle.updated:
+                self._close()
+
+    def at_standstill(self) -> None:
+        cycle, main = self._cycle, self._main
+        if cycle is None or cycle.take is None:
+            return
+        if main and not main.is_distributed and cycle.layers:
+            trained = {id(found) for found in main.parameters}
+            if not any(id(found) in trained for layer in cycle.layers for found in layer.parameters()):
+                self._traces.write(main, REFERENCE)  # this is the first step of the model that matters
+                main = None
+        if not (main and main.traces):
+            self._traces.write_partial(cycle.take)
+
+    def at_script_error(self) -> None:
+        if self.task.is_alone and self.task.mode == "auto":
+            self._alone.at_script_error()
+            return
+        self._overrides.report()
+        self._close_last()
+        self.at_standstill()
+
+    def at_script_end(self) -> None:
+        self._close_last()
+        if self._main is not None:
+            with self._dispatch.hidden():
+                self._finish()
+        else:
+            self.at_standstill()

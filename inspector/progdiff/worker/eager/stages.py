@@ -1,0 +1,53 @@
+"""A pipeline that a script makes of its own sends and receives. Paddle gives each stage's parameters the same names."""
+
+import sys
+import traceback
+
+from progdiff.worker.eager.cycles import Cycle
+from progdiff.worker.rank import Rank
+from progdiff.worker.source_lines import is_users
+
+
+def _place() -> tuple[tuple[str, int], ...]:
+    stack = traceback.walk_stack(sys._getframe())
+    return tuple((frame.f_code.co_filename, line) for frame, line in stack if is_users(frame.f_code.co_filename))
+
+
+class OwnStages:
+    """Learns from the first step."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self._is_learning = rank, True
+        #: The places in the script that transfer before any model is called.
+        self._openings: set[object] = set()
+        self._upstream: int | None = None
+        self._has_sent = self._has_received = self._is_stage = False
+
+    def opens_a_step(self, cycle: Cycle | None) -> bool:
+        """Asked of a transfer that the script makes outside its models."""
+        if self._is_learning and not (cycle and cycle.layers):
+            self._openings.add(_place())
+        return bool(self._openings) and _place() in self._openings
+
+    def see_receive(self, peer: int, cycle: Cycle | None) -> None:
+        self._has_received = True
+        if self._is_learning and not (cycle and cycle.layers):
+            self._upstream = peer
+
+    def see_send(self, cycle: Cycle | None) -> None:
+        self._is_stage |= self._upstream is not None and cycle is not None and cycle.has_run_backward
+        if not self._has_sent:
+            self._has_sent = True
+            for peer in set(range(self._rank.task.ranks)) - {self._rank.number}:
+                self._rank.channel.post(peer, "upstream", self._upstream)
+
+    def see_backward_from_gradient(self) -> None:
+        self._is_stage |= self._has_sent and self._has_received
+
+    def conclude(self) -> int | None:
+        """This rank's stage, if it is one."""
+        self._is_learning, passed, upstream = False, {self._rank.number}, self._upstream
+        while self._is_stage and upstream is not None and upstream not in passed:
+            passed.add(upstream)
+            upstream = self._rank.channel.receive(upstream, "upstream", f"waits for rank {upstream} to send").note
+        return len(passed) - 1 if self._is_stage else None

@@ -1,0 +1,139 @@
+"""Finding, reading and writing eager tensors, past autograd and past the probes."""
+
+import ctypes
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import paddle
+
+from progdiff.worker.compat import core
+
+Tensor: Any = core.eager.Tensor
+HALF = (paddle.float16, paddle.bfloat16)
+Known = TypeVar("Known")
+_numpy = Tensor.numpy
+
+
+def tensors_in(value: Any) -> list[Any]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [found for item in value for found in tensors_in(item)] if isinstance(value, (list, tuple)) else []
+
+
+def mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """The same structure, with each tensor changed."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) is dict:
+        return {key: mapped(change, item) for key, item in value.items()}
+    return type(value)(mapped(change, item) for item in value) if type(value) in (list, tuple) else value
+
+
+def dtype_name(dtype: Any) -> str:
+    name = str(dtype).rpartition(".")[2].lower()
+    return name.replace("fp", "float").replace("bf16", "bfloat16") if name[-1].isdigit() else name
+
+
+def has_values(tensor: Any) -> bool:
+    return tensor is not None and bool(tensor._is_initialized())
+
+
+def local(tensor: Any) -> Any:
+    """This rank's part of a semi-automatic tensor."""
+    return tensor._local_value() if tensor.is_dist() else tensor
+
+
+def extent(tensor: Any) -> tuple[int, int] | None:
+    """The addresses at which its memory starts and ends."""
+    if not has_values(tensor) or not tensor.is_dense():
+        return None
+    start = tensor.data_ptr()
+    return start, start + int(tensor._numel()) * tensor.element_size()
+
+
+def size_in_bytes(tensor: Any) -> int:
+    return int(np.prod(tensor.shape)) * int(tensor.element_size())
+
+
+def gradient_of(tensor: Any) -> Any:
+    """Fleet's mixed precision keeps a parameter's in `main_grad`."""
+    main = getattr(tensor, "main_grad", None)
+    return tensor._grad_ivar() if main is None else main
+
+
+def nodes_behind(outputs: list[Any]) -> set[int]:
+    """The addresses of the nodes that a backward pass from these would reach."""
+    seen: set[int] = set()
+    pending = [output.grad_fn for output in outputs]
+    while pending:
+        if (node := pending.pop()) is not None and node.node_ptr() not in seen:
+            seen.add(node.node_ptr())
+            pending += node.next_functions
+    return seen
+
+
+def read(tensor: Any) -> Any:
+    """A copy of its values. numpy has no bfloat16, so that comes as float32."""
+    if not has_values(tensor):
+        return np.zeros(np.maximum(tensor.shape, 0).astype(int), _numpy_dtype(tensor))
+    tensor = tensor._get_tensor_from_selected_rows() if tensor.is_selected_rows() else local(tensor)
+    values = _numpy(tensor)
+    if tensor.dtype == paddle.bfloat16:
+        return (values.ravel().astype("uint32") << 16).view("float32").reshape(values.shape)
+    return values
+
+
+def _numpy_dtype(tensor: Any) -> str:
+    return dtype_name(tensor.dtype).replace("bfloat16", "float32")
+
+
+def write(tensor: Any, values: Any) -> None:
+    """Into its memory, as NCCL does, so that the views of a fused buffer see it."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = np.ascontiguousarray(values, _numpy_dtype(tensor))
+    if tensor.dtype == paddle.bfloat16:
+        bits = values.view("uint32")
+        values = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype("uint16")  # to the nearest, ties to even
+    if not values.size:
+        return
+    if not has_values(tensor):
+        tensor.get_tensor().set(values.reshape(tensor.shape), core.CPUPlace())
+        return
+    tensor = local(tensor)
+    if values.size != tensor._numel():
+        raise ValueError(f"{values.size:,} values do not fit a tensor of shape {tensor.shape}")
+    if tensor.is_contiguous():
+        ctypes.memmove(tensor.data_ptr(), values.ctypes.data, values.nbytes)
+        return
+    strides = [stride * values.itemsize for stride in tensor.get_strides()]
+    span = values.itemsize + sum((size - 1) * stride for size, stride in zip(tensor.shape, strides))
+    memory = (ctypes.c_char * span).from_address(tensor.data_ptr())
+    np.ndarray(tensor.shape, values.dtype, memory, 0, strides)[...] = values.reshape(tensor.shape)
+
+
+def made_of(values: Any, dtype: Any) -> Any:
+    tensor = Tensor(np.ascontiguousarray(values).reshape(np.shape(values)), core.CPUPlace(), False, False)
+    return tensor if tensor.dtype == dtype else core.eager.ops.cast(tensor, dtype)
+
+
+class ByTensor(Generic[Known]):
+    """What is known of each tensor while it lives. Tensors compare by value, so they are no keys for a dict."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Any, Known]] = {}
+
+    def get(self, tensor: Any) -> Known | None:
+        found = self._known.get(id(tensor))
+        return found[1] if found and found[0]() is tensor else None
+
+    def __setitem__(self, tensor: Any, known: Known) -> None:
+        self._known[id(tensor)] = weakref.ref(tensor), known
+
+    def items(self) -> Iterator[tuple[Any, Known]]:
+        for reference, known in list(self._known.values()):
+            if (tensor := reference()) is not None:
+                yield tensor, known

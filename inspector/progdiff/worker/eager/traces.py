@@ -1,0 +1,60 @@
+"""Keeps one trace of each kind of step, and writes them into the job folder."""
+
+import json
+
+from progdiff.checks.placement.splits import split_by_use
+from progdiff.ir.kinds import Kind
+from progdiff.readers import trace
+from progdiff.worker.eager.cycles import Cycle, Learner
+from progdiff.worker.eager.tracing.tape import Tape
+from progdiff.worker.eager.tracing.tracer import MOST_OPS, Take
+from progdiff.worker.rank import Rank
+
+
+def split_in(tape: Tape) -> set[str]:
+    """The parameters that the forward pass uses as parts of a larger one, if none is marked so."""
+    sums = (op.kind in (Kind.ALL_REDUCE, Kind.ALL_TO_ALL) and op.phase == "forward" for op in tape.ops)
+    if not any(sums) or any(var.distributed for var in tape.vars.values()):
+        return set()
+    return split_by_use(trace.parse(json.loads(tape.as_text(""))))
+
+
+class Traces:
+    def __init__(self, rank: Rank) -> None:
+        self._rank, self.has_evaluation = rank, False
+        #: For the names of this rank's state.
+        self.prefix = ""
+
+    def _write(self, name: str, text: str) -> None:
+        self._rank.write(f"{name}_main_program.trace".lstrip("_"), text)
+        if name:
+            self._rank.tell(other_programs=[name])
+
+    def keep(self, learner: Learner, cycle: Cycle) -> bool:
+        """Whether this cycle is a better example of the learner's than it has."""
+        take = cycle.take
+        if take is None or learner.recorded >= 2 or (cycle.is_skipped and learner.traces):
+            return False
+        learner.recorded += not cycle.is_skipped
+        is_cut = len(take.tape.ops) >= MOST_OPS
+        take.tape.drop_idle_tail()
+        learner.traces[""] = take.tape.as_text(
+            self.prefix, partial=f"it has more than {MOST_OPS:,} ops" if is_cut else None
+        )
+        if take.end_of_first_pass:
+            learner.traces["accumulate"] = take.tape.as_text(self.prefix, take.end_of_first_pass)
+        return True
+
+    def write(self, learner: Learner, name: str) -> None:
+        """Only the main optimizer's go without a name, and have their accumulating steps written too."""
+        for kind, text in learner.traces.items():
+            if not (name and kind):
+                self._write(name or kind, text)
+
+    def write_evaluation(self, take: Take) -> None:
+        self.has_evaluation = True
+        self._write("eval", take.tape.as_text(self.prefix))
+
+    def write_partial(self, take: Take) -> None:
+        self._rank.tell(mode="eager")
+        self._write("", take.tape.as_text(self.prefix, partial="the rank did not get to the end of its first step"))

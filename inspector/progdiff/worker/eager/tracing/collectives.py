@@ -1,0 +1,136 @@
+"""The probe on process groups, Paddle's own and the stand-in alike."""
+
+import importlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import paddle
+
+from progdiff.ir.kinds import Kind
+from progdiff.ir.program import Op
+from progdiff.worker.eager.calls import Call
+from progdiff.worker.eager.group_calls import METHODS, Exchange, exchange_of, group_around
+from progdiff.worker.eager.tensors import extent, gradient_of
+from progdiff.worker.eager.tracing.tracer import Take, Tracer
+from progdiff.worker.source_lines import is_users, line_of_op
+from progdiff.worker.workarounds import wrap
+
+_PUBLIC_COLLECTIVES = ("paddle.distributed.communication", "progdiff.")
+
+
+def with_subclasses(parent: Any) -> Iterator[Any]:
+    yield parent
+    for child in parent.__subclasses__():
+        yield from with_subclasses(child)
+
+
+def _is_called_by_script() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(_PUBLIC_COLLECTIVES):
+        frame = frame.f_back
+    return frame is not None and is_users(frame.f_code.co_filename)
+
+
+class _Task:
+    """Tells when the script waits for a collective."""
+
+    def __init__(self, task: Any, on_wait: Callable[[], None]) -> None:
+        self._task, self._on_wait = task, on_wait
+
+    def __getattr__(self, name: str) -> Any:
+        self._on_wait()  # `wait`, `synchronize` or `is_completed`
+        return getattr(self._task, name)
+
+
+class Collectives:
+    def __init__(self, tracer: Tracer, on_call: Callable[[Exchange, int | None], None]) -> None:
+        """`on_call` is also told the other rank, if the script itself sends or receives."""
+        self._tracer, self._on_call = tracer, on_call
+        #: The script's own collectives whose result went into a tensor that nothing else holds.
+        self._private: dict[Take, list[tuple[Op, list[Any]]]] = {}
+        #: How many transfers the batch that is under way has had.
+        self._batched: int | None = None
+        #: The rings with a reduction that the script has started and not waited for.
+        self._unawaited: set[int] = set()
+
+    @contextmanager
+    def _batch(self, guard: Any, *arguments: Any, **options: Any) -> Iterator[None]:
+        self._batched = 0
+        with guard(*arguments, **options):
+            yield
+        self._batched = None
+
+    def install(self, group_class: Any) -> None:
+        batches = importlib.import_module("paddle.distributed.communication.batch_isend_irecv")
+        for name in vars(batches).keys() & {"_coalescing_manager", "_with_batch_p2p_guard"}:
+            wrap(batches, name, self._batch)
+        for device in (paddle.device, paddle.device.cuda):
+            wrap(device, "synchronize", self._synchronise_device)
+        for owner in with_subclasses(group_class):
+            for name in [name for name in vars(owner) if name.removesuffix("_on_calc_stream") in METHODS]:
+                wrap(owner, name, partial(self._call, name))
+
+    def _awaits(self, ring: int) -> None:
+        if ring in self._unawaited and (take := self._tracer.take):
+            self._unawaited.remove(ring)
+            take.recording.emit("sync_comm_stream", {}, {}, {"ring_id": ring})
+
+    def _synchronise_device(self, synchronise: Any, *arguments: Any, **options: Any) -> Any:
+        for ring in sorted(self._unawaited):
+            self._awaits(ring)
+        return synchronise(*arguments, **options)
+
+    def _is_shared_by_stages(self, exchange: Exchange) -> bool:
+        shared = self._tracer.parameters.shared
+        own = {extent(found) for found in (*shared, *map(gradient_of, shared)) if found is not None}
+        return any(extent(found) in own - {None} for found in exchange.given)
+
+    def _attrs(self, exchange: Exchange, group: Any) -> dict[str, Any]:
+        attrs = {"ring_id": group.id, "ranks": list(group.ranks), "reduce_type": exchange.reduction}
+        attrs |= {"root": exchange.root, "peer": exchange.peer, "num": exchange.parts if exchange.parts > 1 else None}
+        attrs["shared_weight"] = (exchange.peer is None and self._is_shared_by_stages(exchange)) or None
+        if self._batched is not None:
+            attrs["with_previous"], self._batched = bool(self._batched) or None, self._batched + 1
+        return {name: value for name, value in attrs.items() if value is not None}
+
+    def _call(self, method: str, perform: Any, process_group: Any, *arguments: Any, **options: Any) -> Any:
+        dispatch = self._tracer.dispatch
+        exchange, group = exchange_of(method, arguments, options), group_around(process_group)
+        is_own_transfer = exchange.peer is not None and group is not None and _is_called_by_script()
+        self._on_call(exchange, group.ranks[exchange.peer] if is_own_transfer else None)
+        if (take := self._tracer.take) is None or group is None:
+            with dispatch.hidden():
+                return perform(process_group, *arguments, **options)
+        is_blocking = options.get("sync_op", [None, *arguments][-1]) is not False
+        is_left_running = not is_blocking and exchange.reduction is not None and _is_called_by_script()
+        if is_blocking:
+            self._awaits(group.id)  # a ring's collectives run in order
+        with dispatch.hidden():
+            operands = {"0": exchange.given} if exchange.given else {}
+            attrs = self._attrs(exchange, group) | ({"use_calc_stream": False} if is_left_running else {})
+            after = take.recording.before(Call(exchange.op, operands, attrs), exchange.result)
+            task = perform(process_group, *arguments, **options)
+            op, _ = after(exchange.result)
+        cells = [take.cells.find(found) for found in exchange.result]
+        is_private = cells and not any(cell.keeps_name or cell.bases for cell in cells)
+        if is_private and op.kind is not Kind.RECV and _is_called_by_script():
+            self._private.setdefault(take, []).append((op, [weakref.ref(found) for found in exchange.result]))
+        if is_left_running:
+            self._unawaited.add(group.id)
+            return _Task(task, partial(self._awaits, group.id))
+        return task
+
+    def results_used(self, take: Take) -> dict[str, bool]:
+        """For each of the script's collectives, by its place: whether its result was used, or still may be."""
+        read = take.read_by_script.union(*(op.input_names for op in take.tape.ops))
+        found: dict[str, bool] = {}
+        for op, tensors in self._private.pop(take, ()):
+            is_kept = any(tensor() is not None for tensor in tensors)
+            place = f"{op.spec.name} at {line_of_op(op)}"
+            found[place] = found.get(place, False) or is_kept or not read.isdisjoint(op.output_names)
+        return found

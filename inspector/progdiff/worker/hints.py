@@ -1,0 +1,14 @@
+"""What the scripts that we ship and the probes tell each other, beyond what any script shows."""
+
+from typing import Any
+
+from progdiff.worker.rank import Rank
+
+#: The rank that runs the script.
+rank: Rank
+#: The metrics by name: static variables that the script fetches, or the eager tensors of the current step.
+metrics: dict[str, Any] = {}
+#: How many different batches the ranks of a PIR or eager job take in one step.
+batches: int | None = None
+#: The names that PIR's distributed parameters have in the plain model.
+plain_names: dict[str, str] = {}

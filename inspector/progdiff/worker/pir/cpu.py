@@ -1,0 +1,117 @@
+"""The workarounds that let semi-automatic parallelism build and run on CPUs."""
+
+import importlib
+import os
+from typing import Any
+
+import numpy as np
+import paddle
+
+from progdiff.worker import workarounds
+from progdiff.worker.compat import core
+from progdiff.worker.failures import CannotRun
+from progdiff.worker.rank import Rank
+from progdiff.worker.workarounds import workaround
+
+
+def process_groups() -> Any:
+    return importlib.import_module("paddle.distributed.auto_parallel.static.process_group")
+
+
+def engine_class() -> Any:
+    return importlib.import_module("paddle.distributed.auto_parallel.static.engine").Engine
+
+
+@workaround
+def mend_process_mesh_for_numpy_2() -> None:
+    """ProcessMesh turns an array of one element into an int, which numpy 2.4 refuses."""
+
+    def rank_along(mesh: Any, dim: str | int | None, process_id: int) -> int:
+        if process_id not in mesh.process_ids:
+            return -1
+        return (
+            0
+            if dim is None
+            else int(
+                np.argwhere(mesh.mesh == process_id)[0][dim if isinstance(dim, int) else mesh.dim_names.index(dim)]
+            )
+        )
+
+    paddle.distributed.ProcessMesh.get_rank_by_dim_and_process_id = rank_along
+
+
+@workaround
+def stand_in_for_pir_collectives() -> None:
+    """Semi-automatic parallelism creates only NCCL groups, so after the dumps its collectives become Python calls."""
+
+    def instantiate(group: Any) -> None:
+        group._is_instantiate = True
+
+    process_groups().ProcessGroup.instantiate = instantiate
+    os.environ.pop("POD_NAME", None)  # under the launcher, to_static would make eager groups as well
+    paddle._legacy_C_ops.barrier = lambda *arguments: None
+
+
+@workaround
+def leave_other_stages_parameters_alone() -> None:
+    """Resharding a parameter that lives on another stage needs a kernel that only accelerators have."""
+    reshard = core.reshard
+
+    def own_only(tensor: Any, attributes: Any) -> Any:
+        is_elsewhere = paddle.distributed.get_rank() not in attributes.process_mesh.process_ids
+        if tensor.process_mesh != attributes.process_mesh and not tensor.is_leaf:
+            raise CannotRun("Paddle cannot move an eager activation to another mesh on CPUs; to_static can")
+        return tensor if is_elsewhere else reshard(tensor, attributes)
+
+    core.reshard = own_only
+
+
+@workaround
+def reduce_before_scattering() -> None:
+    """Reduce-scatter has no CPU kernel, so a partial tensor that is to be sharded is all-reduced first."""
+    reshard, replicated = core.reshard, paddle.distributed.Replicate()
+
+    def in_two_steps(tensor: Any, attributes: Any) -> Any:
+        is_scattered = tensor.process_mesh == attributes.process_mesh and any(
+            tensor.placements[axis].is_partial() for axis in attributes.dims_mapping if axis >= 0
+        )
+        if is_scattered:
+            whole = [replicated if found.is_partial() else found for found in tensor.placements]
+            tensor = paddle.distributed.reshard(tensor, tensor.process_mesh, whole)
+        return reshard(tensor, attributes)
+
+    core.reshard = in_two_steps
+
+
+@workaround
+def build_in_float32() -> None:
+    """A CPU wheel refuses to write an op in float16, so AMP's casts are left out of a PIR program."""
+
+    def build(original: Any, *arguments: Any) -> Any:
+        with paddle.amp.auto_cast(False):
+            return original(*arguments)
+
+    workarounds.wrap(engine_class(), "_build", build)
+
+
+@workaround
+def receive_just_before_use() -> None:
+    """1F1B asks for the next micro-batch early, on a stream of its own. A CPU would wait there, so it asks later."""
+    schedule = importlib.import_module("paddle.distributed.passes.pipeline_scheduler_pass.pipeline_1f1b")
+
+    def create(original: Any, own: Any) -> Any:
+        own.jobs_in_stable_phase_in_pir = [own.BACKWARD, own.SEND_BACKWARD, own.RECV_FORWARD, own.FORWARD]
+        return original(own)
+
+    workarounds.wrap(schedule.Pipeline1F1BPass, "_create_job_list", create)
+
+
+def prepare(rank: Rank) -> None:
+    workarounds.give_cpu_ranks_a_device_id(rank)
+    workarounds.run_ops_in_program_order(rank)
+    mend_process_mesh_for_numpy_2(rank)
+    stand_in_for_pir_collectives(rank)
+    build_in_float32(rank)
+    receive_just_before_use(rank)
+    reduce_before_scattering(rank)
+    leave_other_stages_parameters_alone(rank)

@@ -1,0 +1,283 @@
+"""The probes that all modes share: counting steps, checksums, and what follows the last step."""
+
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import isfinite
+from typing import Any, NoReturn
+
+import numpy as np
+import paddle
+
+from progdiff.protocol.task import COMPARED_UPDATES, MOST_STEPS, UPDATES_WANTED, backend_of
+from progdiff.worker import exchange
+from progdiff.worker.compat import core
+from progdiff.worker.failures import own_work
+from progdiff.worker.rank import Rank
+
+#: Arrays by name. Part i of a split parameter is named `name#i`.
+Arrays = dict[str, Any]
+#: Parameters are compared with the reference at this many evenly spaced values each.
+_SAMPLES_PER_TENSOR = 128
+
+
+@dataclass
+class Step:
+    #: None on a pipeline stage that does not compute it.
+    loss: float | None
+    #: None if it says nothing about real training.
+    seconds: float | None
+    #: The samples that this rank took.
+    samples: int | None
+    is_update: bool = True
+    metrics: dict[str, float] = field(default_factory=dict)
+    #: What only some steps have, such as `averaged`, `skipped` or `rate`.
+    details: dict[str, Any] = field(default_factory=dict)
+    #: The parameters as the update left them, where the script may have written to them since.
+    as_updated: Arrays = field(default_factory=dict)
+
+
+class Mode:
+    """One way of writing a script: static, PIR or eager."""
+
+    name: str
+    #: Whether it compares extra steps with the reference, in place of the script's own.
+    replays = False
+    #: Whether it calls `conclude` itself, once the script has done all that follows the last step.
+    concludes_late = False
+
+    def __init__(self, watch: "Watch") -> None:
+        self.watch, self.rank, self.task = watch, watch.rank, watch.rank.task
+
+    def install(self) -> None:
+        """Put the overrides, probes and stand-ins in place."""
+        raise NotImplementedError
+
+    def parameters(self) -> Arrays:
+        raise NotImplementedError
+
+    def parts_drawn_at_random(self, values: Arrays) -> dict[str, int]:
+        """The checksums of those parts of split parameters that ought to start from values of their own."""
+        return {}
+
+    def why_unmoved(self, name: str) -> tuple[int, str] | None:
+        """For a parameter that has not changed: over how many updates, and why. None if that proves nothing."""
+        return None
+
+    def examine(self, not_finite_step: int | None) -> None:
+        """Run any extra steps. All ranks do so together, after equally many of the script's."""
+
+    def at_script_end(self) -> None:
+        """Dump what was built, if no step ran."""
+
+    def at_script_error(self) -> None:
+        """Keep what there is."""
+
+
+def as_float(value: Any) -> float:
+    return float(np.asarray(value, dtype="float64").mean())
+
+
+def samples_in(batch: Any) -> int | None:
+    """The length of the first tensor in some arguments."""
+    while isinstance(batch, (list, tuple)) and batch:
+        batch = batch[0]
+    return batch.shape[0] if isinstance(batch, paddle.Tensor) and batch.shape else None
+
+
+def current_rate(optimizer: Any) -> dict[str, float]:
+    """As a metric, if it follows a schedule."""
+    schedule = getattr(optimizer, "_learning_rate", None)
+    return {"learning_rate": float(schedule())} if isinstance(schedule, paddle.optimizer.lr.LRScheduler) else {}
+
+
+def part_of(whole: Any, shape: list[int], part: int) -> Any:
+    """Part `part` of a parameter that is split into pieces of this shape."""
+    pieces = (
+        slice(None) if size == full else slice(part * size, (part + 1) * size) for size, full in zip(shape, whole.shape)
+    )
+    return whole[tuple(pieces)]
+
+
+def _sampled(values: Any) -> tuple[list[int], list[float]]:
+    places = np.linspace(0, values.size - 1, min(values.size, _SAMPLES_PER_TENSOR)).astype(int)
+    return list(values.shape), values.ravel()[places].astype(float).tolist()
+
+
+def checksums_of(parameters: Arrays) -> dict[str, int]:
+    return {name: zlib.crc32(np.ascontiguousarray(values)) for name, values in parameters.items()}
+
+
+class Watch:
+    def __init__(self, rank: Rank) -> None:
+        self.rank, self.task = rank, rank.task
+        self.mode: Mode | None = None
+        self.steps = self.updates = 0
+        #: How many steps to watch.
+        self.wanted_steps = self.task.steps
+        self.has_optimizer = False
+        self.collectives = 0
+        self.is_concluded = False
+        #: Set while one mode's step runs another mode's code, as PIR's runs the executor.
+        self.is_inside_step = False
+        self._initial: dict[str, int] = {}
+        self._moved: set[str] = set()
+        #: The first steps with a value that is not finite: one that stayed, and one that AMP kept from the weights.
+        self._not_finite: dict[bool, int] = {}
+        #: The parameters as they were when the replicas were last meant to be equal.
+        self._settled: Arrays = {}
+        #: Their checksums then, and as their update had left them.
+        self._settled_checksums: dict[str, list[int]] = {}
+
+    def now(self) -> float:
+        if self.task.device == "gpu":
+            paddle.device.cuda.synchronize(self.place)
+        return time.perf_counter()
+
+    @property
+    def place(self) -> Any:
+        on_gpu = self.task.device == "gpu"
+        return paddle.CUDAPlace(paddle.distributed.ParallelEnv().device_id) if on_gpu else paddle.CPUPlace()
+
+    def built(self, mode: str) -> None:
+        """This rank's programs are dumped. A task that asks for no more ends here."""
+        self.rank.tell(mode=mode)
+        self.rank.report_built()
+        if self.task.action == "build":
+            self.rank.finish("has built its programs")
+
+    def begin_step(self, mode: Mode) -> None:
+        if self.is_concluded:
+            self.stop()
+        if self.mode is None:
+            self._report_ready(mode)
+        self.rank.progress, self.rank.has_stepped = f"in step {self.steps + 1}", True
+
+    @own_work
+    def _report_ready(self, mode: Mode) -> None:
+        values, device = mode.parameters(), self.task.device
+        self.mode, self._initial = mode, checksums_of(values)
+        setting = {"device": device, "backend": backend_of(device), "world_size": self.task.ranks}
+        setting |= {"paddle": paddle.__version__, "mode": mode.name}
+        self.rank.report("ready", setting=setting, checksums=self._initial, drawn=mode.parts_drawn_at_random(values))
+
+    def restart(self) -> None:
+        """The steps so far were another model's."""
+        self.mode, self.steps, self.updates, self._moved, self._not_finite = None, 0, 0, set(), {}
+        self.rank.report("restart")
+
+    def stop(self) -> NoReturn:
+        self.rank.finish(f"has gone on to step {self.steps + 1}")
+
+    def end_step(self, step: Step) -> None:
+        assert self.mode is not None
+        self._report_step(step)
+        if not self.mode.concludes_late:
+            self.conclude_if_due()
+
+    @own_work
+    def _report_step(self, step: Step) -> None:
+        assert self.mode is not None
+        self.steps += 1
+        self.updates += step.is_update and not step.details.get("skipped") and step.details.get("averaged", True)
+        self.rank.progress = f"after step {self.steps}"
+        parameters = self.mode.parameters()
+        checksums = checksums_of(parameters)
+        self._moved.update(name for name, found in checksums.items() if self._initial.setdefault(name, found) != found)
+        spoilt = [name for name, values in parameters.items() if not np.isfinite(values).all()]
+        not_finite = ["loss"] * (step.loss is not None and not isfinite(step.loss)) + spoilt[:1]
+        was_spared = "skipped" in step.details and not spoilt
+        if not_finite:
+            self._not_finite.setdefault(was_spared, self.steps)
+        edited = {name: found for name, found in checksums_of(step.as_updated).items() if found != checksums.get(name)}
+        if step.details.get("averaged", True):
+            self._settled = parameters
+            self._settled_checksums = {name: [found, edited.get(name, found)] for name, found in checksums.items()}
+        self.rank.report(
+            "step",
+            step=self.steps,
+            loss=step.loss,
+            seconds=step.seconds,
+            samples=step.samples,
+            update=step.is_update,
+            metrics=step.metrics,
+            checksums=checksums,
+            before_edits=edited,
+            not_finite=not_finite,
+            was_spared=was_spared,
+            **step.details,
+        )
+        if not self.mode.replays and self.task.equivalence and self.steps <= COMPARED_UPDATES:
+            self.report_samples(self.steps, step.loss, parameters)
+
+    def report_samples(self, step: int, loss: float | None, parameters: Arrays | None, **details: Any) -> None:
+        """The reference holds whole parameters, and reports the parts that the variant's ranks hold."""
+        if parameters is not None and "shapes" in self.task.extra:
+            parts = ((key, *key.partition("#")[::2], shape) for key, shape in self.task.extra["shapes"].items())
+            parameters = {
+                key: part_of(parameters[name], shape, int(part or 0))
+                for key, name, part, shape in parts
+                if name in parameters
+            }
+        if parameters is not None:
+            details["samples"] = {name: _sampled(values) for name, values in parameters.items()}
+        self.rank.report("sampled", step=step, loss=loss, **details)
+
+    @contextmanager
+    def examining(self, doing: str) -> Iterator[None]:
+        self.rank.report("examining", doing=doing)
+        progress, self.rank.progress = self.rank.progress, f"while {doing}"
+        yield
+        self.rank.progress = progress
+
+    def _peak_memory(self) -> int:
+        if self.task.device == "gpu":
+            return int(paddle.device.cuda.max_memory_allocated(self.place))
+        return int(core.host_memory_stat_peak_value("Allocated", 0))
+
+    def _meet(self, doing: str, wants_more: bool) -> list[dict[str, Any]]:
+        not_finite = [self._not_finite.get(spared) for spared in (False, True)]
+        own = {"steps": self.steps, "not_finite": not_finite, "wants_more": wants_more}
+        return exchange.meet_all(self.rank, doing, own)
+
+    def conclude_if_due(self) -> None:
+        """The ranks decide together, since they may disagree about which updates were skipped."""
+        if self.steps >= self.wanted_steps and not self.is_concluded:
+            wants_more = self.task.waits_for_updates and self.updates < UPDATES_WANTED and self.steps < MOST_STEPS
+            everyone = self._meet("waits for the others at the end of the run", wants_more)
+            if all(other["wants_more"] for other in everyone):
+                self.wanted_steps = self.steps + 1
+            else:
+                self._conclude(everyone)
+
+    @own_work
+    def _report_measures(self, mode: Mode, is_even: bool) -> None:
+        unmoved = {name: mode.why_unmoved(name) for name in self._initial if name not in self._moved}
+        self.rank.report(
+            "measured",
+            peak_memory_bytes=None if self.rank.emulated else self._peak_memory(),
+            spreads=exchange.replica_spreads(self.rank, self._settled, self._settled_checksums) if is_even else {},
+            unmoved={name: why for name, why in unmoved.items() if why},
+        )
+        self._settled, self._settled_checksums = {}, {}
+
+    def _conclude(self, everyone: list[dict[str, Any]]) -> None:
+        self.is_concluded = True
+        is_even = all(other["steps"] == self.steps for other in everyone)
+        if not is_even:
+            counts = ", ".join(str(other["steps"]) for other in everyone)
+            self.rank.tell(notes=[f"the ranks ran different numbers of steps: {counts}"])
+            self.rank.tell(not_comparable="the ranks ran different numbers of steps")
+        if self.mode is not None and self.steps:
+            self._report_measures(self.mode, is_even)
+            if is_even:
+                firsts = zip(*(other["not_finite"] for other in everyone))
+                self.mode.examine(next((min(filter(None, steps)) for steps in firsts if any(steps)), None))
+        self.rank.report("examined")
+
+    def at_script_end(self) -> None:
+        self.rank.tell(has_optimizer=self.has_optimizer, collectives=[[self.rank.number, self.collectives]])
+        if not self.is_concluded and self.task.action == "train":
+            self._conclude(self._meet("has ended", wants_more=False))
