@@ -25,7 +25,7 @@ with tempfile.TemporaryDirectory() as folder:
     assert record_of(Path(folder) / "as-written")["status"] == "trained"
     (Path(folder) / "hangs.py").write_text(HANGS)
     progdiff("run", "--python", python, "--device", "cpu", "--", "hangs.py", cwd=folder)
-    delay = time.time() - (Path(folder) / "blocked.1").stat().st_mtime
+    delay = time.time() - (Path(folder) / "runs/as-written/files/blocked.1").stat().st_mtime
     assert record_of(Path(folder) / "runs" / "as-written")["status"] == "hung"
 report(
     [

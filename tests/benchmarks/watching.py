@@ -12,12 +12,11 @@ STEPS = 200
 
 
 def train(times_file):
-    """The script. Every second step goes round the probes and the meetings, straight to the stand-ins."""
+    """The script. Every second step goes round the probes, straight to the stand-ins."""
     import numpy as np
     import paddle
     from paddle.distributed import fleet
 
-    from progdiff.worker import meetings
     from progdiff.worker.models import load_model
     from progdiff.worker.models.context import ModelContext
     from progdiff.worker.static.programs import ScriptProgram
@@ -27,7 +26,7 @@ def train(times_file):
     fleet.init(is_collective=True)
     model = load_model("bert-tiny")(ModelContext(8))
     fleet.distributed_optimizer(paddle.optimizer.Adam(1e-4)).minimize(model.loss)
-    executor, agree = paddle.static.Executor(paddle.CPUPlace()), meetings.agree
+    executor = paddle.static.Executor(paddle.CPUPlace())
     executor.run(paddle.static.default_startup_program())
     times = {"unwatched": [], "with checksums": []}
     for step in range(STEPS):
@@ -37,10 +36,9 @@ def train(times_file):
         times["with checksums"].append(time.perf_counter() - started)
         if step == 0:
             (main,) = (found for found in gc.get_objects() if type(found) is ScriptProgram and found.is_training)
-        meetings.agree, started = lambda *arguments: None, time.perf_counter()
+        started = time.perf_counter()
         plain_run(executor, main.on_cpu.sections[0].program, feed, [model.loss.name])
         times["unwatched"].append(time.perf_counter() - started)
-        meetings.agree = agree
     if fleet.is_first_worker():
         Path(times_file).write_text(json.dumps(times))
 
@@ -51,7 +49,17 @@ def measure():
 
     with tempfile.TemporaryDirectory() as folder:
         times_file = Path(folder) / "times.json"
-        flags = ("--steps", STEPS + 1, "--device", "cpu", "--no-profile", "--no-equivalence", "--out", folder)
+        flags = (
+            "--in-place",
+            "--steps",
+            STEPS + 1,
+            "--device",
+            "cpu",
+            "--no-profile",
+            "--no-equivalence",
+            "--out",
+            folder,
+        )
         progdiff("run", *flags, "--", __file__, times_file)
         times = {name: median(seconds[1:]) for name, seconds in json.loads(times_file.read_text()).items()}
         watched = median(record_of(Path(folder) / "as-written")["ranks"][0]["step_seconds"][1:])

@@ -143,6 +143,7 @@ MEASUREMENTS = {
     "skipped-batch": {"measured": {"skipped_batch": {"step": 2, "line": None, "ranks": [1]}}},
     "replicated-input": {"measured": {"replicated_input": {"step": 1, "input": 1, "ranks": [0, 1]}}},
     "hang": {"status": "hung", "reason": "rank 0 waits for rank 1"},
+    "run-incomplete": {"status": "interrupted", "steps": 12},
     "run-failed": {"status": "crashed", "reason": "rank 0: ValueError"},
     "equivalence": {"equivalence": {"equal": False, "summary": "departs at step 1"}},
     "strategy-switched-off": {"strategies": {"switched_off": {"amp": ["use_pure_fp16"]}}},

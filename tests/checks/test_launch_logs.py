@@ -1,6 +1,10 @@
 import json
+import os
+import time
 
 import pytest
+
+import progdiff
 
 TRAINING = "2026-01-05 10:00:01,100 INFO step 1 loss 1.7\n2026-01-05 10:00:02,100 INFO step 2 loss 1.3\n"
 LAYOUT = "[INFO] topology.py:440 - HybridParallelInfo: rank_id: 0, mp_degree: 2, pp_degree: 1, dp_degree: 1\n"
@@ -95,3 +99,11 @@ def test_other_commands_point_to_check(cli, tmp_path):
     (tmp_path / "workerlog.0").write_text(BAD_SHAPE)
     status, _, error = cli("show", tmp_path)
     assert (status, "progdiff check" in error) == (2, True)
+
+
+@pytest.mark.parametrize(("age", "severity"), [(0, "error"), (3600, "note")])
+def test_an_error_beside_dumps_counts_unless_it_is_older_than_they(tmp_path, gm_text, age, severity):
+    (tmp_path / "main_program.txt.0").write_text(gm_text)
+    (log := tmp_path / "workerlog.0").write_text(BAD_SHAPE)
+    os.utime(log, (time.time() - age,) * 2)
+    assert [found.severity for found in progdiff.check(tmp_path).findings] == [severity]

@@ -3,6 +3,9 @@ import gzip
 import lzma
 import random
 import re
+import resource
+import subprocess
+import sys
 
 import pytest
 
@@ -136,3 +139,38 @@ def test_fuzzing_gives_a_result_or_a_clear_error(tmp_path, built, name):
     data = lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes()
     clean, rng = progdiff.load(path), random.Random(name)
     assert sum(exercise(tmp_path, clean, mutate(data, rng)) for _ in range(MUTATIONS)) > 5
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("deep.yaml", "a: " + "[" * 5000 + "]" * 5000, "nested deeper"),
+        ("deep.toml", "a = " + "[" * 5000 + "]" * 5000, "nested deeper"),
+        ("dotted.toml", "settings" + ".a" * 2000 + " = 1", "nested deeper"),
+        ("loop.yaml", "settings: &a {b: *a}", "refers to itself"),
+        (
+            "vast.yaml",
+            "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)),
+            "values",
+        ),
+        ("date.yaml", "settings: {a: 2020-13-45}", "cannot be read"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_an_endless_settings_file_is_refused(cli, tmp_path, name, text, said):
+    (tmp_path / name).write_text(text)
+    status, _, error = cli("run", "--config", tmp_path / name)
+    assert status == 2 and name in error and said in error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", [b"\n", b"x : y\n"])
+def test_a_gzip_that_is_too_large_for_the_memory_is_refused(tmp_path, line):
+    (tmp_path / "big.gz").write_bytes(gzip.compress(line * (2**22 // len(line))) * 50)
+    done = subprocess.run(
+        [sys.executable, "-m", "progdiff", "check", tmp_path / "big.gz"],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (1500 * 2**20,) * 2),
+    )
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "big.gz" in done.stderr

@@ -35,7 +35,8 @@ def run(tmp_path, paddle3):
 def test_a_sound_way_has_no_finding(run, way, ranks, verified):
     folder = run(way, ranks)
     result = progdiff.to_json(progdiff.check(folder))
-    assert (record_of(folder)["verdict"], result["findings"], result["coverage"]["verified"]) == ("ok", [], verified)
+    assert (result["findings"], result["coverage"]["verified"]) == ([], verified)
+    assert record_of(folder)["verdict"] == ("ok" if verified else "inconclusive")
 
 
 @pytest.mark.parametrize("way", ["gan unwrapped", "averaging broadcast", "split partial", "assigning own"])

@@ -120,7 +120,7 @@ def test_fusion_matches_with_fewer_updates(fusion):
 def test_fusing_before_the_cast_is_caught(fusion):
     out, _ = fusion
     rules = [finding.rule for finding in progdiff.check(out / FUSED_FIRST).errors]
-    assert rules == ["fused-parameter-detached", "parameter-never-moves"]
+    assert rules == ["equivalence", "fused-parameter-detached", "parameter-never-moves"]
     assert progdiff.check(out / "tensor_fusion+amp").findings == []
     stuck, learning = (record_of(out / name)["ranks"][0]["loss"][-1] for name in (FUSED_FIRST, "tensor_fusion+amp"))
     assert learning < 0.7 * stuck

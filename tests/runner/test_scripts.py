@@ -115,10 +115,14 @@ def test_a_rank_that_is_only_busy_is_found_at_the_time_limit(tmp_path):
     assert f"rank 1 is busy, after step 2, at {line_of('# the sleep')}" in record["reason"]
 
 
-def test_an_idle_setting_is_named_and_a_script_that_lingers_is_stopped(tmp_path):
-    record, findings = run(tmp_path, "idle-setting lingers --steps 6")
+def test_an_idle_setting_is_named(tmp_path):
+    record, findings = run(tmp_path, "idle-setting --steps 6")
     assert (record["verdict"], findings, record["strategies"]["without_effect"]) == ("ok", [], ["fleet.nccl_comm_num"])
-    assert "stopped" in record["notes"][0]
+
+
+def test_a_script_that_never_ends_after_its_last_step_has_hung(tmp_path):
+    record, _ = run(tmp_path, "lingers --steps 6", "--timeout", 4, "--no-profile")
+    assert record["status"] == "hung" and "is busy, after step 6" in record["reason"]
 
 
 def test_a_failed_assertion_is_shown_as_itself(tmp_path):

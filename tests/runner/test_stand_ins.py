@@ -63,9 +63,9 @@ def run(tmp_path, python, script, arguments="", ranks=2, out="runs"):
 def train(tmp_path, python, form):
     ranks = math.prod(int(word[-1]) for word in form.split() if word[-1].isdigit())
     folder = run(tmp_path, python, "parallel_forms.py", form, ranks)
-    assert record_of(folder)["problems"] == []
+    assert record_of(folder)["verdict"] == ("inconclusive" if "split_param" in form else "ok")
     for rank in range(ranks):
-        difference, movement = map(float, (tmp_path / f"difference.{rank}").read_text().split())
+        difference, movement = map(float, (folder / f"files/difference.{rank}").read_text().split())
         assert difference < 1e-5 and movement > 1e-2
     assert [finding.rule for finding in progdiff.check(folder).findings] == ["parameter-never-moves"] * (
         "unused" in form
@@ -86,14 +86,14 @@ def test_a_parallel_form_equals_one_process_on_paddle_2(tmp_path, form):
 def test_paddle_3_counts_a_tied_weight_twice_in_the_norm(tmp_path, paddle3):
     folder = run(tmp_path, paddle3, "parallel_forms.py", "pp=2 tied clip")
     assert [finding.rule for finding in progdiff.check(folder).errors] == ["global-norm"]
-    assert float((tmp_path / "difference.0").read_text().split()[0]) > 1e-3
+    assert float((folder / "files/difference.0").read_text().split()[0]) > 1e-3
 
 
 def test_sharding_never_reduces_a_buffer_that_holds_an_unused_parameter(tmp_path, paddle3):
     folder = run(tmp_path, paddle3, "parallel_forms.py", "dp=2 level=os_g unused")
     assert [finding.rule for finding in progdiff.check(folder).errors] == ["gradient-not-synchronised"]
     assert record_of(folder)["replica_drift"] == 0
-    assert float((tmp_path / "difference.0").read_text().split()[0]) > 1e-3
+    assert float((folder / "files/difference.0").read_text().split()[0]) > 1e-3
 
 
 def test_a_crash_after_a_reference_has_trained_is_not_blamed_on_the_reference(tmp_path, paddle3):
@@ -104,10 +104,12 @@ def test_a_crash_after_a_reference_has_trained_is_not_blamed_on_the_reference(tm
 
 @pytest.mark.parametrize("trait", ["plain", "accumulate", "unused", "unused_on_one_rank"])
 def test_the_python_reducer_equals_paddles_own_over_gloo(tmp_path, paddle3, trait):
-    run(tmp_path, paddle3, "reducer.py", f"stand-in {trait}")
+    files = run(tmp_path, paddle3, "reducer.py", f"stand-in {trait}") / "files"
     run_over_gloo(paddle3 / "bin" / "python", SCRIPTS / "reducer.py", "gloo", trait, cwd=tmp_path)
     for rank in (0, 1):
-        own, paddles = (json.loads((tmp_path / f"{side}.{rank}").read_text()) for side in ("stand-in", "gloo"))
+        own, paddles = (
+            json.loads(path.read_text()) for path in (files / f"stand-in.{rank}", tmp_path / f"gloo.{rank}")
+        )
         assert own == pytest.approx(paddles, abs=1e-6) and any(paddles)
 
 

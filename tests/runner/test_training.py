@@ -23,7 +23,7 @@ def losses(record):
 )
 def test_a_variant_equals_one_process(trained, variant):
     record = record_of(trained[0] / variant)
-    assert (record["device"], record["backend"], record["verdict"]) == ("cpu", "gloo", "ok")
+    assert (record["device"], record["backend"], record["verdict"]) == ("cpu", "stand-in", "ok")
     assert record["equivalence"]["equal"] is True
     assert record["equivalence"]["largest_loss_difference"] < 1e-5
     assert record["replica_drift"] == (None if variant in ("sharding", "pipeline") else 0)
@@ -38,7 +38,13 @@ def test_recompute_beside_gradient_merge(trained):
     assert merged["ranks"][0]["loss"] != merged["ranks"][1]["loss"]
     assert both["strategies"]["applied"] == ["gradient_merge", "recompute"]
     assert "c_gen_nccl_id" in (out / "gm" / "startup_program.txt.1").read_text()
-    for expected in ("2 CPU ranks over Gloo", "steps/s", "peak memory", "replica drift", "16 ops, all by recompute"):
+    for expected in (
+        "2 CPU ranks over a stand-in for NCCL",
+        "steps/s",
+        "peak memory",
+        "replica drift",
+        "16 ops, all by recompute",
+    ):
         assert expected in done.stdout
     assert "step 12/12" in done.stderr
 

@@ -150,7 +150,9 @@ class Claim:
         for file_name in {"run.json", *record["files"]} - own:
             folders = (target / parent for parent in reversed(Path(file_name).parents[:-1]))
             in_the_way = next((path for path in folders if path.is_symlink() or path.is_file()), target / file_name)
-            if os.path.lexists(in_the_way) and str(in_the_way.relative_to(target)) not in own:
+            is_folder = in_the_way.is_dir() and not in_the_way.is_symlink()
+            held = {str(path.relative_to(target)) for path in (files_in(in_the_way) if is_folder else [in_the_way])}
+            if os.path.lexists(in_the_way) and not (held and held <= own):
                 _step_aside(in_the_way)
         shutil.move(finished, target / _INCOMING)
         _take_in(target)

@@ -145,6 +145,8 @@ class EagerMode(Mode):
         self.rank.report_progress()
         if layer is not None:
             self._has_used_training_mode |= layer.training
+            if cycle.take:
+                cycle.take.recording.see_batch(batch)
             if not cycle.layers or layer is cycle.layers[0]:
                 cycle.samples = (cycle.samples or 0) + (samples_in(tensors.tensors_in(batch)) or 0)
                 cycle.open_passes.append(Pass(line_of_frame(inspect.currentframe())))

@@ -46,8 +46,17 @@ class Recording:
         self.phase = FORWARD
         #: The role of what is computed from each variable that comes from the backward pass.
         self._roles: dict[str, int] = {}
+        #: The variables that come from random numbers and constants alone, and those of them that are random.
+        self._made_up: set[str] = set()
+        self._drawn: set[str] = set()
         #: The checksums of what the forward pass's dropouts made, by those of what they were given.
         self._draws: dict[int, set[int]] = {}
+
+    def see_batch(self, given: Any) -> None:
+        """What a model is called with is a batch, even if the script drew it at random in the middle of a step."""
+        for tensor in tensors_in(given):
+            if tensor.stop_gradient and (cell := self.cells.known(tensor)) and cell.name in self._drawn:
+                self.cells.assign(tensor, Cell(self.tape.declare(tensor, fed=True)))
 
     def set_phase(self, phase: int) -> None:
         self.phase, self.cells.expects_batch = phase, phase == FORWARD
@@ -62,6 +71,10 @@ class Recording:
         is_overlapped = self.phase == BACKWARD and spec_of(op).kind in COMMUNICATION
         role = role or (BACKWARD if is_overlapped else max(self.phase, given))
         added = self.tape.add(op, inputs, outputs, attrs or {}, role, users_stack() if stack is None else stack)
+        if self._made_up.issuperset(added.input_names) and added.kind not in COMMUNICATION | {Kind.UNTRACED}:
+            self._made_up.update(added.output_names)
+            if added.kind is Kind.RANDOM or not self._drawn.isdisjoint(added.input_names):
+                self._drawn.update(added.output_names)
         if given or spec_of(op).forward or is_gradient("".join(added.output_names[:1])):
             kept = (name for name in added.output_names if not getattr(self.tape.vars.get(name), "persistable", True))
             self._roles.update(dict.fromkeys(kept, max(given, BACKWARD)))
