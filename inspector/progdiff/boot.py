@@ -37,7 +37,7 @@ def main() -> None:
     assert spec is not None and spec.loader is not None
     sys.modules["progdiff"] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    entry = "progdiff.sandbox.guard" if sys.argv[1] == "guard" else "progdiff.worker.main"
+    entry = "progdiff.sandbox.guard" if sys.argv[1] in ("guard", "guarded") else "progdiff.worker.main"
     importlib.import_module(entry).main(sys.argv[1:])
 
 

@@ -80,7 +80,7 @@ def test_an_evaluation_program_is_dumped_and_may_use_a_ring_made_in_python(tmp_p
 @pytest.mark.parametrize(
     ("traits", "rule", "severity", "said"),
     [
-        ("dead", "parameter-never-moves", "error", "gradient is always zero (linear_0."),
+        ("dead", "parameter-never-moves", "warning", "zero in every step that was watched (linear_0."),
         ("cut", "parameter-never-moves", "warning", "no gradient reaches it (linear_0."),
         (
             "negative masked",

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from progdiff.checks.communicators import Communicator, messages_by_ring
 from progdiff.checks.context import Context
-from progdiff.checks.rule import ONE_RANK, Skipped
+from progdiff.checks.rule import ONE_RANK, Occurrence, Skipped
 from progdiff.ir.program import Op, Program
+from progdiff.ir.run import RunRecord
 from progdiff.ir.traffic import Message, is_pipeline_stage
 
 _PIPELINE_PHASES = {"lr": 0, "forward": 1, "backward": 2}
@@ -54,3 +55,13 @@ def sizes_differ(a: Message, b: Message) -> bool:
 
 def dtypes_differ(a: Message, b: Message) -> bool:
     return None not in (a.dtype, b.dtype) and a.dtype != b.dtype
+
+
+def was_outrun(run: RunRecord, occurrence: Occurrence) -> bool:
+    """Whether an eager run got past what its traces say must hang. Ranks' traces may begin and end at different calls.
+
+    The stand-in compares every call. NCCL does not, so after a run on GPUs only a certain hang is withdrawn.
+    """
+    effect = occurrence.fault.effect
+    is_refutable = effect == "The job hangs." or (effect.startswith("The job hangs") and run.get("device") == "cpu")
+    return is_refutable and run.get("mode") == "eager" and run.get("status") in ("trained", "ran")

@@ -56,8 +56,8 @@ class Rule:
     name: str
     check: Callable[[Context], Reports]
     evidence: str = INFERRED
-    #: Whether a run's measurements show that the rule is wrong about a variable.
-    is_refuted: Callable[[RunRecord, str | None], bool] = lambda run, variable: False
+    #: Whether a run's measurements show that the rule is wrong in one case.
+    is_refuted: Callable[[RunRecord, Occurrence], bool] = lambda run, occurrence: False
 
 
 NO_STARTUP = Skipped("no startup program")

@@ -63,7 +63,7 @@ def check(
                 reports += _in_other_program(rule.check(other), name)
         occurrences: dict[Fault, list[Occurrence]] = {}
         for report in reports:
-            if isinstance(report, Occurrence) and job.run and rule.is_refuted(job.run, report.variable):
+            if isinstance(report, Occurrence) and job.run and rule.is_refuted(job.run, report):
                 report = withdrawn(report)
             if isinstance(report, Skipped):
                 if rule.name not in result.skipped.setdefault(report.reason, []):

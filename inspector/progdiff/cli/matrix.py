@@ -10,7 +10,7 @@ from progdiff.errors import ProgdiffError
 from progdiff.report.variants_report import matrix_document, smallest_failing
 from progdiff.runner import job_folder
 from progdiff.runner.matrix import combinations_of, run_matrix
-from progdiff.runner.variant import read_variants
+from progdiff.runner.variant import AS_WRITTEN, read_switches, read_variants
 
 
 @click.command("matrix", cls=running.ScriptCommand)
@@ -24,7 +24,7 @@ from progdiff.runner.variant import read_variants
 @click.option("--max-size", type=click.IntRange(min=1), help="The most strategies in one combination.")
 @running.rank_options
 def command(strategies: tuple[str, ...], output_format: str | None, max_size: int | None, **chosen: Any) -> int:
-    """Try every combination of these strategies, or of a script's own, and explain those that fail.
+    """Try every combination of these strategies or switches, or of a script's own, and explain those that fail.
 
     Each is built and checked; those with no known problem are then trained. Run it again to resume.
     """
@@ -32,8 +32,11 @@ def command(strategies: tuple[str, ...], output_format: str | None, max_size: in
         raise ProgdiffError(
             "name the strategies to combine, as in `progdiff matrix gm recompute`, or a script after --"
         )
-    read = partial(read_variants, config=chosen["config"], shared=list(chosen["shared"]))
-    plan = running.plan_from(read(combinations_of(list(strategies), max_size)) if strategies else [], **chosen)
+    read = partial(read_variants, config=chosen["config"], shared=list(chosen["shared"]), switch=chosen["switch"])
+    switches = read_switches(chosen["config"], chosen["switch"])
+    parts = list(strategies or switches)
+    first = AS_WRITTEN if set(parts) <= switches.keys() else "baseline"
+    plan = running.plan_from(read(combinations_of(parts, max_size, first)) if parts else [], **chosen)
     with running.live_progress(plan.steps) as progress:
         records = run_matrix(plan, progress, max_size, read)
     if output_format == "json":

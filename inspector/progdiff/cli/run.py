@@ -45,7 +45,11 @@ def command(
     if scripts := [name for name in variants if name.endswith(".py")]:
         raise ProgdiffError(f"put -- before the script, as in `progdiff run gm -- {scripts[0]}`")
     named = read_variants(
-        list(variants), chosen["config"], list(chosen["shared"]), AS_WRITTEN if chosen["script"] else None
+        list(variants),
+        chosen["config"],
+        list(chosen["shared"]),
+        AS_WRITTEN if chosen["script"] else None,
+        chosen["switch"],
     )
     plan = running.plan_from(named, cluster=Cluster(nnodes, master, node_rank, host), **chosen)
     if tui and output_format is None:

@@ -19,7 +19,7 @@ from progdiff.protocol.events import Event
 from progdiff.report.document import printable
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.job_folder import json_safe
-from progdiff.runner.plan import USUAL_STEPS, Options, Plan, make_plan
+from progdiff.runner.plan import USUAL_RANKS, USUAL_STEPS, Options, Plan, make_plan
 from progdiff.runner.record import load_dumps
 from progdiff.runner.variant import AS_WRITTEN, Variant
 from progdiff.runner.workers import Progress
@@ -28,13 +28,18 @@ from progdiff.strategies.registry import all_strategies
 _POSITIVE = click.IntRange(min=1)
 
 
+def _variant_names() -> list[str]:
+    requestable = (found for found in all_strategies().values() if found.requestable)
+    return ["baseline", AS_WRITTEN, *(name for found in requestable for name in (*found.aliases, found.name))]
+
+
 class ScriptCommand(click.Command):
     """What follows `--` is a script and its arguments. The command gets them as `script`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         at = args.index("--") if "--" in args else len(args)
         script = args[at + 1 :]
-        if script and not (os.path.isfile(script[0]) or re.search(r"\.py$|^python|/", script[0])):
+        if script and not os.path.isfile(script[0]) and re.split("[+:]", script[0])[0] in _variant_names():
             at, script = len(args), []  # variants may follow `--` too, as any argument may
         rest = super().parse_args(ctx, args[:at])
         ctx.params["script"] = script
@@ -43,12 +48,7 @@ class ScriptCommand(click.Command):
 
 def complete_variant(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[str]:
     done, plus, last = incomplete.rpartition("+")
-    names = [
-        "baseline",
-        AS_WRITTEN,
-        *(name for found in all_strategies().values() if found.requestable for name in (*found.aliases, found.name)),
-    ]
-    return [done + plus + name for name in names if name.startswith(last)]
+    return [done + plus + name for name in _variant_names() if name.startswith(last)]
 
 
 def _complete_model(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[str]:
@@ -56,7 +56,7 @@ def _complete_model(context: click.Context, parameter: click.Parameter, incomple
 
 
 rank_options: Callable[[Any], Any] = output.options(
-    click.option("--ranks", type=_POSITIVE, default=Options.ranks, show_default=True, help="Ranks in all."),
+    click.option("--ranks", type=_POSITIVE, help=f"Ranks in all. [default: the launcher's, or {USUAL_RANKS}]"),
     click.option(
         "--mode", type=click.Choice(MODES), help="Static Fleet, Paddle 3's PIR, or eager. [default: one that works]"
     ),
@@ -98,6 +98,12 @@ training_options: Callable[[Any], Any] = output.options(
     click.option(
         "--set", "shared", multiple=True, metavar="NAME=VALUE", help="A setting for every variant that has it."
     ),
+    click.option(
+        "--switch",
+        multiple=True,
+        metavar="NAME=ARGS",
+        help="A name for some of the script's arguments, to use in variants.",
+    ),
     click.option("--config", type=click.Path(dir_okay=False), help="A TOML or YAML file of variants and settings."),
     click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), default="auto", show_default=True),
     click.option("--build-only", is_flag=True, help="Build, dump and check, but do not train."),
@@ -107,9 +113,15 @@ training_options: Callable[[Any], Any] = output.options(
 
 
 def plan_from(
-    variants: list[Variant], shared: tuple[str, ...], config: str | None, cluster: Cluster | None = None, **chosen: Any
+    variants: list[Variant],
+    shared: tuple[str, ...],
+    switch: tuple[str, ...],
+    config: str | None,
+    cluster: Cluster | None = None,
+    **chosen: Any,
 ) -> Plan:
     flags = [part for setting in shared for part in ("--set", setting)] + (["--config", config] if config else [])
+    flags += [part for text in switch for part in ("--switch", text)]
     return make_plan(Options(**chosen, cluster=cluster or Cluster(), setting_flags=flags), variants)
 
 

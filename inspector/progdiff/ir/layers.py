@@ -1,4 +1,4 @@
-"""The layer of the user's model that each op belongs to, from parameters' names, name scopes and call stacks."""
+"""The layer of the user's model that each op belongs to, from a trace or from names, scopes and call stacks."""
 
 import re
 
@@ -26,7 +26,7 @@ def _of_parameter(name: str, user: Op) -> Path:
     *owners, last = re.split(r"[./]", name.removesuffix(".dist"))
     owners = owners or [re.sub(r"_(?:[wb]|weight|bias|scale)(?:_\d+)?$", "", last)]
     # A generated name, such as linear_3.w_0, says nothing of the layers around it.
-    return tuple(owners) if owners[1:] else (*_scope(user), *owners)
+    return tuple(owners) if owners[1:] or not last[-1:].isdigit() else (*_scope(user), *owners)
 
 
 def _latest(flow: Flow, values: list[int], paths: list[Path]) -> Path:
@@ -53,6 +53,8 @@ def layers_of(program: Program) -> list[Path]:
         own = served.get(position) or [name for name in named if name in parameters]
         if op.kind is Kind.DECLARE or position in lineage.original:
             path = paths[lineage.original[position]] if position in lineage.original else ()
+        elif op.layer is not None:
+            path = tuple(filter(None, op.layer.split(".")))
         elif own:
             found = {homes.setdefault(name, _of_parameter(name, op)) for name in own}
             path = homes[next(iter(own))] if len(found) == 1 or position not in served else ()

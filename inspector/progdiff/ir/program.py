@@ -99,6 +99,8 @@ class Op:
     sub_blocks: tuple[int, ...] = ()
     callstack: tuple[str, ...] = ()
     role_inferred: bool = False
+    #: In a trace, the path of the layer whose call made it.
+    layer: str | None = None
     spec: OpSpec = field(init=False, repr=False)
     kind: Kind = field(init=False, repr=False)
 

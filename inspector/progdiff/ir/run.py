@@ -239,6 +239,8 @@ class RunRecord(TypedDict, total=False):
     steps: int | None
     seed: int | None
     variant: str
+    #: If any variant of the command had some: the names of those in this one. Their arguments end `script`.
+    switches: list[str]
     command: str
     samples_per_step: int | None
     status: str | None

@@ -19,3 +19,4 @@ INSTALL_PADDLE_2_4 = (
     "conda create -p ./paddle24 -c conda-forge python=3.10 pip cudatoolkit=10.2 && "
     "./paddle24/bin/pip install paddlepaddle-gpu==2.4.2 'numpy<1.24' 'setuptools<80'"
 )
+USE_SWITCHES = "Vary the script's own arguments in its place, as in --switch tp2='--tensor_parallel_degree 2'"

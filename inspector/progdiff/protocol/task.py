@@ -26,7 +26,7 @@ class Task:
     action: str
     #: Where dumps go. Events and Paddle's own files go in its `work` subfolder.
     folder: str
-    #: The script and its arguments, and the folder that it runs in if that is not the work folder.
+    #: The script, or `-m` and a module, with its arguments; and its folder if that is not the work folder.
     script: list[str] = field(default_factory=list)
     directory: str | None = None
     #: `auto` lets the script's first step decide.
@@ -46,6 +46,8 @@ class Task:
     #: Whether the user's code runs, and if so whether it writes for real.
     runs_users_code: bool = False
     in_place: bool = False
+    #: The folder of an earlier task, whose changes to the files this one begins with.
+    files_from: str | None = None
     #: The process id of the guard that the ranks put themselves under.
     guard: int | None = None
     #: Where the ranks of one machine listen for each other, and what they say to be let in.

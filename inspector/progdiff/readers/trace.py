@@ -5,7 +5,7 @@ from typing import Any
 from progdiff.ir.program import Block, Op, Program, Slots, Var
 from progdiff.readers.limits import DamagedDump, shape_of
 
-FORMAT, VERSION = "progdiff-trace", 2
+FORMAT, VERSION = "progdiff-trace", 3
 FLAGS = ("persistable", "parameter", "fed", "distributed")
 
 
@@ -37,6 +37,7 @@ def parse(document: dict[str, Any]) -> Program:
             inputs, outputs = _slots(op["inputs"]), _slots(op["outputs"])
             attrs, role, callstack = dict(op["attrs"]), int(op["role"]), tuple(map(str, op.get("callstack", ())))
             block.ops.append(Op(str(op["type"]), inputs, outputs, attrs, role, 0, index, callstack=callstack))
+            block.ops[-1].layer = None if op.get("layer") is None else str(op["layer"])
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
         raise DamagedDump(f"op {len(block.ops)}", f"malformed trace ({error!r})", program) from None
     return program

@@ -65,7 +65,11 @@ def comparison_document(diffs: Sequence[Diff], checks: Sequence[CheckResult]) ->
 
 
 def requested_in(record: RunRecord) -> list[str]:
-    return list(record.get("strategies", {}).get("requested", ()))
+    """Its switches and strategies. Under switches alone, the strategies are the script's own doing."""
+    switches = record.get("switches", [])
+    if set(record.get("variant", "").split("+")) <= {*switches, "as-written"} and "switches" in record:
+        return switches
+    return [*record.get("strategies", {}).get("requested", ()), *switches]
 
 
 def verdict_span(record: RunRecord) -> Span:

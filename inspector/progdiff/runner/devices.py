@@ -45,7 +45,7 @@ class Obstacle:
     remedy: str
 
 
-def list_gpus() -> list[Gpu]:
+def list_gpus(visible_devices: str | None = None) -> list[Gpu]:
     """The GPUs that the driver lists and CUDA_VISIBLE_DEVICES leaves."""
     if not shutil.which("nvidia-smi"):
         return []
@@ -54,7 +54,7 @@ def list_gpus() -> list[Gpu]:
     except (OSError, subprocess.TimeoutExpired):
         return []
     names = dict(re.findall(r"^GPU (\d+): (.*?)(?: \(UUID.*)?$", listed, re.MULTILINE))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(names)).split(",") if names else []
+    visible = (visible_devices or os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(names))).split(",") if names else []
     return [Gpu(name, names.get(name, "GPU")) for name in visible if name in names or name.startswith(("GPU-", "MIG-"))]
 
 
@@ -82,7 +82,7 @@ def try_devices(environment: Environment, device: str, ranks: int, gpus: list[Gp
 
 def choose_device(environment: Environment, wanted: str, ranks: int) -> tuple[str, str | None]:
     """`cpu` or `gpu`; and if there are GPUs that are not used, why."""
-    gpus = [] if wanted == "cpu" else list_gpus()
+    gpus = [] if wanted == "cpu" else list_gpus(dict(environment.given).get("CUDA_VISIBLE_DEVICES"))
     if len(gpus) < ranks:
         if wanted == "gpu":
             raise ProgdiffError(

@@ -15,9 +15,11 @@ from progdiff.protocol.catalogue import INSTALL_PADDLE_2_4
 
 BOOT = str(Path(__file__).parents[1] / "boot.py")
 _PROBE_SECONDS = 120
-#: Paddle's launcher lets these override its flags.
+#: These override the flags of Paddle's launcher, or are a rank's identity in another job.
 _LAUNCHER_VARIABLES = re.compile(
-    r"PADDLE_.*(?<!_HOME)|POD_IP|POD_NAME|DISTRIBUTED_TRAINER_ENDPOINTS|MASTER_(ADDR|PORT)"
+    r"PADDLE_(MASTER|DEVICES|NNODES|RUN_MODE|LOG_\w+|SORT_IP|NPROC_PER_NODE|JOB_ID|RANK\w*|MAX_RESTART|ELASTIC_\w+|IPS"
+    r"|P?SERVERS?_\w+|TRAINERS?(_\w+)?|GLOO_\w+|WITH_GLOO|(START_)?PORT|CURRENT_ENDPOINT|(GLOBAL|LOCAL)_(RANK|SIZE)"
+    r"|AUTO_(PARALLEL|TUNER|CLUSTER)\w*|WORKERS_\w+)|POD_IP|POD_NAME|DISTRIBUTED_TRAINER_ENDPOINTS|MASTER_(ADDR|PORT)"
 )
 
 
@@ -26,6 +28,8 @@ class Environment:
     python: str
     paddle: str
     has_cuda_build: bool
+    #: The variables that the user's command sets.
+    given: tuple[tuple[str, str], ...] = ()
 
     @property
     def release(self) -> tuple[int, ...]:
@@ -43,7 +47,8 @@ class Environment:
         return self.release == (2, 4)
 
     def variables(self, mode: str, device: str, is_local: bool = True) -> dict[str, str]:
-        variables = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLES.fullmatch(name)}
+        variables = os.environ | dict(self.given)
+        variables = {name: value for name, value in variables.items() if not _LAUNCHER_VARIABLES.fullmatch(name)}
         variables["PYTHONUNBUFFERED"] = "1"
         if is_local:
             loopback = "lo0" if sys.platform == "darwin" else "lo"

@@ -15,16 +15,16 @@ from progdiff.runner.variant import AS_WRITTEN, Variant
 from progdiff.runner.workers import Progress
 
 
-def combinations_of(parts: list[str], largest: int | None) -> list[str]:
-    """The baseline, then the combinations from small to large."""
+def combinations_of(parts: list[str], largest: int | None, first: str = "baseline") -> list[str]:
+    """The one with no part, then the combinations from small to large."""
     if len(set(parts)) < len(parts) or "baseline" in parts:
         raise ProgdiffError("name each strategy once, and leave out baseline: the matrix always has it")
     sizes = range(1, min(largest or len(parts), len(parts)) + 1)
-    return ["baseline", *("+".join(chosen) for size in sizes for chosen in combinations(parts, size))]
+    return [first, *("+".join(chosen) for size in sizes for chosen in combinations(parts, size))]
 
 
 def _combinations_in_script(started: Session, largest: int | None) -> list[str]:
-    written = started.survey()
+    written = started.survey({})
     if written is None or not written.strategies:
         return [AS_WRITTEN]
     parts = [name for name in written.strategies if name != "tensor_parallel" or written.split == 1]
@@ -92,7 +92,8 @@ def run_matrix(
                 was_trained = (job_folder.record_in(started.claim.parent / variant.name) or {}).get(
                     "status"
                 ) == "trained"
-                is_eager = started.written is not None and started.written.is_eager
+                written = started.surveyed(variant)
+                is_eager = written.is_eager if written else any(found.switches for found in variants)
                 builds_first = plan.mode in ("static", "auto") and not was_trained and not is_eager
                 records[variant.name] = started.run(variant, options.build_only or builds_first)
         for variant in filter(needs_training, variants):

@@ -2,7 +2,7 @@
 
 import json
 import os
-import shlex
+import tempfile
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,13 +13,15 @@ from progdiff.ir.run import Settings
 from progdiff.protocol.catalogue import MODELS
 from progdiff.protocol.secrets import Secrets
 from progdiff.protocol.task import Task
+from progdiff.runner import command_line, shell_script
 from progdiff.runner.cluster import Cluster
+from progdiff.runner.command_line import Command
 from progdiff.runner.devices import choose_device
 from progdiff.runner.environment import Environment, find_environment
 from progdiff.runner.variant import AS_WRITTEN, Variant
 from progdiff.strategies.registry import all_strategies
 
-USUAL_STEPS = 12
+USUAL_STEPS, USUAL_RANKS = 12, 2
 _MAX_FOLDER_NAME = 200
 _SHIPPED = Path(__file__).parents[1] / "worker" / "scripts"
 #: What a script decides for itself.
@@ -30,10 +32,11 @@ _MODEL_OPTIONS = ("model", "batch_size", "optimizer", "dropout", "seed")
 class Options:
     """What the user chose. None means: choose for me."""
 
-    #: The user's script and its arguments. Without one, a script that we ship trains the model.
+    #: The user's command. Without one, a script that we ship trains the model.
     script: list[str] = field(default_factory=list)
     model: str = "mlp"
-    ranks: int = 2
+    #: 0 takes them from the launcher's flags.
+    ranks: int = 0
     steps: int | None = None
     batch_size: int = 8
     out: str = "runs"
@@ -63,7 +66,12 @@ class Plan:
     mode: str
     model: str
     optimizer: str | None
-    device: str
+    #: What the user's command comes to. It has no script if a built-in model is trained.
+    job: Command
+    files_from: str | None
+    #: It holds that folder for as long as the plan lives.
+    scratch: "tempfile.TemporaryDirectory[str]"
+    device: str = "cpu"
     #: Why the machine's GPUs are not used.
     why_not_gpus: str | None = None
 
@@ -73,7 +81,11 @@ class Plan:
 
     @cached_property
     def secrets(self) -> Secrets:
-        return Secrets(self.options.script, os.environ)
+        flags = [word for flag in self.options.setting_flags for word in flag.replace("=", " ", 1).split()]
+        return Secrets([*self.options.script, *self.job.script, *flags], os.environ | self.job.variables)
+
+    def script_of(self, variant: Variant) -> list[str]:
+        return self.job.script + variant.arguments
 
     def shipped_script(self, mode: str, variant: Variant, settings: Settings, **changes: Any) -> list[str]:
         options = self.options
@@ -86,8 +98,9 @@ class Plan:
         task = Task(
             action,
             str(folder.absolute()),
-            script=options.script or self.shipped_script(self.mode, variant, settings),
-            directory=os.getcwd() if options.script else None,
+            script=self.script_of(variant) or self.shipped_script(self.mode, variant, settings),
+            directory=self.job.directory if options.script else None,
+            files_from=self.files_from,
             mode=self.mode,
             strategies=variant.strategies,
             keeps_written=variant.keeps_written,
@@ -115,22 +128,29 @@ class Plan:
                 words += [f"--{name.replace('_', '-')}", str(getattr(options, name))]
         words += options.setting_flags + ["--build-only"] * (options.build_only if build_only is None else build_only)
         words += ["--in-place"] if options.in_place else []
-        return shlex.join(words) + (f" -- {self.secrets.as_command(options.script)}" if options.script else "")
+        return self.secrets.as_command(words + (["--", *options.script] if options.script else []))
 
 
-def _with_script(options: Options) -> Options:
-    """People paste the `python` in front of a script too."""
-    first, *rest = options.script
-    if Path(first).name.startswith("python") and rest and not first.endswith(".py"):
-        options = replace(options, python=options.python or first, script=rest[rest[0] == "-u" :] or rest)
-    if options.script[0] == "-m":
-        raise ProgdiffError("give the script itself after --, with no launcher: progdiff starts the ranks")
-    if not os.path.isfile(options.script[0]):
-        raise ProgdiffError(f"{options.script[0]}: no such script")
+def _command(options: Options, scratch: Path) -> tuple[Command, str | None]:
+    """With the folder whose files every start begins with, if a shell script has prepared any."""
     for name in _MODEL_OPTIONS:
         if getattr(options, name) != getattr(Options, name):
             raise ProgdiffError(f"--{name.replace('_', '-')} is for built-in models; a script's arguments go after it")
-    return options
+    command = command_line.parse(Command([], python=options.python), options.script)
+    if command.is_shell:
+        return shell_script.resolve(command, scratch, options.timeout, options.in_place)
+    return command, None
+
+
+def _variables(command: Command) -> tuple[tuple[str, str], ...]:
+    """Ranks are started from another folder than the script's, so relative paths would mean something else."""
+    variables = dict(command.variables)
+    if path := variables.get("PYTHONPATH", os.environ.get("PYTHONPATH")):
+        entries = (os.path.normpath(os.path.join(command.directory, entry)) for entry in path.split(os.pathsep))
+        variables["PYTHONPATH"] = os.pathsep.join(entries)
+    if command.gpus and "CUDA_VISIBLE_DEVICES" not in os.environ | variables:
+        variables["CUDA_VISIBLE_DEVICES"] = command.gpus
+    return tuple(variables.items())
 
 
 def _model(name: str) -> str:
@@ -185,7 +205,13 @@ def _optimizer(options: Options, variants: list[Variant], mode: str) -> str:
 
 
 def make_plan(options: Options, variants: list[Variant]) -> Plan:
-    options = _with_script(options) if options.script else options
+    scratch = tempfile.TemporaryDirectory(prefix="progdiff-")
+    command, files_from = _command(options, Path(scratch.name).resolve()) if options.script else (Command([]), None)
+    options = replace(
+        options, ranks=options.ranks or command.ranks or USUAL_RANKS, python=options.python or command.python
+    )
+    if not options.script and any(variant.switches for variant in variants):
+        raise ProgdiffError("a switch stands for a script's own arguments; name the script after --")
     model, names = _model(options.model), [variant.name for variant in variants]
     if not options.script and any(variant.keeps_written for variant in variants):
         raise ProgdiffError(f"{AS_WRITTEN} is a script's own strategy; name the script after --")
@@ -198,14 +224,16 @@ def make_plan(options: Options, variants: list[Variant]) -> Plan:
     options = replace(options, cluster=options.cluster.resolved())
     if options.ranks % options.cluster.nodes:
         raise ProgdiffError(f"{options.ranks} ranks do not divide over {options.cluster.nodes} nodes")
-    environment = find_environment(options.python)
+    environment = replace(find_environment(options.python), given=_variables(command))
     if environment.only_builds and not options.build_only:
         raise ProgdiffError(
             f"progdiff builds programs with Paddle {environment.paddle} but cannot train them; pass --build-only"
         )
     mode = options.mode or "auto" if options.script else _mode(options, variants, environment)
     optimizer = None if options.script else _optimizer(options, variants, mode)
-    if options.build_only and (options.script or mode == "static"):
-        return Plan(options, variants, environment, mode, model, optimizer, "cpu")
-    device = choose_device(environment, options.device, options.ranks // options.cluster.nodes)
-    return Plan(options, variants, environment, mode, model, optimizer, *device)
+    plan = Plan(options, variants, environment, mode, model, optimizer, command, files_from, scratch)
+    if not (options.build_only and (options.script or mode == "static")):
+        plan.device, plan.why_not_gpus = choose_device(
+            environment, options.device, options.ranks // options.cluster.nodes
+        )
+    return plan

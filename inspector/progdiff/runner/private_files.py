@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from progdiff.errors import OwnFailure, ProgdiffError
 from progdiff.ir.run import WrittenFiles
@@ -60,6 +61,8 @@ class Guard:
             "scratch": os.path.dirname(task.folder),
             "hidden": hidden,
             "store_port": task.store_port,
+            "first_held": task.extra.get("first_held"),
+            "start": task.files_from and _view_of(task.files_from),
         }
         with (self._work / _LOG).open("wb") as log:
             command = [sys.executable, "-I", "-S", BOOT, "guard", json.dumps(settings)]
@@ -92,14 +95,23 @@ class Guard:
                 self._process.wait()
 
 
-def _journal(folder: str, key: str) -> list[str]:
+def _journal(folder: str, key: str) -> list[Any]:
     path = work_folder(folder) / _JOURNAL
-    entries = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
-    return list(dict.fromkeys(item for entry in entries for item in entry.get(key, ())))
+    entries = map(json.loads, path.read_text().split("\n")[:-1]) if path.exists() else ()
+    return [item for entry in entries for item in entry.get(key, ())]
+
+
+def _view_of(folder: str) -> dict[str, Any]:
+    return {"store": str(work_folder(folder) / FILES), "origins": dict(_journal(folder, "origins"))}
 
 
 def denials(folder: str) -> list[str]:
-    return _journal(folder, "denied")
+    return list(dict.fromkeys(_journal(folder, "denied")))
+
+
+def held_back(folder: str) -> list[dict[str, Any]]:
+    """A shell script's calls of Python."""
+    return _journal(folder, "held")
 
 
 def files_in(folder: Path) -> Iterator[Path]:
@@ -144,7 +156,7 @@ def share_downloads(task: Task) -> None:
 
 def collect(task: Task) -> WrittenFiles:
     """Move what the script wrote into the task's folder."""
-    project, kept, size = Path(task.directory or work_folder(task.folder)), [], 0
+    project, kept, size = Path(task.directory or work_folder(task.folder)), list[str](), 0
 
     def shown(path: Path) -> str:
         return str(path.relative_to(project) if path.is_relative_to(project) else path)

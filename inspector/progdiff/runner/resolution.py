@@ -7,9 +7,10 @@ from progdiff.diff.compare import compare
 from progdiff.errors import ProgdiffError
 from progdiff.ir.run import Settings
 from progdiff.protocol import layout
+from progdiff.protocol.catalogue import USE_SWITCHES
 from progdiff.protocol.task import Task
 from progdiff.runner.record import load_dumps
-from progdiff.runner.variant import AS_WRITTEN, Variant
+from progdiff.runner.variant import AS_WRITTEN, Switches, Variant
 from progdiff.runner.workers import Workers
 from progdiff.runner.written import Written
 
@@ -24,10 +25,10 @@ class Resolved:
     complete: Settings
 
 
-def survey(workers: Workers) -> Written | None:
+def survey(workers: Workers, switches: Switches) -> Written | None:
     """Run the script as far as Fleet's `minimize`, or for two eager steps. None if it fails, as each run will show."""
     plan = workers.plan
-    task = plan.task("survey", workers.new_folder(), Variant(AS_WRITTEN, keeps_written=True), {})
+    task = plan.task("survey", workers.new_folder(), Variant(AS_WRITTEN, keeps_written=True, switches=switches), {})
     (outcome,) = workers.alone([task], [0])
     if outcome.reader.of_kind("needs peers"):
         outcome = workers.together(replace(task, folder=str(workers.new_folder())))
@@ -35,8 +36,8 @@ def survey(workers: Workers) -> Written | None:
         return Written(**{field.name: event[field.name] for field in fields(Written) if field.name in event})
     if outcome.status is None:
         raise ProgdiffError(
-            f"{plan.options.script[0]} hands no strategy to static Fleet through fleet.distributed_optimizer, so it "
-            f"has no variants; `progdiff run -- {plan.options.script[0]}` runs it as written"
+            f"{plan.job.name} hands no strategy to static Fleet through fleet.distributed_optimizer, so it "
+            f"has no variants; `progdiff run -- {plan.job.name}` runs it as written"
         )
     return None
 
@@ -48,14 +49,27 @@ def _complete(workers: Workers, written: Written | None, variant: Variant, given
     return given if options.script else layout.complete(variant.strategies, given, options.ranks, options.batch_size)
 
 
+def _try_other_degrees(workers: Workers, variants: list[Variant], written: Written) -> None:
+    """A script may size its layers or divide its data by its own copy of a degree that a variant changes."""
+    degrees = {name for name, settings in written.settings.items() if any(key.endswith("_degree") for key in settings)}
+    trials = {frozenset(degrees - set(variant.strategies)): variant for variant in reversed(variants)}
+    for left_out, variant in trials.items():
+        if left_out:
+            outcome = workers.together(workers.plan.task("build", workers.new_folder(), variant, {}))
+            if outcome.status:
+                raise ProgdiffError(
+                    f"{variant.name}: {workers.plan.job.name} does not work once {min(left_out)} is switched off "
+                    f"inside Fleet, perhaps as it keeps its own copy of the degrees ({outcome.reason}). {USE_SWITCHES}"
+                )
+
+
 def resolve(workers: Workers, variants: list[Variant], written: Written | None) -> dict[str, Resolved]:
     """Check every variant's settings, so that a typing mistake costs no training."""
     plan = workers.plan
     if written:
-        variants = [
-            replace(found, strategies=written.strategies_of(found, plan.options.script[0])) for found in variants
-        ]
+        variants = [replace(found, strategies=written.strategies_of(found, plan.job.name)) for found in variants]
     if written and written.is_eager:
+        _try_other_degrees(workers, variants, written)
         return {found.name: Resolved(found, own := written.eager_settings(found), own) for found in variants}
     asking = [variant for variant in variants if variant.given or (variant is variants[0] and not plan.options.script)]
     tasks = [

@@ -19,7 +19,7 @@ from progdiff.runner.measurements import origin_in
 from progdiff.runner.plan import Plan
 from progdiff.runner.processes import Outcome
 from progdiff.runner.record import add_what_was_applied, facts_in, load_dumps, rank_records, start_record
-from progdiff.runner.variant import Variant
+from progdiff.runner.variant import Switches, Variant
 from progdiff.runner.verdict import judge
 from progdiff.runner.workers import Progress, Workers
 from progdiff.runner.written import Written
@@ -31,27 +31,37 @@ def plan_digest(plan: Plan, variant: Variant, salt: str) -> str:
     """Of all that a result depends on, but the files and variables that its ranks read."""
     options = plan.options
     decided = [plan.command(variant.name, build_only=False), variant.strategies, variant.given, plan.model]
+    decided.append(plan.secrets.in_words(plan.script_of(variant)))
     return digest(json.dumps([*decided, plan.environment.paddle, __version__, options.equivalence]).encode(), salt)
 
 
 class Session:
     def __init__(self, plan: Plan, claim: job_folder.Claim, workers: Workers, is_matrix: bool) -> None:
         self.plan, self.claim, self.workers, self.is_matrix = plan, claim, workers, is_matrix
-        self.written: Written | None = None
+        self._written: dict[tuple[str, ...], Written | None] = {}
         #: For the digests of a matrix's inputs.
         self._salt = secrets.token_hex(16) if is_matrix else ""
         self._resolved: dict[str, resolution.Resolved] = {}
 
-    def survey(self) -> Written | None:
-        self.written = self.written or resolution.survey(self.workers)
-        return self.written
+    def survey(self, switches: Switches) -> Written | None:
+        """What the script asks of Paddle, given these of its own arguments."""
+        if tuple(switches) not in self._written:
+            self._written[tuple(switches)] = resolution.survey(self.workers, switches)
+        return self._written[tuple(switches)]
+
+    def surveyed(self, variant: Variant) -> Written | None:
+        return self._written.get(tuple(variant.switches))
 
     def resolve(self, variants: list[Variant]) -> None:
-        if self.plan.options.script and any(
-            found.strategies or found.given or not found.keeps_written for found in variants
-        ):
-            self.survey()
-        self._resolved = resolution.resolve(self.workers, variants, self.written)
+        alike: dict[tuple[str, ...], list[Variant]] = {}
+        for variant in variants:
+            alike.setdefault(tuple(variant.switches), []).append(variant)
+        for group in alike.values():
+            if self.plan.options.script and any(
+                found.strategies or found.given or not found.keeps_written for found in group
+            ):
+                self.survey(group[0].switches)
+            self._resolved |= resolution.resolve(self.workers, group, self.surveyed(group[0]))
 
     def _task(self, action: str, name: str) -> Task:
         resolved, extra = self._resolved[name], {"salt": self._salt}
@@ -90,6 +100,8 @@ class Session:
     def _publish(self, variant: Variant, task: Task, outcome: Outcome) -> RunRecord:
         plan, folder, name, facts = self.plan, Path(task.folder), variant.name, facts_in(outcome.reader)
         record = start_record(plan, task, outcome, facts) | RunRecord(variant=name, command=plan.command(name))
+        if any(found.switches for found in plan.variants):
+            record["switches"] = list(variant.switches)
         not_finite = record["measured"].get("not_finite")
         if not_finite and record["mode"] == "eager" and outcome.status != "interrupted":
             # Looking at every result is slow, so it is done in a second run, and for that step alone.
@@ -116,7 +128,7 @@ class Session:
             if record["mode"] != "eager":
                 own = {} if self.is_matrix or plan.options.is_capture else facts.get("written_settings", {})
                 resolved = self._resolved[variant.name]
-                idle = resolution.settings_without_effect(self.workers, resolved, self.written, own)
+                idle = resolution.settings_without_effect(self.workers, resolved, self.surveyed(variant), own)
                 # What Paddle applied outside the programs leaves no mark in them.
                 strategies["without_effect"] = [
                     key for key in idle if key.split(".")[0] not in facts.get("applied", ())

@@ -1,15 +1,15 @@
 """A variant as the user writes it: `gm:k_steps=8+recompute`, or an entry in a settings file."""
 
 import re
-import sys
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from progdiff.errors import ProgdiffError, unknown_name
 from progdiff.protocol.task import GENERAL
-from progdiff.readers import source
 from progdiff.readers.literals import parse_value
+from progdiff.readers.settings_file import read_document
 from progdiff.strategies.registry import all_strategies, strategy_named
 
 SETTINGS_VERSION = 1
@@ -18,8 +18,8 @@ AS_WRITTEN = "as-written"
 #: Fleet 1.x's names.
 _OLD_SWITCHES = {"forward_recompute": "recompute", "use_amp": "amp", "use_local_sgd": "localsgd", "use_dgc": "dgc"}
 _OLD_SETTINGS = {"recompute_checkpoints": "recompute.checkpoints", "amp_loss_scaling": "amp.init_loss_scaling"}
-_MOST_BYTES, _MOST_VALUES, _DEEPEST = 2**18, 100_000, 16
-_NESTED = (dict, list, tuple, set)
+_SECTIONS = {"version", "settings", "variants", "switches"}
+Switches = dict[str, list[str]]
 _SEPARATE_SETTINGS = re.compile(r",(?=[\w.]+=)")
 
 
@@ -31,6 +31,12 @@ class Variant:
     strategies: list[str] = field(default_factory=list)
     given: list[tuple[str, str, Any, bool]] = field(default_factory=list)
     keeps_written: bool = False
+    #: The script's own arguments that it adds, by the name of their switch.
+    switches: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def arguments(self) -> list[str]:
+        return [word for words in self.switches.values() for word in words]
 
     def switch_on(self, name: str) -> str:
         strategy = strategy_named(_OLD_SWITCHES.get(name, name)).name
@@ -62,9 +68,11 @@ def parse_setting(text: str) -> tuple[str, Any]:
     return key.strip(), parse_value(value.strip())
 
 
-def parse_variant(text: str) -> Variant:
-    variant = Variant(text)
-    for part in re.split(r"\+(?!\d)", text):
+def parse_variant(text: str, switches: Switches) -> Variant:
+    variant, parts = Variant(text), re.split(r"\+(?!\d)", text)
+    variant.switches = {part: switches[part] for part in parts if part in switches}
+    variant.keeps_written = set(parts) <= switches.keys()
+    for part in (part for part in parts if part not in switches):
         name, _, settings = part.partition(":")
         if not name:
             raise ProgdiffError(
@@ -75,47 +83,6 @@ def parse_variant(text: str) -> Variant:
         for setting in filter(None, _SEPARATE_SETTINGS.split(settings)):
             variant.set(owner, *parse_setting(setting))
     return variant
-
-
-def _read_document(path: str) -> Any:
-    data = source.read_bytes(path)
-    if len(data) > _MOST_BYTES:
-        raise ProgdiffError(f"{path}: a settings file may hold at most {_MOST_BYTES:,} bytes")
-    try:
-        document = _parse(source.decode(data), path)
-    except RecursionError:
-        raise ProgdiffError(f"{path}: is nested deeper than the limit of {_DEEPEST}") from None
-    except ValueError as error:  # a date that does not exist, or a number of thousands of digits
-        raise ProgdiffError(f"{path}: holds a value that cannot be read: {error}") from None
-    # YAML's aliases can make a short file endless, or vast.
-    level, count = [document], 0
-    for _ in range(_DEEPEST):
-        nested = [found.values() if isinstance(found, dict) else found for found in level if isinstance(found, _NESTED)]
-        count += sum(map(len, nested))
-        if count > _MOST_VALUES:
-            raise ProgdiffError(f"{path}: holds more than {_MOST_VALUES:,} values, once its aliases are spelled out")
-        level = [item for items in nested for item in items]
-    if level:
-        raise ProgdiffError(f"{path}: is nested deeper than the limit of {_DEEPEST}, or an alias refers to itself")
-    return document
-
-
-def _parse(text: str, path: str) -> Any:
-    if Path(path).suffix.lower() == ".toml":
-        if sys.version_info >= (3, 11):
-            import tomllib
-        else:
-            import tomli as tomllib
-        try:
-            return tomllib.loads(text)
-        except tomllib.TOMLDecodeError as error:
-            raise ProgdiffError(f"{path}: not valid TOML: {error}") from None
-    import yaml
-
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise ProgdiffError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
 
 
 def _table(value: Any, path: str, what: str) -> dict[str, Any]:
@@ -134,25 +101,49 @@ def _plain(value: Any, path: str) -> Any:
     return value if isinstance(value, (int, float, type(None))) else str(value)
 
 
-def read_variants(texts: list[str], config: str | None, shared: list[str], default: str | None = None) -> list[Variant]:
-    """The variants named on the command line; with none, all those in the settings file, or else the default."""
-    document = _table(_read_document(config), config, "the file") if config else {}
-    path = config or ""
-    for key in document.keys() - {"version", "settings", "variants"}:
-        raise ProgdiffError(f"{path}: {unknown_name('section', key, ['version', 'settings', 'variants'])}")
+def _read_settings(path: str | None) -> dict[str, Any]:
+    document = _table(read_document(path), path, "the file") if path else {}
+    for key in document.keys() - _SECTIONS:
+        raise ProgdiffError(f"{path}: {unknown_name('section', key, _SECTIONS)}")
     if document.get("version", SETTINGS_VERSION) != SETTINGS_VERSION:
         raise ProgdiffError(f"{path}: version {document['version']!r} is not one that this progdiff reads; upgrade it")
+    return document
+
+
+def read_switches(config: str | None, given: Sequence[str]) -> Switches:
+    """Those of the settings file, and then of the command line."""
+    texts = _table(_read_settings(config).get("switches"), config or "", "switches")
+    for text in given:
+        name, equals, texts[text.partition("=")[0]] = text.partition("=")
+        if not equals:
+            raise ProgdiffError(f"the switch '{name}' is not of the form NAME='ARGUMENTS'")
+    switches = {}
+    for name, words in texts.items():
+        if not re.fullmatch(r"[A-Za-z_][\w.-]*", name) or name in ("baseline", AS_WRITTEN):
+            raise ProgdiffError(f"'{name}' cannot be a switch's name; use letters, digits, - and _, as in tp2")
+        try:
+            switches[name] = list(map(str, words)) if isinstance(words, list) else shlex.split(str(words))
+        except ValueError as error:
+            raise ProgdiffError(f"the switch '{name}' cannot be split into arguments: {str(error).lower()}") from None
+    return switches
+
+
+def read_variants(
+    texts: list[str], config: str | None, shared: list[str], default: str | None = None, switch: Sequence[str] = ()
+) -> list[Variant]:
+    """The variants named on the command line. With none: the settings file's, or the default and each switch."""
+    document, path, switches = _read_settings(config), config or "", read_switches(config, switch)
     defined = _table(document.get("variants"), path, "variants")
     common = [*_table(document.get("settings"), path, "settings").items(), *map(parse_setting, shared)]
     variants = []
-    for text in texts or list(defined) or filter(None, [default]):
+    for text in texts or list(defined) or ([default, *switches] if default else []):
         entry = _table(defined.get(text), path, f"the variant '{text}'")
         listed = entry.pop("strategies", None)
         has_switches = any(
             value is True and (key in _OLD_SWITCHES or key in all_strategies()) for key, value in entry.items()
         )
         spelled = "+".join(map(str, listed)) if isinstance(listed, list) else listed
-        variant = parse_variant(str(spelled or ("baseline" if has_switches or listed == [] else text)))
+        variant = parse_variant(str(spelled or ("baseline" if has_switches or listed == [] else text)), switches)
         variant.name, own = text, variant.given
         variant.given = []
         for key, value in common:

@@ -7,11 +7,13 @@ import json
 import os
 import signal
 import struct
+import sys
 import time
 from pathlib import Path
 from typing import Any, NoReturn
 
 from progdiff.sandbox import tracee as ptracing
+from progdiff.sandbox.holding import Holding
 from progdiff.sandbox.redirection import Redirection
 from progdiff.sandbox.syscalls import SYSCALLS, seccomp_filter
 from progdiff.sandbox.tracee import Tracee, libc, ptrace
@@ -31,11 +33,23 @@ _SET_SECCOMP, _FILTER, _NO_NEW_PRIVILEGES, _SET_PTRACER = 22, 2, 38, 0x59616D61
 
 
 class Guard:
-    def __init__(self, journal: str, store: str, scratch: str, hidden: list[str], store_port: int | None) -> None:
+    def __init__(
+        self,
+        journal: str,
+        store: str,
+        scratch: str,
+        hidden: list[str],
+        store_port: int | None,
+        first_held: int | None,
+        start: Any,
+    ) -> None:
         """With no `store`, files are written in place. The `journal` is in the ranks' work folder."""
         self._work, self._journal = Path(journal).parent, os.open(journal, os.O_WRONLY | os.O_APPEND)
         self._view = View(store, scratch, hidden, self._note_copying)
-        self._redirection = Redirection(self._view, store_port, self._note_denial)
+        if store and start:
+            self._view.start_from(**start)
+        holding = None if first_held is None else Holding(first_held, lambda call: self._record(held=[call]))
+        self._redirection = Redirection(self._view, store_port, self._note_denial, holding)
         #: The threads whose calls were altered, until those return.
         self._altered: dict[int, Tracee] = {}
 
@@ -94,7 +108,7 @@ class Guard:
                 if received.si_signo == _JOIN:
                     self._follow(received.si_pid)
                 self._serve_stopped()
-            self._record(removed=self._view.removed())
+            self._record(removed=self._view.removed(), origins=list(self._view.origins.items()))
         finally:
             for segment in self._view.shared_memory:
                 Path(segment).unlink(missing_ok=True)
@@ -102,7 +116,13 @@ class Guard:
 
 
 def main(arguments: list[str]) -> NoReturn:
-    Guard(**json.loads(arguments[1])).serve()
+    """`guard SETTINGS`; or `guarded TASK COMMAND...`, which runs a command under that task's guard."""
+    settings = json.loads(arguments[1])
+    if arguments[0] == "guard":
+        Guard(**settings).serve()
+    if obstacle := join(settings["guard"], Path(settings["folder"], "work"), not settings["in_place"]):
+        sys.exit(f"a shell script cannot be followed here: {obstacle}")
+    os.execvp(arguments[2], arguments[2:])
 
 
 def _prctl(option: int, *arguments: int) -> int:

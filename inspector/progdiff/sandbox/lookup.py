@@ -26,7 +26,7 @@ class Lookup:
     def locate(self, given: str, thread: int, follows_link: bool) -> Location:
         """`given` is absolute. Only its last part need not exist."""
         view = self._view
-        if is_within(given, view.store):
+        if view.store and is_within(given, view.store):
             return Location(self.locate(view.path_of(given), thread, follows_link).path, True)
         if is_within(given, view.scratch) and "/.." not in given:  # the script may have removed a folder above it
             return Location(os.path.normpath(given), False)

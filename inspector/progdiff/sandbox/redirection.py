@@ -7,6 +7,7 @@ import stat
 import struct
 from collections.abc import Callable
 
+from progdiff.sandbox.holding import Holding
 from progdiff.sandbox.listing import Listings
 from progdiff.sandbox.lookup import Location, Lookup
 from progdiff.sandbox.syscalls import FOLLOW, NO_FOLLOW, REMOVE_FOLDER, Name, Syscall
@@ -23,10 +24,13 @@ _FAMILY = struct.Struct("H")
 class Redirection:
     """Each public method is the effect of some system calls. It may raise the OSError that the script is to get."""
 
-    def __init__(self, view: View, store_port: int | None, on_denial: Callable[[str], None]) -> None:
+    def __init__(
+        self, view: View, store_port: int | None, on_denial: Callable[[str], None], holding: Holding | None
+    ) -> None:
         """Paddle's store, if it listens on `store_port`, is kept to the loopback interface."""
         self._view, self._store_port, self._on_denial = view, store_port, on_denial
         self._lookup, self._listings = Lookup(view), Listings(view)
+        self._holding = holding
         self._socket_folders: dict[int, int] = {}
 
     def _open_file(self, tracee: Tracee, descriptor: int) -> str:
@@ -66,6 +70,14 @@ class Redirection:
         if not self._view.is_unchanged and tracee.text(call.names[0].path):
             location = self._locate_only(tracee, call)
             self._send_to(tracee, call.names[0], location, self._view.real(location.path))
+
+    def execute(self, tracee: Tracee, call: Syscall) -> None:
+        if self._holding:
+            real = self._view.real(self._locate_only(tracee, call).path)
+            directory = self._view.path_of(self._open_file(tracee, _WORKING_FOLDER))
+            if self._holding.holds(tracee, os.path.join(directory, tracee.text(0)), real, directory):
+                return
+        self.read(tracee, call)
 
     def open(self, tracee: Tracee, call: Syscall) -> None:
         view = self._view

@@ -47,7 +47,7 @@ SYSCALLS = {
     195: Syscall("llistxattr", "read", _FIRST, follows_link=False),
     254: Syscall("inotify_add_watch", "read", _SECOND),
     80: Syscall("chdir", "read", _FIRST),
-    59: Syscall("execve", "read", _FIRST),
+    59: Syscall("execve", "execute", _FIRST),
     322: Syscall("execveat", "read", _AT, 4),
     83: Syscall("mkdir", "make_folder", _FIRST, follows_link=False),
     258: Syscall("mkdirat", "make_folder", _AT, follows_link=False),
@@ -129,12 +129,12 @@ def _decision(call: Syscall) -> list[bytes]:
 
 
 def seccomp_filter(is_private: bool) -> list[bytes]:
-    """Its BPF instructions. Where files are written in place, only `bind` needs a look."""
+    """Its BPF instructions. Where files are written in place, only `bind` and `execve` need a look."""
     absent = _step(_RETURN, _NO_SUCH_CALL)
     steps = _step(_LOAD, _ARCHITECTURE) + _step(_IF_EQUAL, _X86_64, 1, 0)
     steps += (absent if is_private else _step(_RETURN, _ALLOW)) + _step(_LOAD, _NUMBER)
     for number, call in SYSCALLS.items():
-        if is_private or call.name == "bind":
+        if is_private or call.name in ("bind", "execve"):
             steps += _when(_IF_EQUAL, number, _decision(call))
     if is_private:
         steps += _when(_IF_AT_LEAST, _FIRST_UNKNOWN, absent)

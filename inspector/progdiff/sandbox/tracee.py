@@ -50,10 +50,14 @@ class Tracee:
         return ctypes.string_at(_buffer, size)
 
     def text(self, index: int) -> str:
-        """An argument that is a C string. The page after its end may not exist."""
-        address, pieces = self.arguments[index], b""
+        """An argument that is a C string."""
+        return self.text_at(self.arguments[index], _PAGE)
+
+    def text_at(self, address: int, longest: int = 2**21) -> str:
+        """The page after its end may not exist."""
+        pieces = b""
         while address and b"\0" not in pieces:
-            if len(pieces) > _PAGE:
+            if len(pieces) > longest:
                 raise error(errno.ENAMETOOLONG)
             pieces += self.read(address + len(pieces), _PAGE - (address + len(pieces)) % _PAGE)
         return os.fsdecode(pieces.partition(b"\0")[0])

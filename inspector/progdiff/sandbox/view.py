@@ -37,7 +37,7 @@ class View:
         self.store, self.scratch, self._hidden, self._on_copying = store, scratch, {scratch, *hidden}, on_copying
         self._folders_with_hidden = set(map(os.path.dirname, self._hidden))
         #: For a path that was removed, None. For one that something was renamed to, the original of that.
-        self._origins: dict[str, str | None] = {}
+        self.origins: dict[str, str | None] = {}
         #: The segments that the script has made. Data loaders and NCCL need them to be in memory.
         self.shared_memory: set[str] = set()
         self.is_unchanged = True
@@ -51,10 +51,10 @@ class View:
         return is_within(path, self.scratch) or any(is_within(path, folder) for folder in _NEVER_PRIVATE)
 
     def original(self, path: str) -> str | None:
-        above = path if self._origins else ""
+        above = path if self.origins else ""
         while above:
-            if above in self._origins:
-                origin = self._origins[above]
+            if above in self.origins:
+                origin = self.origins[above]
                 return origin and origin + path[len(above) :]
             above = above.rpartition("/")[0]
         return path
@@ -71,17 +71,27 @@ class View:
 
     def path_of(self, real: str) -> str:
         """The inverse of `real`."""
-        if is_within(real, self.store):
+        if self.store and is_within(real, self.store):
             return real[len(self.store) :] or "/"
         if self.is_shared(real) or self.original(real) == real:
             return real
-        moved = [(origin, path) for path, origin in self._origins.items() if origin and is_within(real, origin)]
+        moved = [(origin, path) for path, origin in self.origins.items() if origin and is_within(real, origin)]
         origin, path = max(moved, default=("", ""))
         return path + real[len(origin) :]
 
+    def start_from(self, store: str, origins: dict[str, str | None]) -> None:
+        """Begin with the changes that another view ended with."""
+        if os.path.isdir(store):
+            shutil.copytree(store, self.store, symlinks=True, copy_function=self._copy_if_regular)
+            self.origins, self.is_unchanged = origins, False
+
+    def _copy_if_regular(self, source: str, target: str) -> None:
+        if stat.S_ISREG(mode_of(source)):
+            self._copy(source, target, keeps_content=True)
+
     def removed(self) -> list[str]:
         """The user's files and folders that the script has removed, or renamed to something else."""
-        return sorted(path for path in self._origins if mode_of(path) and not mode_of(self.real(path)))
+        return sorted(path for path in self.origins if mode_of(path) and not mode_of(self.real(path)))
 
     def lists_differently(self, folder: str) -> bool:
         has_changes = not self.is_shared(folder) and os.path.isdir(self.store + folder) and not self.is_unchanged
@@ -92,7 +102,7 @@ class View:
         for real in (self.store + folder, self.original(folder)):
             if real and os.path.isdir(real):
                 names.update(os.listdir(real))
-        for path, origin in self._origins.items():
+        for path, origin in self.origins.items():
             parent, name = os.path.split(path)
             if parent == folder and origin:
                 names.add(name)
@@ -116,7 +126,7 @@ class View:
         """Where to make it. If it exists that is where it is, so that the kernel says so."""
         if self.is_shared(path) or mode_of(self.real(path)):
             return self.real(path)
-        if os.path.dirname(path) == _SHARED_MEMORY and not is_folder and path not in self._origins:
+        if os.path.dirname(path) == _SHARED_MEMORY and not is_folder and path not in self.origins:
             self.shared_memory.add(path)
             return path
         self._prepare_parent(path)
@@ -159,9 +169,9 @@ class View:
             (shutil.rmtree if is_folder else os.unlink)(self.store + path)
         has_original = mode_of(self.original(path))
         if is_folder:
-            self._origins = {known: origin for known, origin in self._origins.items() if not is_within(known, path)}
+            self.origins = {known: origin for known, origin in self.origins.items() if not is_within(known, path)}
         if has_original or mode_of(self.original(path)):
-            self._origins[path] = None
+            self.origins[path] = None
         self.generation += 1
 
     def rename(self, old: str, new: str) -> None:
@@ -180,8 +190,8 @@ class View:
         if mode_of(self.store + old):
             os.rename(self.store + old, self.store + new)
         original = self.original(old)
-        for inside in [path for path in self._origins if path.startswith(old + "/")]:
-            self._origins[new + inside[len(old) :]] = self._origins.pop(inside)
+        for inside in [path for path in self.origins if path.startswith(old + "/")]:
+            self.origins[new + inside[len(old) :]] = self.origins.pop(inside)
         if mode_of(original):
-            self._origins[old], self._origins[new] = None, original
+            self.origins[old], self.origins[new] = None, original
         self.generation += 1

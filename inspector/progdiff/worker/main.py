@@ -41,6 +41,7 @@ def _take_identity(task: Task, rank: int) -> None:
         )
         | dict.fromkeys(("PADDLE_TRAINERS_NUM", "PADDLE_GLOBAL_SIZE", "PADDLE_LOCAL_SIZE"), str(task.ranks)),
         PADDLE_NNODES="1",
+        POD_NAME="progdiff",
         PADDLE_TRAINER_ENDPOINTS=",".join(endpoints),
         PADDLE_CURRENT_ENDPOINT=endpoints[rank],
         PADDLE_MASTER=f"127.0.0.1:{task.store_port or _FIRST_PORT}",
@@ -74,7 +75,7 @@ def _perform(task: Task) -> NoReturn:
     rank = Rank(task)
     os.chdir(work_folder(task.folder))
     if task.device == "cpu":
-        os.environ.update(CUDA_VISIBLE_DEVICES="", FLAGS_selected_gpus="0", PADDLE_DISTRI_BACKEND="gloo")
+        os.environ.update(CUDA_VISIBLE_DEVICES="", FLAGS_selected_gpus=str(rank.local_number))
     try:
         _join_guard(task)
         _import_paddle()

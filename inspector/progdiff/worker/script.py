@@ -2,6 +2,7 @@
 
 import builtins
 import contextlib
+import importlib.util
 import os
 import runpy
 import sys
@@ -11,22 +12,27 @@ from typing import Any
 
 import paddle
 
+from progdiff.errors import ProgdiffError
 from progdiff.worker import exchange, hints, inputs, shutdown, workarounds
 from progdiff.worker.compat import IS_PADDLE_2_4, IS_PADDLE_3
 from progdiff.worker.eager.mode import EagerMode
 from progdiff.worker.failures import CannotRun
-from progdiff.worker.gpu import transfers
+from progdiff.worker.gpu import flags, transfers
+from progdiff.worker.gpu.setup import put_stand_ins_in_place
+from progdiff.worker.ops.dispatch import Dispatch
 from progdiff.worker.pir.mode import PirMode
 from progdiff.worker.rank import Rank
 from progdiff.worker.static.mode import StaticMode
 from progdiff.worker.watch import Mode, Watch
 
 
-def _modes(watch: Watch) -> list[Mode]:
+def _modes(watch: Watch, dispatch: Dispatch | None) -> list[Mode]:
     """Unless the task names one, the script's first step decides."""
     named = watch.rank.task.mode
-    kinds = [StaticMode, *[PirMode] * IS_PADDLE_3, EagerMode]
-    return [kind(watch) for kind in kinds if named in ("auto", kind.name)]
+    modes: list[Mode] = [StaticMode(watch), EagerMode(watch, dispatch or Dispatch())]
+    if IS_PADDLE_3:
+        modes.insert(1, PirMode(watch))
+    return [mode for mode in modes if named in ("auto", mode.name)]
 
 
 def _fail_with_unittest(rank: Rank) -> None:
@@ -54,8 +60,7 @@ def _apply_flags_at_import() -> None:
             for flag, text in dict(os.environ).items():
                 if flag.startswith("FLAGS_") and before.get(flag) != text:
                     with contextlib.suppress(ValueError):  # not a flag of Paddle's core, or fixed once it has started
-                        kind = type(paddle.get_flags(flag)[flag])
-                        paddle.set_flags({flag: text.lower() in ("1", "true") if kind is bool else kind(text)})
+                        paddle.set_flags({flag: flags.parsed(text, paddle.get_flags(flag)[flag])})
         return plain_import(name, *arguments, **options)
 
     builtins.__import__ = importing
@@ -67,40 +72,60 @@ def _spawn(rank: Rank, spawn: Any, func: Any, args: Any = (), nprocs: int = -1, 
     return workarounds.be_a_spawned_process(rank, func, args)
 
 
+def _run_module(name: str) -> None:
+    try:
+        is_there = importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError as error:
+        is_there = not f"{name}.".startswith(f"{error.name}.")  # its package may lack another module
+    if not is_there:
+        raise ProgdiffError(f"{name}: no such module")
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
 def perform(rank: Rank) -> None:
     task, watch = rank.task, Watch(rank)
     hints.rank, rank.on_finish = rank, partial(exchange.collect_files, rank)
     rank.tell(paddle=paddle.__version__)
-    if task.device == "cpu" and task.directory:
-        workarounds.pretend_to_have_gpus(rank, task.ranks)
+    dispatch = None if IS_PADDLE_2_4 or task.mode == "static" else Dispatch()
+    if dispatch is not None:
+        dispatch.install()
+    if task.device == "cpu":
+        put_stand_ins_in_place(rank, dispatch)
+        workarounds.convert_arrays_of_one_element(rank)
     if task.directory and IS_PADDLE_2_4:
         workarounds.run_scripts_written_for_paddle_1(rank)
-    modes = _modes(watch)
+    modes = _modes(watch, dispatch)
     for mode in modes:
         mode.install()
     _fail_with_unittest(rank)
     _notice_optimizers(watch)
     workarounds.wrap(paddle.distributed, "spawn", partial(_spawn, rank))
+    is_module = task.script[0] == "-m"
     if task.directory:
         os.chdir(task.directory)
-        sys.path.insert(0, os.path.dirname(os.path.realpath(task.script[0])))
+        sys.path.insert(0, task.directory if is_module else os.path.dirname(os.path.realpath(task.script[0])))
     # A file that is edited within a second of its .pyc would go unnoticed.
-    sys.argv, sys.dont_write_bytecode = list(task.script), True
+    sys.argv, sys.dont_write_bytecode = task.script[is_module:], True
     if task.extra.get("salt"):
         inputs.track(rank)
     _apply_flags_at_import()
     try:
-        runpy.run_path(task.script[0], run_name="__main__")
+        if is_module:
+            _run_module(task.script[1])
+        else:
+            runpy.run_path(task.script[0], run_name="__main__")
     except BaseException as error:
         if rank.is_forked:
             shutdown.end_forked_child(error)
         if not isinstance(error, SystemExit) or error.code:
+            rank.tell(likely_mode="eager" if paddle.in_dynamic_mode() else "static")
             for mode in modes:
                 mode.at_script_error()
             raise
     if rank.is_forked:
         shutdown.end_forked_child(None)
     transfers.synchronise(rank)
+    rank.tell(likely_mode="eager" if paddle.in_dynamic_mode() else "static")
     for mode in modes:
         mode.at_script_end()
     watch.at_script_end()

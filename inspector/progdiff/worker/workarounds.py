@@ -56,7 +56,7 @@ def names_in_paddle() -> dict[int, list[tuple[dict[str, Any], str]]]:
 def replace_everywhere(original: object, replacement: object) -> None:
     """Paddle's modules import each other's names, so one assignment is not enough."""
     index = names_in_paddle()
-    for names, key in index.get(id(original), ()):
+    for names, key in index.pop(id(original), ()):
         if names.get(key) is original:
             names[key] = replacement
             index.setdefault(id(replacement), []).append((names, key))
@@ -165,25 +165,6 @@ def be_a_spawned_process(function: Callable[..., Any], arguments: Any) -> Any:
 
 
 @workaround
-def pretend_to_have_gpus(count: int) -> None:
-    """A script may ask for a GPU that is not there, and gets the CPU."""
-
-    class CUDAPlace:
-        def __new__(cls, index: int = 0) -> Any:
-            return core.CPUPlace()
-
-    set_device = paddle.set_device
-    replace_everywhere(core.CUDAPlace, CUDAPlace)
-    replace_everywhere(set_device, lambda device: set_device("cpu"))
-    replace_everywhere(paddle.static.cuda_places, lambda device_ids=None: [core.CPUPlace()])
-    for name in ("synchronize", "empty_cache", "max_memory_allocated", "max_memory_reserved", "memory_allocated"):
-        setattr(paddle.device.cuda, name, lambda device=None: 0)
-    paddle.device.cuda.device_count = lambda: count
-    paddle.device.cuda.get_device_properties = lambda device=None: SimpleNamespace(name="CPU CPU", total_memory=2**35)
-    paddle.distributed.ParallelEnv._device_id = 0
-
-
-@workaround
 def run_scripts_written_for_paddle_1() -> None:
     """They never ask for static mode, and Paddle 2.4 lacks an attribute that Fleet 1's AMP over recompute needs."""
     paddle.enable_static()
@@ -191,6 +172,8 @@ def run_scripts_written_for_paddle_1() -> None:
 
 
 @workaround
-def give_cpu_ranks_a_device_id() -> None:
-    """Fleet's eager and PIR code reads ParallelEnv's device id, which only accelerators set."""
-    paddle.distributed.ParallelEnv._device_id = 0
+def convert_arrays_of_one_element() -> None:
+    """Paddle turns them into numbers in a way that numpy 2.4 refuses. GradScaler and ProcessMesh depend on that."""
+    tensor = core.eager.Tensor
+    tensor.__float__ = lambda tensor: float(tensor.item())
+    tensor.__int__ = tensor.__index__ = lambda tensor: int(tensor.item())

@@ -20,8 +20,22 @@ _NO_EFFECT = MARKERS | SETUP | {Kind.DECLARE, Kind.ALIAS, Kind.BARRIER}
 _Channel = tuple[RankGroup, int, int]
 
 
+def _by_purpose(frame: Frame) -> list[int]:
+    """Stages number their axes in their own ways. Values travel with those of data parallelism first."""
+    return sorted(range(len(frame.uses)), key=lambda axis: not frame.uses[axis].has_own_batches)
+
+
+def _reordered(value: Value, axes: list[int]) -> Value:
+    if isinstance(value, Gradient) and all(len(term.places) == len(axes) for term in value.terms):
+        return Gradient(tuple(replace(term, places=tuple(term.places[at] for at in axes)) for term in value.terms))
+    if isinstance(value, Tensor) and len(value.places) == len(axes):
+        pooled = frozenset(map(axes.index, value.pooled_over))
+        return replace(value, places=tuple(value.places[at] for at in axes), pooled_over=pooled)
+    return value
+
+
 def _received(frame: Frame, position: int, sent: Value | None) -> Value:
-    """Stages number their axes in their own ways, so only what holds on any mesh is kept unless they agree."""
+    """Only what holds on any mesh is kept, unless the stages have equally many axes."""
     op = frame.flow.ops[position]
     if isinstance(sent, Summary):
         return replace(sent, parts=(), is_incomplete=True)
@@ -59,13 +73,13 @@ def _guarded(frame: Frame, position: int, results: Results) -> Results:
 def _step(frame: Frame, sent: dict[_Channel, Value]) -> Generator[_Channel, None, None]:
     """Yields whenever it needs what another stage sends."""
     flow, group, context = frame.flow, frame.group, frame.context
-    order = (
+    positions = (
         sorted(range(len(flow.ops)), key=lambda at: phase_order(flow.ops[at]))
         if group.runs_by_role
         else range(len(flow.ops))
     )
     turns: Counter[tuple[Kind, int]] = Counter()
-    for position in order:
+    for position in positions:
         op = flow.ops[position]
         if op.kind in _NO_EFFECT:
             continue
@@ -74,14 +88,19 @@ def _step(frame: Frame, sent: dict[_Channel, Value]) -> Generator[_Channel, None
             key = peer.rank if peer else -1
             turns[op.kind, key] += 1
             if op.kind is Kind.SEND:
-                sent[group, key, turns[op.kind, key]] = (
-                    frame.read(op.input_names[0]) if op.input_names else Tensor(frame.batch)
-                )
+                value = frame.read(op.input_names[0]) if op.input_names else Tensor(frame.batch)
+                sent[group, key, turns[op.kind, key]] = _reordered(value, _by_purpose(frame))
                 continue
             channel = (peer, group.rank, turns[op.kind, key]) if peer and ring >= 0 else None
             if channel and channel not in sent:
                 yield channel
-            results = dict.fromkeys(op.output_names, _received(frame, position, sent.get(channel) if channel else None))
+            order = _by_purpose(frame)
+            arrived = (
+                _reordered(sent[channel], list(map(order.index, range(len(order)))))
+                if channel and channel in sent
+                else None
+            )
+            results = dict.fromkeys(op.output_names, _received(frame, position, arrived))
         else:
             results = execute(frame, position)
         results = _guarded(frame, position, results) if op.block else results

@@ -155,6 +155,7 @@ def exchanges_on(main: Program, rings: set[int]) -> list[int]:
             else bool(rings & model_parallel_rings(main))
         )
         is_activation = names and names[0] not in gradients.computed and flow.var(names[0]).elements != 1
+        is_activation = is_activation and "int" not in (flow.var(names[0]).dtype or "")  # not the experts' counts
         is_of_a_layer = op.phase in ("forward", "backward") and not operands.completes_transfer(op)
         # PIR gathers the losses of all samples, only to tell their mean's gradient how many there are.
         is_counted = op.kind is Kind.ALL_GATHER and {flow.ops[user].spec.transfer for user in flow.users(at)} <= _POOLS

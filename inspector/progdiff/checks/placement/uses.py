@@ -4,6 +4,7 @@ from progdiff.checks.context import Context, RankGroup
 from progdiff.checks.placement.mesh import Mesh
 from progdiff.checks.placement.splits import Use, exchanges_on, use_in
 from progdiff.ir import operands
+from progdiff.ir.names import gradient_name
 from progdiff.ir.program import variables
 
 #: An axis over which this share of the gradients is reduced is one of data parallelism.
@@ -17,6 +18,8 @@ def use_of(context: Context, group: RankGroup, mesh: Mesh, axis: int) -> Use:
     peers = {context.group_of[rank] for rank in context.mains.keys() & mesh.axes[axis].members} - {group}
     # A parameter that has another name on every rank is no copy of anything.
     unshared = {name for name in names if peers and peers.isdisjoint(context.holders[name])}
+    if group.main.dialect == "eager":  # a peer may hold one that this step gives no gradient there
+        unshared = {name for name in unshared if not any(gradient_name(name) in peer.flow.vars for peer in peers)}
     exchanges = exchanges_on(group.main, rings)
     declared = [flow.vars, variables(group.startup) if group.startup else {}]
     marked = {name for name in names for known in declared if name in known and known[name].distributed}

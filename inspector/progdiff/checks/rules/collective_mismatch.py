@@ -3,7 +3,15 @@
 from itertools import zip_longest
 
 from progdiff.checks.context import Context
-from progdiff.checks.exchanges import describe, dtypes_differ, exchanges, on_ring, runs_by_role, sizes_differ
+from progdiff.checks.exchanges import (
+    describe,
+    dtypes_differ,
+    exchanges,
+    on_ring,
+    runs_by_role,
+    sizes_differ,
+    was_outrun,
+)
 from progdiff.checks.findings import ERROR, Place, rank_list
 from progdiff.checks.rule import Fault, Occurrence, Reports, Rule, Skipped
 from progdiff.ir import operands
@@ -60,7 +68,8 @@ def _difference(
         return DIFFERENT, "when it runs", words_a, words_b
     for name_a, name_b in zip(parameters_in(programs[0], a), parameters_in(programs[1], b)):
         # Names may differ by rank. They prove a mix-up only if one rank knows both.
-        if name_a != name_b and (name_a in variables(programs[1]) or name_b in variables(programs[0])):
+        is_named = not (name_a.startswith("%") or name_b.startswith("%"))
+        if is_named and name_a != name_b and (name_a in variables(programs[1]) or name_b in variables(programs[0])):
             return CROSSED, "tensor", name_a, name_b
     return None
 
@@ -136,4 +145,4 @@ def _check_roots(context: Context, program: Program, ranks: list[int]) -> Report
                 )
 
 
-RULE = Rule("collective-mismatch", check)
+RULE = Rule("collective-mismatch", check, is_refuted=was_outrun)

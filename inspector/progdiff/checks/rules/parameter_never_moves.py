@@ -9,9 +9,14 @@ _ON_PURPOSE = "If it is frozen on purpose, say so with trainable=False."
 _CUT = "Look for stop_gradient, or an op with no gradient, between it and the loss."
 _REASONS = {
     "zero gradient": (
+        WARNING,
+        "its gradient was zero in every step that was watched",
+        "If only rare samples reach it, raise --steps. Otherwise look for a mask, a factor of 0 or a dead activation.",
+    ),
+    "recomputed": (
         ERROR,
-        "its gradient is always zero",
-        "Look for a mask, a factor of 0 or a dead activation after it.",
+        "it is used under recompute, which gives no gradients when none of its inputs needs one",
+        "Set stop_gradient = False on the input of the recomputed block, or pass use_reentrant=False.",
     ),
     "rate is zero": (
         ERROR,

@@ -4,7 +4,7 @@ from progdiff.checks.context import Context, RankGroup
 from progdiff.checks.findings import ERROR, WARNING
 from progdiff.checks.placement.frame import Frame
 from progdiff.checks.placement.values import OWNED, REPLICATED
-from progdiff.checks.rule import NO_STARTUP, Fault, Reports, Rule
+from progdiff.checks.rule import NO_STARTUP, Fault, Occurrence, Reports, Rule
 from progdiff.ir import operands
 from progdiff.ir.flow import Flow, flow_of
 from progdiff.ir.kinds import COMMUNICATION, MARKERS, Kind
@@ -104,9 +104,9 @@ def check(context: Context) -> Reports:
             yield from _check_parameter(context, frame, arrival.parameter, kept)
 
 
-def _started_equal(run: RunRecord, parameter: str | None) -> bool:
+def _started_equal(run: RunRecord, occurrence: Occurrence) -> bool:
     """A built-in model's weights are loaded, so only a script's own start proves anything."""
-    return bool(run.get("script")) and parameter in run.get("measured", {}).get("equal_at_start", ())
+    return bool(run.get("script")) and occurrence.variable in run.get("measured", {}).get("equal_at_start", ())
 
 
 RULE = Rule("replica-initialisation", check, is_refuted=_started_equal)

@@ -3,7 +3,7 @@
 from itertools import zip_longest
 
 from progdiff.checks.context import Context
-from progdiff.checks.exchanges import describe, dtypes_differ, exchanges, on_ring, sizes_differ
+from progdiff.checks.exchanges import describe, dtypes_differ, exchanges, on_ring, sizes_differ, was_outrun
 from progdiff.checks.findings import ERROR, Place
 from progdiff.checks.rule import Fault, Occurrence, Reports, Rule, Skipped
 from progdiff.ir import operands
@@ -83,4 +83,4 @@ def check(context: Context) -> Reports:
                 yield found
 
 
-RULE = Rule("send-recv-mismatch", check)
+RULE = Rule("send-recv-mismatch", check, is_refuted=was_outrun)

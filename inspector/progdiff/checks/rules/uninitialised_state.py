@@ -38,4 +38,4 @@ def check(context: Context) -> Reports:
                 yield NEVER_INITIALISED.at(group.at(readers[0]) + group.at_startup(*writers[:1]), name)
 
 
-RULE = Rule("uninitialised-state", check, is_refuted=lambda run, variable: run.get("status") == "trained")
+RULE = Rule("uninitialised-state", check, is_refuted=lambda run, occurrence: run.get("status") == "trained")

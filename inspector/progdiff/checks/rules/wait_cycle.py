@@ -5,7 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from progdiff.checks.context import Context
-from progdiff.checks.exchanges import phase_order, runs_by_role
+from progdiff.checks.exchanges import phase_order, runs_by_role, was_outrun
 from progdiff.checks.findings import ERROR, Place
 from progdiff.checks.rule import ONE_RANK, Fault, Reports, Rule
 from progdiff.ir import operands
@@ -114,4 +114,4 @@ def check(context: Context) -> Reports:
             yield from _simulate(context, programs)
 
 
-RULE = Rule("wait-cycle", check)
+RULE = Rule("wait-cycle", check, is_refuted=was_outrun)

@@ -6,8 +6,8 @@ It goes on past an update if it then uses a result from before, as a GAN does wi
 from dataclasses import dataclass, field
 from typing import Any
 
-from progdiff.worker.eager.tensors import nodes_behind, tensors_in
 from progdiff.worker.eager.tracing.tracer import Take
+from progdiff.worker.ops.tensors import nodes_behind, tensors_in
 
 
 @dataclass

@@ -5,27 +5,27 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.distributed import fleet
 
 from progdiff.ir.job import REFERENCE
 from progdiff.ir.program import FORWARD, OPTIMIZE
 from progdiff.worker import hints, workarounds
 from progdiff.worker.compat import core
-from progdiff.worker.eager import alone, tensors
-from progdiff.worker.eager.cpu.process_group import ProcessGroup
-from progdiff.worker.eager.cpu.setup import put_stand_ins_in_place
+from progdiff.worker.eager import alone
 from progdiff.worker.eager.cycles import Cycle, Learner, Pass
-from progdiff.worker.eager.dispatch import Dispatch
-from progdiff.worker.eager.group_calls import Exchange
 from progdiff.worker.eager.not_finite import OriginSearch
 from progdiff.worker.eager.overrides import Overrides
-from progdiff.worker.eager.parameters import Parameters, Progress, given_to, replicated_data, values_of
+from progdiff.worker.eager.parameters import Parameters, Progress, given_to, values_of
 from progdiff.worker.eager.probes import Probes
 from progdiff.worker.eager.stages import OwnStages
 from progdiff.worker.eager.traces import Traces, split_in
 from progdiff.worker.eager.tracing.collectives import Collectives
 from progdiff.worker.eager.tracing.tracer import Take, Tracer
 from progdiff.worker.failures import own_work
+from progdiff.worker.gpu.process_group import ProcessGroup
+from progdiff.worker.ops import tensors
+from progdiff.worker.ops.dispatch import Dispatch
+from progdiff.worker.ops.group_calls import Exchange
+from progdiff.worker.ops.meshes import replicated_data
 from progdiff.worker.source_lines import line_of_frame
 from progdiff.worker.watch import Arrays, Mode, Step, Watch, as_float, checksums_of, current_rate, samples_in
 
@@ -38,14 +38,14 @@ _MOST_SKIPPED = 20
 class EagerMode(Mode):
     name, concludes_late = "eager", True
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: Watch, dispatch: Dispatch) -> None:
         super().__init__(watch)
-        self._dispatch, self._parameters = Dispatch(), Parameters(self.rank.number)
+        self._dispatch, self._parameters = dispatch, Parameters(self.rank.number)
         self._tracer = Tracer(self._dispatch, self._parameters)
         self._probes = Probes(self._tracer, self)
         self._collectives = Collectives(self._tracer, self._on_exchange)
         self._progress, self._traces = Progress(self._parameters), Traces(self.rank)
-        self._overrides, self._stages = Overrides(self.rank), OwnStages(self.rank)
+        self._overrides, self._stages = Overrides(self.rank, self._parameters), OwnStages(self.rank)
         self._search = OriginSearch(self.rank) if self.task.extra.get("finds_origin") else None
         self._cycle: Cycle | None = None
         self._evaluation: Take | None = None
@@ -58,35 +58,13 @@ class EagerMode(Mode):
         self._made_at_step: tensors.ByTensor[int] = tensors.ByTensor()
         self._synchronised: tensors.ByTensor[bool] = tensors.ByTensor()
         self._tracked: dict[str, Any] = {}
-        self._is_installed = self._has_used_training_mode = False
+        self._has_used_training_mode = False
 
     def install(self) -> None:
         if self.task.is_alone and self.task.mode == "auto":
             self._alone = alone.AskForPeers(self.rank)
             return
         self._overrides.install()
-        if self.task.mode == self.name:
-            self._install_probes()
-            return
-        # A static script is spared all this.
-        for owner, name in ((paddle.distributed, "init_parallel_env"), (paddle.nn.Layer, "__init__")):
-            workarounds.wrap(owner, name, self._on_first_sign)
-        workarounds.wrap(paddle.optimizer.Optimizer, "__init__", self._on_first_sign)
-        workarounds.wrap(fleet, "init", self._on_first_sign)
-
-    def _on_first_sign(self, function: Any, *arguments: Any, **options: Any) -> Any:
-        if paddle.in_dynamic_mode() and not self._is_installed:
-            self._install_probes()
-            self.rank.tell(likely_mode=self.name)
-            if function.__name__ == "init_parallel_env":  # the stand-ins have just put another in its place
-                return paddle.distributed.init_parallel_env(*arguments, **options)
-        return function(*arguments, **options)
-
-    def _install_probes(self) -> None:
-        self._is_installed = True
-        self._dispatch.install()
-        if self.task.device == "cpu":
-            put_stand_ins_in_place(self.rank, self._dispatch)
         self._collectives.install(ProcessGroup if self.task.device == "cpu" else core.ProcessGroup)
         self._tracer.install()
         self._probes.install()

@@ -5,9 +5,9 @@ from typing import Any
 
 from progdiff.ir.kinds import COMMUNICATION
 from progdiff.ir.program import FORWARD, Op
-from progdiff.worker.eager import tensors
 from progdiff.worker.eager.tracing.recording import Observer
 from progdiff.worker.eager.tracing.tracer import Take
+from progdiff.worker.ops import tensors
 from progdiff.worker.origins import Origins
 from progdiff.worker.rank import Rank
 

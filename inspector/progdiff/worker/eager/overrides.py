@@ -1,17 +1,25 @@
 """Notes the strategies that an eager script hands to Paddle, and switches off those that a variant leaves out."""
 
 import importlib
+import traceback
 from typing import Any
 
 import paddle
 from paddle.distributed import fleet
 
 from progdiff.errors import ProgdiffError
+from progdiff.protocol.catalogue import USE_SWITCHES
+from progdiff.worker.eager.parameters import Parameters
 from progdiff.worker.rank import Rank
+from progdiff.worker.source_lines import is_shown, is_users
 from progdiff.worker.workarounds import wrap
 
 _DEGREES = {"mp_degree": "tensor_parallel", "pp_degree": "pipeline", "sharding_degree": "sharding"}
 _LEVELS = {1: "os", 2: "os_g", 3: "p_g_os"}
+_NOTHING_SLICED = (
+    "sharding's stage 3 sliced nothing, since no parameter is larger than its segment_size; a larger model, or a "
+    "smaller segment_size, takes other code"
+)
 
 
 def _module(name: str) -> Any:
@@ -47,8 +55,8 @@ class _Unsplit(paddle.DataParallel):  # type: ignore[misc]
 
 
 class Overrides:
-    def __init__(self, rank: Rank) -> None:
-        self._rank, self._task = rank, rank.task
+    def __init__(self, rank: Rank, parameters: Parameters) -> None:
+        self._rank, self._task, self._parameters = rank, rank.task, parameters
         #: The strategies that are in force, with their settings.
         self.seen: dict[str, dict[str, Any]] = {}
 
@@ -80,6 +88,15 @@ class Overrides:
             self._rank.report("surveyed", strategies=list(self.seen), settings=self.seen, is_eager=True)
             self._rank.leave("finished", where="has ended")
 
+    @staticmethod
+    def _refuse_under_a_trainer(strategy: str) -> None:
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+        if not is_users(next(filter(is_shown, files), "")):
+            raise ProgdiffError(
+                f"{strategy} cannot be switched off inside Fleet, as the script's trainer keeps its own copy of the "
+                f"degrees. {USE_SWITCHES}"
+            )
+
     def _init(self, init: Any, *arguments: Any, **options: Any) -> Any:
         strategy = next((found for found in (*arguments, *options.values()) if hasattr(found, "hybrid_configs")), None)
         if strategy is not None and paddle.in_dynamic_mode() and self._task.directory:
@@ -87,8 +104,11 @@ class Overrides:
             for name, owner in _DEGREES.items():
                 degree = getattr(degrees, name)
                 if degree > 1 and not self._keeps(owner, **{name: degree}):
+                    self._refuse_under_a_trainer(owner)
                     degrees.dp_degree *= degree if degrees.dp_degree > 0 else 1
                     setattr(degrees, name, 1)
+            if "sharding" in self.seen:
+                self.seen["sharding"].setdefault("stage", 1)
             if strategy.amp and not self._keeps("amp"):
                 strategy.amp = False
         return init(*arguments, **options)
@@ -121,7 +141,8 @@ class Overrides:
 
     def _recompute(self, recompute: Any, function: Any, *arguments: Any, **options: Any) -> Any:
         if self._keeps("recompute"):
-            return recompute(function, *arguments, **options)
+            with self._parameters.under_recompute() as see_result:
+                return see_result(recompute(function, *arguments, **options))
         own = (
             "preserve_rng_state",
             "use_reentrant",
@@ -142,7 +163,10 @@ class Overrides:
         if level in stages and stage not in _LEVELS:
             raise ProgdiffError(f"sharding's stage is 1, 2 or 3, not {stage!r}")
         if self._keeps("sharding", stage=stage):
-            return shard(model, optimizer, _LEVELS.get(stage, level), *arguments, **options)
+            sharded = shard(model, optimizer, _LEVELS.get(stage, level), *arguments, **options)
+            if stage == 3 and not any(hasattr(found, "fw_storage") for found in model.parameters()):
+                self._rank.tell(notes=[_NOTHING_SLICED])
+            return sharded
         named = dict(zip(("scaler", "group"), arguments)) | options
         return paddle.DataParallel(model, group=named.get("group")), optimizer, named.get("scaler")
 

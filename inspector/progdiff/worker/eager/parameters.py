@@ -1,21 +1,21 @@
 """The parameters that an eager script uses: their names on all ranks, their values, and why one might not move."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle.distributed import fleet
 
 from progdiff.ir.program import Var
 from progdiff.worker.compat import base
-from progdiff.worker.eager import tensors
-from progdiff.worker.eager.tensors import ByTensor, extent, has_values
+from progdiff.worker.eager.layer_paths import LayerPaths, joined, unwrapped
+from progdiff.worker.ops import tensors
+from progdiff.worker.ops.meshes import part_on_mesh
+from progdiff.worker.ops.tensors import ByTensor, extent, has_values
 from progdiff.worker.watch import Arrays
 
-_GENERATED_NAME = re.compile(r".*_\d+\.[wb]_\d+")
 #: A weight behind one that starts at zero has no gradient at first, and a warm-up starts from a rate of zero.
 _UPDATES_NEEDED = 3
 
@@ -38,20 +38,18 @@ def given_to(optimizer: Any) -> list[Any]:
     return [found for group in groups for found in (group["params"] if isinstance(group, dict) else (group,))]
 
 
-def part_on_mesh(tensor: Any, rank: int) -> str | None:
-    """Which part of a semi-automatic tensor a rank holds: empty for all of it, None for none."""
-    mesh = tensor.process_mesh
-    if rank not in mesh.process_ids:
-        return None
-    place = np.unravel_index(mesh.process_ids.index(rank), mesh.shape)
-    return ",".join(str(at) for at, placement in zip(place, tensor.placements) if not placement.is_replicated())
-
-
 class Parameters:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._known: ByTensor[Var] = ByTensor()
         self._layers: ByTensor[bool] = ByTensor()
+        self.paths = LayerPaths()
+        #: The innermost layer that is being called.
+        self.current_layer: Any = None
+        #: While a block is recomputed, the parameters of the layers that it calls.
+        self.recomputed: list[Any] | None = None
+        self.cut_off_by_recompute: ByTensor[bool] = ByTensor()
+        self._experts: ByTensor[bool] = ByTensor()
         self.fusions: list[Fusion] = []
         #: Those that pipeline stages share.
         self.shared: list[Any] = []
@@ -81,46 +79,74 @@ class Parameters:
 
     def _add(self, parameter: Any, name: str) -> None:
         self._has_news = True
-        is_generated = _GENERATED_NAME.fullmatch(parameter.name)
         is_split = bool(getattr(parameter, "is_distributed", False))
         shape = tuple(getattr(parameter, "origin_shape", None) or parameter.shape)
-        self._known[parameter] = Var(name if is_generated else parameter.name, None, shape, distributed=is_split)
+        self._known[parameter] = Var(name, None, shape, distributed=is_split)
 
     def add_loose(self, parameters: list[Any]) -> None:
+        """Those of no layer keep Paddle's names."""
         for parameter in parameters:
-            is_buffer = any(parameter is fusion.buffer for fusion in self.fusions)
-            if isinstance(parameter, base.framework.EagerParamBase) and parameter not in self and not is_buffer:
+            if not isinstance(parameter, base.framework.EagerParamBase) or parameter in self:
+                continue
+            # These hold other parameters' values: sharding's slices, and fused buffers.
+            if not parameter.name.startswith("slice@") and not any(parameter is found.buffer for found in self.fusions):
                 self._add(parameter, parameter.name)
 
     def add_layer(self, layer: Any) -> bool:
         """Whether it has any parameters."""
         if (has_any := self._layers.get(layer)) is None:
-            for part in layer.sublayers(include_self=True):
-                if isinstance(part, fleet.meta_parallel.PipelineLayer):
-                    self._add_stage(part)
-            self.add_loose(layer.parameters())
+            if self.paths.of(layer) is None:
+                self._add_model(layer)
             has_any = self._layers[layer] = bool(layer.parameters())
         return has_any
 
-    def _add_stage(self, stage: Any) -> None:
+    def _add_model(self, model: Any) -> None:
+        for path, layer in list(self.paths.add(model, unwrapped(model).full_name())):
+            if isinstance(layer, fleet.meta_parallel.PipelineLayer):
+                self._add_shared(layer)
+            if type(layer).__name__ == "MoELayer" and getattr(layer, "world_size", 1) > 1:
+                for parameter in layer.experts.parameters():
+                    self._experts[parameter] = True
+            for name, parameter in layer._parameters.items():
+                if parameter is not None and parameter not in self:
+                    self._add(parameter, joined(path, name))
+
+    def _add_shared(self, stage: Any) -> None:
         for key, layer in stage.shared_layers.items():
             given = [found.shared_weight_attr for found in stage._layers_desc if getattr(found, "layer_name", 0) == key]
             names = [name for found in given for name in ([found] if isinstance(found, str) else found)]
             tied = [getattr(layer, name, None) for name in names]
             for name, parameter in layer.named_parameters():
-                if not any(parameter is found for found in tied):
-                    self.beside_shared[parameter] = True
-                elif parameter not in self:
+                if any(parameter is found for found in tied):
                     self.shared.append(parameter)
-                    self._add(parameter, f"shared.{key}.{name}")
-        for parameter in stage.parameters():
-            if parameter not in self:
-                self._add(parameter, f"stage{stage._stage_id}." * (stage._num_stages > 1) + parameter.name)
+                else:
+                    self.beside_shared[parameter] = True
+                    own = f"stage{stage._stage_id}" if stage._stage_id else ""
+                    self._add(parameter, joined(self.paths.of(layer) or "", own, name))
+
+    @contextmanager
+    def under_recompute(self) -> Iterator[Callable[[Any], Any]]:
+        """Notes the parameters of a recomputed block whose result needs no gradient. It is to be given the result."""
+        outer, used = self.recomputed, list[Any]()
+        self.recomputed = used
+
+        def see_result(result: Any) -> Any:
+            if paddle.is_grad_enabled() and all(found.stop_gradient for found in tensors.tensors_in(result)):
+                for parameter in used:
+                    self.cut_off_by_recompute[parameter] = True
+            return result
+
+        try:
+            yield see_result
+        finally:
+            self.recomputed = outer
 
     def _part(self, parameter: Any) -> str | None:
         if parameter.is_dist():
             return part_on_mesh(parameter, self._rank)
-        is_own = hasattr(parameter, "fw_storage") or getattr(parameter, "no_sync", False)
+        is_own = (
+            hasattr(parameter, "fw_storage") or getattr(parameter, "no_sync", False) or self._experts.get(parameter)
+        )
         if is_own or self.known(parameter).name in self.split_by_script:
             return f"rank {self._rank}"
         if not self.known(parameter).distributed:
@@ -179,6 +205,8 @@ class Progress:
         gradient, updates = self._gradients.get(parameter), self.updates
         if any(found is parameter for fusion in self._parameters.fusions for found in fusion.detached()):
             return (updates, "detached") if updates else None
+        if gradient is None and updates and self._parameters.cut_off_by_recompute.get(parameter):
+            return updates, "recomputed"
         if updates < _UPDATES_NEEDED or (parameter.dtype in tensors.HALF and self._has_masters and gradient):
             return None  # its master weight may be moving by less than it can show
         if not gradient and self._parameters.beside_shared.get(parameter):
@@ -193,14 +221,3 @@ class Progress:
         if self.largest_rate == 0:
             return updates, "rate is zero"
         return updates, "zero gradient" if gradient is False and not is_sharded else "too small"
-
-
-def replicated_data(batch: Any, rank: int) -> dict[str, Any]:
-    """This rank's values of the semi-automatic inputs, under keys that ranks share if they are declared to be equal."""
-    parts = (
-        (at, found, part_on_mesh(found, rank)) for at, found in enumerate(tensors.tensors_in(batch)) if found.is_dist()
-    )
-    with paddle.no_grad():
-        return {
-            f"{at}#{part}": tensors.read(found) for at, found, part in parts if part is not None and has_values(found)
-        }

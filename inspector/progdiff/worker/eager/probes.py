@@ -11,11 +11,11 @@ from paddle.distributed import fleet
 
 from progdiff.ir.program import OPTIMIZE
 from progdiff.worker.compat import core
-from progdiff.worker.eager.group_calls import group_around
 from progdiff.worker.eager.parameters import Fusion
-from progdiff.worker.eager.tensors import ByTensor, has_values, read
 from progdiff.worker.eager.tracing.collectives import with_subclasses
 from progdiff.worker.eager.tracing.tracer import Tracer
+from progdiff.worker.ops.group_calls import group_around
+from progdiff.worker.ops.tensors import ByTensor, has_values, read
 from progdiff.worker.workarounds import wrap
 
 #: Optimizers that wrap another, and are no subclass of Paddle's.
@@ -125,9 +125,16 @@ class Probes:
         if not self._dispatch.is_visible:
             return call(layer, *inputs, **options)
         self._enter(layer, [inputs, options], paddle.is_grad_enabled() and layer.training)
-        self._tracer.parameters.add_layer(layer)
-        with self._nested():
-            result = call(layer, *inputs, **options)
+        parameters = self._tracer.parameters
+        parameters.add_layer(layer)
+        outer, parameters.current_layer = parameters.current_layer, layer
+        if parameters.recomputed is not None:
+            parameters.recomputed += layer.parameters(include_sublayers=False)
+        try:
+            with self._nested():
+                result = call(layer, *inputs, **options)
+        finally:
+            parameters.current_layer = outer
         if self.is_at_top:
             self._follower.has_output(result)
         return result
@@ -154,6 +161,14 @@ class Probes:
     def _backward(self, run: Any, losses: Any, seeds: Any, *arguments: Any) -> None:
         if not self._dispatch.is_visible:
             run(losses, seeds, *arguments)
+            return
+        if (
+            self.is_at_top
+            and not seeds
+            and all(loss.is_leaf and loss not in self._tracer.parameters for loss in losses)
+        ):  # it reaches nothing, as after a pipeline's own backward pass
+            with self._dispatch.hidden():
+                run(losses, seeds, *arguments)
             return
         if self.is_at_top:
             self.begin_training(losses)

@@ -1,5 +1,6 @@
 """NCCL's collectives on numpy arrays, for static, PIR and eager ranks alike."""
 
+from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -26,7 +27,9 @@ def load_of(values: Any, dtype: str = "") -> str:
 class Ring:
     """One communicator. A *place* is a rank's position among its members."""
 
-    def __init__(self, rank: Rank, ring_id: int, members: list[int]) -> None:
+    def __init__(self, rank: Rank, ring_id: int, members: list[int], gpu: Callable[[], str] | None = None) -> None:
+        """`gpu` tells which one this rank has now."""
+        self._gpu = gpu
         self.rank, self.id, self.members = rank, ring_id, members
         self.place, self.size = members.index(rank.number), len(members)
         self.name = f"ring {ring_id} {members}"
@@ -38,10 +41,17 @@ class Ring:
         if self.size == 1:
             return given
         doing, op = self._op or (f"waits in {call} on ring {self.id}" + (f" for {within}" if within else ""), None)
-        messages = {member: Message(call, arrays) for member, arrays in zip(self.members, given)}
+        gpu = self._gpu and f"GPU {self._gpu()}"
+        note = [call, gpu and [self.rank.number - self.rank.local_number, gpu]]
+        messages = {member: Message(note, arrays) for member, arrays in zip(self.members, given)}
         taken = self.rank.channel.swap(self.name, messages, doing, op)
-        if any(message.note != call for message in taken):
+        if any(message.note[0] != call for message in taken):
             self.rank.channel.stay_mismatched(doing, op)
+        if gpu and len(sharing := [member for member, found in zip(self.members, taken) if found.note == note]) > 1:
+            raise RuntimeError(
+                f"ranks {sharing[0]} and {sharing[1]} are both on {gpu}, which NCCL refuses (Duplicate GPU detected). "
+                "Give set_device no number, or the one in FLAGS_selected_gpus"
+            )
         return [message.arrays for message in taken]
 
     def barrier(self, call: str = "a barrier") -> None:

@@ -1,7 +1,6 @@
 """The workarounds that let semi-automatic parallelism build and run on CPUs."""
 
 import importlib
-import os
 from typing import Any
 
 import numpy as np
@@ -48,7 +47,6 @@ def stand_in_for_pir_collectives() -> None:
         group._is_instantiate = True
 
     process_groups().ProcessGroup.instantiate = instantiate
-    os.environ.pop("POD_NAME", None)  # under the launcher, to_static would make eager groups as well
     paddle._legacy_C_ops.barrier = lambda *arguments: None
 
 
@@ -107,7 +105,6 @@ def receive_just_before_use() -> None:
 
 
 def prepare(rank: Rank) -> None:
-    workarounds.give_cpu_ranks_a_device_id(rank)
     workarounds.run_ops_in_program_order(rank)
     mend_process_mesh_for_numpy_2(rank)
     stand_in_for_pir_collectives(rank)

@@ -11,9 +11,9 @@ import paddle
 
 from progdiff.ir.kinds import Kind
 from progdiff.ir.program import OPTIMIZE, Op
-from progdiff.worker.eager.cpu.half import computes, kernel_names
+from progdiff.worker.gpu.half import computes, kernel_names
 from progdiff.worker.pir.lowering import described, ops_in
-from progdiff.worker.static.programs import number_in
+from progdiff.worker.scopes import number_in
 
 _NEVER_ROUNDED = (Kind.DECLARE, Kind.PUBLISH, Kind.PACK, Kind.UNPACK, Kind.UPDATE, Kind.BRANCH, Kind.LOOP)
 

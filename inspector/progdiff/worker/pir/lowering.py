@@ -9,9 +9,9 @@ import paddle
 from progdiff.ir import operands
 from progdiff.ir.kinds import COMMUNICATION, SYNCS, Kind
 from progdiff.ir.program import Op
-from progdiff.worker.eager import tensors
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.gpu.ring import Ring, load_of
+from progdiff.worker.ops import tensors
 from progdiff.worker.pir.cpu import process_groups
 from progdiff.worker.rank import Rank
 

@@ -9,13 +9,13 @@ import paddle
 
 from progdiff.errors import ProgdiffError
 from progdiff.worker import exchange, hints, workarounds
-from progdiff.worker.eager.parameters import part_on_mesh, replicated_data
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.gpu import transfers
+from progdiff.worker.ops.meshes import part_on_mesh, replicated_data
 from progdiff.worker.pir import cpu, half, profile
 from progdiff.worker.pir.lowering import Lowering
 from progdiff.worker.profiling import time_ops
-from progdiff.worker.static.programs import tensor_in
+from progdiff.worker.scopes import tensor_in
 from progdiff.worker.watch import Arrays, Mode, Step, Watch, as_float, checksums_of, current_rate
 
 #: The first step also compiles.

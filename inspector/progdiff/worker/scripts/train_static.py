@@ -17,8 +17,9 @@ from progdiff.worker import hints
 from progdiff.worker.compat import base
 from progdiff.worker.models import load_model
 from progdiff.worker.models.context import Batch, Model, ModelContext
+from progdiff.worker.scopes import tensor_in
 from progdiff.worker.scripts.recipe import Recipe, advance
-from progdiff.worker.static.programs import own_program, tensor_in
+from progdiff.worker.static.programs import own_program
 from progdiff.worker.static.rewriting import plain_run
 from progdiff.worker.watch import Arrays, part_of
 

@@ -14,9 +14,10 @@ from progdiff.worker.compat import IS_PADDLE_2_4, IS_PADDLE_3
 from progdiff.worker.failures import CannotRun, lacks_kernel
 from progdiff.worker.gpu import transfers
 from progdiff.worker.rank import Rank
+from progdiff.worker.scopes import tensor_in
 from progdiff.worker.static import half
 from progdiff.worker.static.cpu import OnCpu, Rings
-from progdiff.worker.static.programs import ScriptProgram, tensor_in
+from progdiff.worker.static.programs import ScriptProgram
 from progdiff.worker.static.rewriting import WITHOUT_COMMUNICATION, Feed, plain_run
 
 _PIPELINE_FLAG = (

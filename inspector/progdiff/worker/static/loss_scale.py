@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from progdiff.ir import operands
-from progdiff.worker.static.programs import ScriptProgram, number_in, tensor_in
+from progdiff.worker.scopes import number_in, tensor_in
+from progdiff.worker.static.programs import ScriptProgram
 
 
 class LossScale:

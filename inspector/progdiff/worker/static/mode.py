@@ -17,6 +17,7 @@ from progdiff.ir.names import (
 from progdiff.ir.traffic import messages_of
 from progdiff.worker import hints, workarounds
 from progdiff.worker.failures import CannotRun, own_work
+from progdiff.worker.scopes import number_in
 from progdiff.worker.source_lines import line_of_frame
 from progdiff.worker.static import programs, reference
 from progdiff.worker.static.examination import Examination
@@ -25,7 +26,7 @@ from progdiff.worker.static.loaders import LoaderTap
 from progdiff.worker.static.loss_scale import LossScale
 from progdiff.worker.static.overrides import Overrides
 from progdiff.worker.static.parameters import Parameters
-from progdiff.worker.static.programs import ScriptProgram, number_in
+from progdiff.worker.static.programs import ScriptProgram
 from progdiff.worker.static.recording import Recording
 from progdiff.worker.static.rewriting import as_ir, plain_run
 from progdiff.worker.watch import Arrays, Mode, Step, Watch, as_float

@@ -13,7 +13,8 @@ from progdiff.ir.kinds import Kind
 from progdiff.ir.names import (
     base_name,
 )
-from progdiff.worker.static.programs import ScriptProgram, tensor_in
+from progdiff.worker.scopes import tensor_in
+from progdiff.worker.static.programs import ScriptProgram
 from progdiff.worker.watch import Arrays
 
 #: A weight behind one that starts at zero has no gradient at first, and a warm-up starts from a rate of zero.

@@ -31,19 +31,6 @@ def dump(rank: Rank, name: str, program: Any) -> None:
     rank.write(f"{name}_program.pb", own.desc.serialize_to_string())
 
 
-def tensor_in(scope: Any, name: str) -> Any:
-    """None unless the variable holds a dense tensor's values."""
-    var = scope.find_var(name)
-    try:
-        return var.get_tensor() if var and var.get_tensor()._is_initialized() else None
-    except ValueError:
-        return None
-
-
-def number_in(scope: Any, name: str) -> float:
-    return float(np.array(tensor_in(scope, name)).ravel()[0])
-
-
 class ScriptProgram:
     def __init__(self, program: Any, losses: list[str]) -> None:
         """`losses` are those that the script has handed to an optimizer."""

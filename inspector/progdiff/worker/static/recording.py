@@ -10,7 +10,8 @@ import paddle
 from progdiff.ir.flow import flow_of
 from progdiff.protocol.task import work_folder
 from progdiff.worker.failures import own_work
-from progdiff.worker.static.programs import ScriptProgram, tensor_in
+from progdiff.worker.scopes import tensor_in
+from progdiff.worker.static.programs import ScriptProgram
 from progdiff.worker.static.rewriting import Feed
 from progdiff.worker.watch import Arrays
 

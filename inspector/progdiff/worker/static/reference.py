@@ -18,10 +18,11 @@ from progdiff.ir.names import (
 )
 from progdiff.ir.program import Op
 from progdiff.protocol.task import work_folder
+from progdiff.worker.scopes import tensor_in
 from progdiff.worker.static import recording
 from progdiff.worker.static.dropout import NoDropout, PinDropout, seed_for
 from progdiff.worker.static.examination import batch_label
-from progdiff.worker.static.programs import ScriptProgram, tensor_in
+from progdiff.worker.static.programs import ScriptProgram
 from progdiff.worker.static.rewriting import Copy, Feed, Rewrite
 from progdiff.worker.watch import Arrays, Watch, as_float
 

@@ -13,9 +13,9 @@ from progdiff.ir.catalogue import plain_name
 from progdiff.ir.kinds import COMMUNICATION
 from progdiff.ir.names import NO_VARIABLE, gradient_name
 from progdiff.ir.program import BACKWARD, LOSS, Op, Slots, Var
-from progdiff.worker.eager.tensors import ByTensor, Tensor, gradient_of, has_values, tensors_in
 from progdiff.worker.eager.tracing.cells import Cell
 from progdiff.worker.eager.tracing.recording import Recording, users_stack
+from progdiff.worker.ops.tensors import ByTensor, Tensor, gradient_of, has_values, tensors_in
 
 _register_hook = Tensor._register_grad_hook
 
@@ -39,6 +39,7 @@ class Node:
     #: For a PyLayer: whether its forward function communicated.
     is_python: bool = False
     communicates: bool = False
+    is_settled: bool = False
 
 
 class Autograd:
@@ -96,6 +97,7 @@ class Autograd:
     def _emit(self, op: str, inputs: Slots, outputs: Slots, like: Op | None = None) -> None:
         attrs, stack = (like.attrs, like.callstack) if like else ({}, None)
         added = self._recording.emit(op, inputs, outputs, attrs, BACKWARD, stack)
+        added.layer = like.layer if like else added.layer
         self._makers.update(dict.fromkeys(added.output_names, added))
 
     def total(self, inbox: Inbox) -> str | None:
@@ -134,8 +136,10 @@ class Autograd:
 
     def settle(self) -> None:
         node, self.pending = self.pending, None
-        if node is not None:
-            self._differentiate(node, tuple(filter(None, self._take(node))))
+        # A stand-in is several of Paddle's ops, so the hooks on one node's results may fire apart.
+        if node is not None and ((given := tuple(filter(None, self._take(node)))) or not node.is_settled):
+            self._differentiate(node, given)
+            node.is_settled = True
 
     def start(self, losses: list[Any], seeds: list[Any]) -> None:
         self.settle()

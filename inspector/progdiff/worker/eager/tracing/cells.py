@@ -12,8 +12,8 @@ from typing import Any
 from progdiff.ir.names import gradient_name
 from progdiff.ir.program import FORWARD, Op, Slots
 from progdiff.worker.eager.parameters import Parameters
-from progdiff.worker.eager.tensors import ByTensor, extent, has_values
 from progdiff.worker.eager.tracing.tape import Tape
+from progdiff.worker.ops.tensors import ByTensor, extent, has_values
 
 _MADE_UP_NAME = re.compile(r"generated_tensor|eager_tmp|dygraph_tmp|_generated_var|eager_in_tmp|^$")
 Extent = tuple[int, int]

@@ -1,39 +1,28 @@
 """The probe on process groups, Paddle's own and the stand-in alike."""
 
 import importlib
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import FrameType
 from typing import Any
 
 import paddle
 
 from progdiff.ir.kinds import Kind
 from progdiff.ir.program import Op
-from progdiff.worker.eager.calls import Call
-from progdiff.worker.eager.group_calls import METHODS, Exchange, exchange_of, group_around
-from progdiff.worker.eager.tensors import extent, gradient_of
 from progdiff.worker.eager.tracing.tracer import Take, Tracer
-from progdiff.worker.source_lines import is_users, line_of_op
+from progdiff.worker.ops.calls import Call
+from progdiff.worker.ops.group_calls import METHODS, Exchange, exchange_of, group_around
+from progdiff.worker.ops.tensors import extent, gradient_of
+from progdiff.worker.source_lines import is_called_by_script, line_of_op
 from progdiff.worker.workarounds import wrap
-
-_PUBLIC_COLLECTIVES = ("paddle.distributed.communication", "progdiff.")
 
 
 def with_subclasses(parent: Any) -> Iterator[Any]:
     yield parent
     for child in parent.__subclasses__():
         yield from with_subclasses(child)
-
-
-def _is_called_by_script() -> bool:
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__", "").startswith(_PUBLIC_COLLECTIVES):
-        frame = frame.f_back
-    return frame is not None and is_users(frame.f_code.co_filename)
 
 
 class _Task:
@@ -55,7 +44,7 @@ class Collectives:
         self._private: dict[Take, list[tuple[Op, list[Any]]]] = {}
         #: How many transfers the batch that is under way has had.
         self._batched: int | None = None
-        #: The rings with a reduction that the script has started and not waited for.
+        #: The rings with a collective that the script has started and not waited for.
         self._unawaited: set[int] = set()
 
     @contextmanager
@@ -101,24 +90,28 @@ class Collectives:
     def _call(self, method: str, perform: Any, process_group: Any, *arguments: Any, **options: Any) -> Any:
         dispatch = self._tracer.dispatch
         exchange, group = exchange_of(method, arguments, options), group_around(process_group)
-        is_own_transfer = exchange.peer is not None and group is not None and _is_called_by_script()
+        is_own_transfer = exchange.peer is not None and group is not None and is_called_by_script()
         self._on_call(exchange, group.ranks[exchange.peer] if is_own_transfer else None)
         if (take := self._tracer.take) is None or group is None:
             with dispatch.hidden():
                 return perform(process_group, *arguments, **options)
         is_blocking = options.get("sync_op", [None, *arguments][-1]) is not False
-        is_left_running = not is_blocking and exchange.reduction is not None and _is_called_by_script()
+        is_left_running = not is_blocking and exchange.peer is None and is_called_by_script()
         if is_blocking:
             self._awaits(group.id)  # a ring's collectives run in order
         with dispatch.hidden():
             operands = {"0": exchange.given} if exchange.given else {}
             attrs = self._attrs(exchange, group) | ({"use_calc_stream": False} if is_left_running else {})
             after = take.recording.before(Call(exchange.op, operands, attrs), exchange.result)
+            for part in exchange.given:  # a stage frees what it has sent, which leaves a tensor of one element
+                var = take.tape.vars[take.cells.find(part).name]
+                if var.name.startswith("%"):
+                    var.shape = tuple(part.shape)
             task = perform(process_group, *arguments, **options)
             op, _ = after(exchange.result)
         cells = [take.cells.find(found) for found in exchange.result]
         is_private = cells and not any(cell.keeps_name or cell.bases for cell in cells)
-        if is_private and op.kind is not Kind.RECV and _is_called_by_script():
+        if is_private and op.kind is not Kind.RECV and is_called_by_script():
             self._private.setdefault(take, []).append((op, [weakref.ref(found) for found in exchange.result]))
         if is_left_running:
             self._unawaited.add(group.id)

@@ -12,13 +12,13 @@ from progdiff.ir.catalogue import spec_of
 from progdiff.ir.kinds import COMMUNICATION, Kind
 from progdiff.ir.names import differentiated, is_gradient
 from progdiff.ir.program import BACKWARD, FORWARD, OPTIMIZE, Op, Slots
-from progdiff.worker.eager.calls import Call
-from progdiff.worker.eager.group_calls import group_with_id
 from progdiff.worker.eager.parameters import Parameters
-from progdiff.worker.eager.tensors import extent, has_values, read, tensors_in
 from progdiff.worker.eager.tracing.cells import Cell, Cells
 from progdiff.worker.eager.tracing.tape import Tape
-from progdiff.worker.source_lines import is_users
+from progdiff.worker.ops.calls import Call
+from progdiff.worker.ops.group_calls import group_with_id
+from progdiff.worker.ops.tensors import extent, has_values, read, tensors_in
+from progdiff.worker.source_lines import is_shown
 
 _USER_FRAMES = 3
 #: Sees each op, with the tensors of those of its results that exist.
@@ -27,8 +27,9 @@ Observer = Callable[[Op, dict[str, Any]], None]
 
 @cache
 def _described(path: str, line: int, function: str) -> tuple[str, ...]:
-    code = linecache.getline(path, line).strip()
-    return (f'  File "{path}", line {line}, in {function}', f"    {code}") if is_users(path) else ()
+    if not is_shown(path):
+        return ()
+    return f'  File "{path}", line {line}, in {function}', f"    {linecache.getline(path, line).strip()}"
 
 
 def users_stack() -> tuple[str, ...]:
@@ -71,6 +72,7 @@ class Recording:
         is_overlapped = self.phase == BACKWARD and spec_of(op).kind in COMMUNICATION
         role = role or (BACKWARD if is_overlapped else max(self.phase, given))
         added = self.tape.add(op, inputs, outputs, attrs or {}, role, users_stack() if stack is None else stack)
+        added.layer = self.parameters.paths.of(self.parameters.current_layer)
         if self._made_up.issuperset(added.input_names) and added.kind not in COMMUNICATION | {Kind.UNTRACED}:
             self._made_up.update(added.output_names)
             if added.kind is Kind.RANDOM or not self._drawn.isdisjoint(added.input_names):

@@ -13,7 +13,7 @@ from progdiff.ir.kinds import COMMUNICATION
 from progdiff.ir.names import differentiated
 from progdiff.ir.program import Op, Slots, Var
 from progdiff.readers.trace import FLAGS, FORMAT, VERSION
-from progdiff.worker.eager.tensors import dtype_name
+from progdiff.worker.ops.tensors import dtype_name
 
 _LONGEST_LIST = 64
 
@@ -72,6 +72,8 @@ class Tape:
 
     def _described(self, op: Op, prefix: str) -> dict[str, Any]:
         described = {key: getattr(op, key) for key in ("type", "role", "inputs", "outputs", "attrs", "callstack")}
+        if op.layer is not None:
+            described["layer"] = op.layer
         for key in ("inputs", "outputs") if prefix else ():
             described[key] = {
                 slot: [self._renamed(name, prefix) for name in names] for slot, names in described[key].items()

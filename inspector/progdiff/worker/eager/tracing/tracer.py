@@ -13,13 +13,13 @@ from paddle.autograd import py_layer
 from progdiff.ir.names import gradient_name
 from progdiff.ir.program import BACKWARD, Slots, Var
 from progdiff.worker.compat import core
-from progdiff.worker.eager.calls import Call
-from progdiff.worker.eager.dispatch import Dispatch
 from progdiff.worker.eager.parameters import Parameters
-from progdiff.worker.eager.tensors import ByTensor, Tensor, gradient_of, has_values, tensors_in
 from progdiff.worker.eager.tracing.autograd import Autograd, Node
 from progdiff.worker.eager.tracing.recording import Observer, Recording
 from progdiff.worker.failures import own_work
+from progdiff.worker.ops.calls import Call
+from progdiff.worker.ops.dispatch import Dispatch
+from progdiff.worker.ops.tensors import ByTensor, Tensor, gradient_of, has_values, read, tensors_in
 from progdiff.worker.source_lines import is_users
 from progdiff.worker.workarounds import wrap
 
@@ -40,6 +40,13 @@ class Take:
         self.buckets: dict[tuple[str, ...], int] = {}
         #: The variables whose values the script has looked at.
         self.read_by_script: set[str] = set()
+        self._updated: ByTensor[bool] = ByTensor()
+
+    def is_idle_update(self, sgd: Call) -> bool:
+        """A second update from a cleared gradient, which with plain SGD changes nothing."""
+        (parameter,), (gradient,) = sgd.operands["0"], sgd.operands["2"]
+        is_second, self._updated[parameter] = self._updated.get(parameter), True
+        return bool(is_second) and not read(gradient).any()
 
 
 class Tracer:
@@ -86,6 +93,8 @@ class Tracer:
             self.on_trained_op()
         take = self._take
         if take is None or len(take.tape.ops) >= MOST_OPS:
+            return None
+        if call.op == "sgd_" and take.is_idle_update(call):
             return None
         after = take.recording.before(call)
         targets = take.autograd.targets(call.operands) if is_differentiated else {}

@@ -10,19 +10,33 @@ from typing import Any
 
 import paddle
 
-from progdiff.ir.catalogue import spec_of
+from progdiff.ir.catalogue import Transfer, spec_of
 from progdiff.ir.kinds import COMMUNICATION, Kind
 from progdiff.worker import workarounds
 from progdiff.worker.compat import base, core
-from progdiff.worker.eager import calls, tensors
-from progdiff.worker.eager.dispatch import Arguments, Dispatch, Entry, Options
-from progdiff.worker.eager.tensors import HALF, mapped, tensors_in
+from progdiff.worker.gpu.half_kernels import WITHOUT_GPU_KERNEL
+from progdiff.worker.ops import calls, tensors
+from progdiff.worker.ops.dispatch import Arguments, Dispatch, Entry, Options
+from progdiff.worker.ops.tensors import HALF, mapped, tensors_in
 from progdiff.worker.rank import Rank
 
 _FLOATS = (*HALF, paddle.float32)
 _WITHOUT_ARITHMETIC = frozenset({Kind.CAST, Kind.COPY, Kind.UNSCALE, Kind.SYNC_COMM, Kind.SYNC_COMPUTE, Kind.CONSTANT})
 #: The ops that C++ runs in place of another.
 _LISTED_AS = {"linear": "matmul", "linear_v2": "matmul"}
+_MAKE_FROM_NOTHING = ("gaussian", "uniform", "truncated_gaussian_random", "arange", "linspace", "eye")
+_WRITE_LATER_ARGUMENTS = ("split", "concat")
+#: Beside a result like their input, they give statistics in float32.
+_RESULT_LIKE_INPUT = (
+    "flash_attn",
+    "flashmask_attention",
+    "flash_attn_qkvpacked",
+    "rms_norm",
+    "fast_rms_norm",
+    "fast_ln",
+)
+#: Their stand-ins see to the precision themselves.
+_OWN_PRECISION = ("fused_linear_param_grad_add", "fused_rms_norm_ext")
 _cast = core.eager.ops.cast
 
 
@@ -35,7 +49,20 @@ def kernel_names(listed: frozenset[str]) -> frozenset[str]:
 def computes(op: str) -> bool:
     spec = spec_of(op)
     is_exchange = spec.kind in COMMUNICATION - {Kind.SPLIT_LOSS} or spec.kind is Kind.SPLIT_INPUT
-    return not (spec.kind in _WITHOUT_ARITHMETIC or spec.only_moves_values or is_exchange)
+    return not (spec.kind in _WITHOUT_ARITHMETIC or spec.only_moves_values or is_exchange or op in _OWN_PRECISION)
+
+
+def _is_dtype(value: Any) -> bool:
+    return isinstance(value, (core.DataType, core.VarDesc.VarType))
+
+
+def _half_among(arguments: Arguments) -> Any:
+    names = (tensors.dtype_name(value) for value in arguments if _is_dtype(value))
+    return next((getattr(paddle, name) for name in names if name in WITHOUT_GPU_KERNEL), None)
+
+
+def _float32_for(value: Any) -> Any:
+    return paddle.float32 if _is_dtype(value) else value
 
 
 class _GpuPlace:
@@ -76,6 +103,8 @@ class HalfPrecision:
     def _dtype_for(op: str, floats: list[Any], tracer: Any) -> Any:
         allowed, blocked = (kernel_names(frozenset(listed)) for listed in tracer._get_amp_op_list())
         half, level, name = getattr(paddle, tracer._amp_dtype), tracer._amp_level, _LISTED_AS.get(op, op)
+        if name in WITHOUT_GPU_KERNEL[tracer._amp_dtype]:
+            return paddle.float32
         if name in allowed:
             return half
         if name in blocked or level == core.AmpLevel.OD:
@@ -101,40 +130,81 @@ class HalfPrecision:
         )
         return cast
 
+    def _note_emulation(self) -> None:
+        if not self._rank.emulated:
+            workarounds.emulate_half_precision(self._rank)
+            self._rank.note_emulation()
+
+    def _refuse_as_a_gpu_would(self, op: str, given: list[Any]) -> None:
+        """A variant that switches AMP off is not the script's doing."""
+        dtypes = sorted({tensors.dtype_name(found.dtype) for found in given if found.dtype in _FLOATS})
+        task = self._rank.task
+        if not task.keeps_written and "amp" not in task.strategies:
+            return
+        if len(dtypes) > 1 and spec_of(op).transfer is Transfer.CONTRACTION:
+            raise ValueError(
+                f"{op} is given {' and '.join(dtypes)}, and its GPU kernel takes one dtype. Call it under auto_cast"
+            )
+        if op.startswith("flash") and given[0].dtype not in HALF:
+            raise ValueError(f"{op} is given {dtypes[0]}, and its GPU kernel takes only float16 and bfloat16")
+
     def _compute(self, entry: Entry, arguments: Arguments, options: Options) -> Any:
         tracer = base.framework._dygraph_tracer()
         level, tracer._amp_level = tracer._amp_level, core.AmpLevel.O0
         try:
             given = tensors_in([arguments, options])
             halves = [found for found in given if found.dtype in HALF and tensors.has_values(found)]
+            if halves or entry.op.startswith("flash"):
+                self._refuse_as_a_gpu_would(entry.op, given)
+            if not given and entry.op in _MAKE_FROM_NOTHING and (half := _half_among(arguments)):
+                return _cast(entry.run(*(_float32_for(value) for value in arguments), **options), half)
             if not halves or not computes(entry.op):
                 return entry.run(*arguments, **options)
-            if not self._rank.emulated:
-                workarounds.emulate_half_precision(self._rank)
-                self._rank.note_emulation()
+            self._note_emulation()
             if spec_of(entry.op).kind is Kind.UPDATE:
                 return self._update(entry, arguments, halves)
+            if entry.describe is calls.of_legacy_op and entry.op in _WRITE_LATER_ARGUMENTS:
+                return self._into_arguments(entry, arguments)
             return self._in_float32(entry, arguments, options, given, halves)
         finally:
             tracer._amp_level = level
 
     @staticmethod
+    def _into_arguments(entry: Entry, arguments: Arguments) -> Any:
+        """An older op is handed the tensors for its results, and gives them their shapes too."""
+        source, targets = arguments[0], arguments[1]
+        half = tensors_in(source)[0].dtype
+        results = mapped(lambda target: tensors.Tensor(), targets)
+        entry.run(mapped(lambda found: _cast(found, paddle.float32), source), results, *arguments[2:])
+        for result, target in zip(tensors_in(results), tensors_in(targets)):
+            if tensors.has_values(target) and target.dtype == half and target._numel() == result._numel():
+                tensors.write(target, tensors.read(result))
+                target.get_tensor()._set_dims(result.shape)
+            else:
+                _cast(result, half)._share_underline_tensor_to(target)
+        return targets
+
+    @staticmethod
     def _in_float32(entry: Entry, arguments: Arguments, options: Options, given: list[Any], halves: list[Any]) -> Any:
         wide = {id(found): _cast(found, paddle.float32) for found in halves}
+        written = tensors_in([arguments[at] for at in calls.written_arguments(entry.op) if at < len(arguments)])
         arguments, options = mapped(lambda found: wide.get(id(found), found), (arguments, options))
         result, half = entry.run(*arguments, **options), halves[0].dtype
-        if spec_of(entry.op).keeps_float32_weights:
+        if spec_of(entry.op).keeps_float32_weights or entry.op in _RESULT_LIKE_INPUT:
             first, *statistics = result if isinstance(result, tuple) else (result,)
             first = _cast(first, given[0].dtype)
             return (first, *statistics) if statistics else first
-        if entry.op.endswith("_"):
-            if id(given[0]) in wide and wide[id(given[0])].stop_gradient:
-                tensors.write(given[0], tensors.read(wide[id(given[0])]))
-            elif id(given[0]) in wide:
-                core.eager.ops.assign_out_(_cast(wide[id(given[0])], half), given[0])
-            return mapped(lambda found: given[0] if found is wide.get(id(given[0])) else found, result)
+        if written:
+            narrow = {id(wide[id(found)]): found for found in written if id(found) in wide}
+            for target in narrow.values():
+                if wide[id(target)].stop_gradient and wide[id(target)].shape == target.shape:
+                    tensors.write(target, tensors.read(wide[id(target)]))
+                else:
+                    core.eager.ops.assign_out_(_cast(wide[id(target)], target.dtype), target)
+            return mapped(lambda found: narrow.get(id(found), found), result)
         asks_for_float32 = any(isinstance(value, type(half)) and value == paddle.float32 for value in arguments)
-        if asks_for_float32 or any(found.dtype == paddle.float32 and found.ndim for found in given):
+        has_float32 = any(found.dtype == paddle.float32 and found.ndim for found in given)
+        if asks_for_float32 or (has_float32 and entry.op != "fused_rotary_position_embedding"):
             return result
         return mapped(
             lambda found: _cast(found, half) if found.dtype == paddle.float32 and tensors.has_values(found) else found,

@@ -4,13 +4,14 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from numbers import Number
 from pathlib import Path
 from typing import Any
 
 import paddle
 
-from progdiff.worker.eager.tensors import Tensor, tensors_in
+from progdiff.worker.ops.tensors import Tensor, tensors_in
 
 _DECLARATION = re.compile(r"^PADDLE_API .*? (\w+)\((.*)\);$", re.MULTILINE)
 _NESTED = re.compile(r"\{[^{}]*\}|\"[^\"]*\"|\([^()]*\)|<[^<>]*(?:<[^<>]*>[^<>]*)*>")
@@ -35,10 +36,31 @@ def _declarations() -> dict[str, str]:
 
 
 @cache
+def _parameters(op: str) -> list[str]:
+    """Each as C++ declares it, without its default."""
+    declared = _declarations().get(op) or _declarations().get(op.rstrip("_")) or ""
+    plain = _NESTED.sub("", re.sub(r"[\w:]*<[\w:<]*Tensor>+", "Tensor", declared))
+    return [parameter.partition("=")[0].strip() for parameter in plain.split(",") if parameter]
+
+
+@cache
 def argument_names(op: str) -> list[str]:
-    declared = _declarations().get(op) or _declarations().get(op.rstrip("_"))
-    arguments = _NESTED.sub("", declared).split(",") if declared else []
-    return [argument.partition("=")[0].split()[-1] for argument in arguments]
+    return [parameter.split()[-1] for parameter in _parameters(op)]
+
+
+@cache
+def written_arguments(op: str) -> list[int]:
+    """The positions of the tensors that an op which works in place writes to."""
+    places = enumerate(_parameters(op) if op in _declarations() else ())
+    return [at for at, parameter in places if parameter.startswith("Tensor&")] or [0] * op.endswith("_")
+
+
+def kernel_arguments(call: Call, arguments: tuple[Any, ...], options: dict[str, Any]) -> list[Any]:
+    """The op's tensor arguments in order, with None for those that are left out."""
+    if call.is_legacy or not _parameters(call.op):
+        return list(takewhile(lambda value: value is None or tensors_in(value), arguments))
+    count = len(list(takewhile(lambda parameter: "Tensor&" in parameter, _parameters(call.op))))
+    return [*arguments[:count], *map(options.get, argument_names(call.op)[len(arguments) : count])]
 
 
 def of_op(op: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Call:

@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 
 from progdiff.worker.compat import core
+from progdiff.worker.scopes import widened
 
 Tensor: Any = core.eager.Tensor
 HALF = (paddle.float16, paddle.bfloat16)
@@ -81,10 +82,7 @@ def read(tensor: Any) -> Any:
     if not has_values(tensor):
         return np.zeros(np.maximum(tensor.shape, 0).astype(int), _numpy_dtype(tensor))
     tensor = tensor._get_tensor_from_selected_rows() if tensor.is_selected_rows() else local(tensor)
-    values = _numpy(tensor)
-    if tensor.dtype == paddle.bfloat16:
-        return (values.ravel().astype("uint32") << 16).view("float32").reshape(values.shape)
-    return values
+    return widened(_numpy(tensor))
 
 
 def _numpy_dtype(tensor: Any) -> str:

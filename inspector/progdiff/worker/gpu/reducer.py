@@ -7,10 +7,10 @@ import numpy as np
 import paddle
 
 from progdiff.worker.compat import core
-from progdiff.worker.eager import tensors
-from progdiff.worker.eager.cpu.process_group import ProcessGroup
-from progdiff.worker.eager.dispatch import Dispatch
 from progdiff.worker.failures import CannotRun
+from progdiff.worker.gpu.process_group import ProcessGroup
+from progdiff.worker.ops import tensors
+from progdiff.worker.ops.dispatch import Dispatch
 
 _WITHIN = "DataParallel's gradients"
 
@@ -67,8 +67,8 @@ class Reducer:
                 self._unused = [at for at, own in enumerate(self._parameters) if _accumulating_node(own) not in reached]
 
     def _after_gradient(self, index: int) -> None:
-        self._used[index] = 1
-        if self._is_armed:
+        if self._is_armed:  # as in Paddle's own, a use under no_sync does not count
+            self._used[index] = 1
             with self._dispatch.hidden():
                 for ready in (*(() if self._ready else self._unused), index):
                     self._mark_ready(ready)

@@ -11,9 +11,9 @@ from typing import Any
 import paddle
 
 from progdiff.worker.compat import base, core
-from progdiff.worker.eager import calls
-from progdiff.worker.eager.calls import Call
-from progdiff.worker.eager.tensors import Tensor
+from progdiff.worker.ops import calls
+from progdiff.worker.ops.calls import Call
+from progdiff.worker.ops.tensors import Tensor
 from progdiff.worker.workarounds import replace_everywhere
 
 Arguments = tuple[Any, ...]
@@ -99,7 +99,7 @@ class Dispatch:
     def stand_in(self, op: str, kernel: Callable[..., Any]) -> None:
         """`kernel` gets the op's tensor arguments, and its attributes by name."""
         for module, describe in ((paddle._C_ops, calls.of_op), (paddle._legacy_C_ops, calls.of_legacy_op)):
-            if not hasattr(module, op):
+            if not hasattr(module, op):  # a CPU wheel lacks some that a GPU wheel has
                 setattr(module, op, kernel)
                 self._wrap(module, op, op, describe)
         for entry in self._entries[op]:
@@ -110,7 +110,11 @@ class Dispatch:
         if not base.framework.in_dygraph_mode():
             return own(*arguments, **options)
         call = entry.describe(entry.op, arguments, options)
-        return kernel(*(arguments[int(slot)] for slot in call.operands), **call.attrs)
+        given = calls.kernel_arguments(call, arguments, options)
+        names = [] if call.is_legacy else calls.argument_names(call.op)
+        # Some attributes may be given as tensors.
+        attrs = {names[int(slot)]: found[0].item() for slot, found in call.operands.items() if int(slot) >= len(given)}
+        return kernel(*given, **call.attrs, **attrs)
 
     def _wrap(self, owner: Any, name: str, op: str, describe: Describe) -> None:
         entry = Entry(op, getattr(owner, name), describe)

@@ -7,11 +7,15 @@ import numpy as np
 
 from progdiff.ir.catalogue import spec_of
 from progdiff.ir.kinds import Kind
-from progdiff.worker.eager import tensors
-from progdiff.worker.eager.group_calls import METHODS, Exchange, exchange_of, group_with_id
+from progdiff.worker.compat import IS_PADDLE_3
+from progdiff.worker.gpu.places import Places
 from progdiff.worker.gpu.ring import REDUCTIONS, Ring
+from progdiff.worker.gpu.streams import Stream
 from progdiff.worker.gpu.transfers import Transfer, transfers_of
+from progdiff.worker.ops import tensors
+from progdiff.worker.ops.group_calls import METHODS, Exchange, exchange_of, group_with_id
 from progdiff.worker.rank import Rank
+from progdiff.worker.source_lines import is_called_by_script
 
 
 def _flat(parts: list[Any]) -> Any:
@@ -54,7 +58,9 @@ class ProcessGroup:
     #: The transfers of the batch that is being posted, by their group.
     _batch: ClassVar["dict[ProcessGroup, list[Transfer]] | None"] = None
 
-    def __init__(self, rank: Rank, place: int, size: int, ring_id: int) -> None:
+    def __init__(self, rank: Rank, places: Places | None, place: int, size: int, ring_id: int) -> None:
+        """With no `places`, the script has asked for Gloo, which takes tensors on the host."""
+        self._places = places
         self._rank, self._place, self._size, self._ring_id = rank, place, size, ring_id
 
     def rank(self) -> int:
@@ -69,7 +75,8 @@ class ProcessGroup:
     @cached_property
     def ring(self) -> Ring:
         """Paddle notes a group's members only after it has made the process group."""
-        return Ring(self._rank, self._ring_id, list(group_with_id(self._ring_id).ranks))
+        gpu = self._places.physical if self._places else None
+        return Ring(self._rank, self._ring_id, list(group_with_id(self._ring_id).ranks), gpu)
 
     def _reduce(self, exchange: Exchange, kind: Kind) -> None:
         values, how = _flat(exchange.given), (REDUCTIONS[exchange.reduction or 0], _dtype(exchange.given))
@@ -130,9 +137,25 @@ class ProcessGroup:
             task.wait()
         return task
 
+    def _refuse_as_nccl_would(self, exchange: Exchange) -> None:
+        parts = [part for part in (*exchange.given, *exchange.result) if tensors.extent(part)]
+        if IS_PADDLE_3 and not all(part.is_contiguous() for part in parts):
+            raise ValueError(f"{exchange.op} is given a tensor that is not contiguous, which Paddle refuses")
+        if len(dtypes := {tensors.dtype_name(part.dtype) for part in parts}) > 1:
+            raise ValueError(
+                f"{exchange.op} is given tensors of {' and '.join(sorted(dtypes))}, and NCCL takes one dtype"
+            )
+        if self._places is None:
+            return
+        if "int16" in dtypes:
+            raise ValueError(f"{exchange.op} is given int16, a dtype that NCCL lacks")
+        if any(map(self._places.is_on_host, parts)) and is_called_by_script():
+            raise ValueError(f"{exchange.op} is given a tensor on the host, and NCCL takes only those on a GPU")
+
     def _perform(self, method: str, *arguments: Any, **options: Any) -> Task:
         exchange = exchange_of(method, arguments, options)
         spec = spec_of(exchange.op)
+        self._refuse_as_nccl_would(exchange)
         if exchange.peer is not None:
             return self._transfer(exchange, options.get("sync_op", arguments[-1]) is not False)
         if exchange.reduction is not None:
@@ -160,6 +183,9 @@ class ProcessGroup:
         for group, transfers in batch.items():
             if not tasks:
                 Task(group._rank, transfers).wait()
+
+    def get_stream(self, place: Any) -> Stream:
+        return Stream.current
 
     def _needs_nothing(self, *arguments: Any) -> None:
         """There are no streams, and no connections to make or break."""

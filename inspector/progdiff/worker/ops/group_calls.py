@@ -6,7 +6,7 @@ from typing import Any
 from paddle.distributed import collective
 
 from progdiff.worker.compat import IS_PADDLE_3
-from progdiff.worker.eager.tensors import tensors_in
+from progdiff.worker.ops.tensors import tensors_in
 
 _REDUCE_TYPES = ("SUM", "MAX", "MIN", "PRODUCT", "AVG")
 _SWAP = "result given" if IS_PADDLE_3 else "given result"

@@ -1,0 +1,30 @@
+"""Where a semi-automatic tensor's parts lie."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+
+from progdiff.worker.ops import tensors
+from progdiff.worker.ops.tensors import has_values
+
+
+def part_on_mesh(tensor: Any, rank: int) -> str | None:
+    """Which part of a semi-automatic tensor a rank holds, with the mesh's first rank. None if it holds none."""
+    mesh = tensor.process_mesh
+    if rank not in mesh.process_ids:
+        return None
+    place = np.unravel_index(mesh.process_ids.index(rank), mesh.shape)
+    part = ",".join(str(at) for at, placement in zip(place, tensor.placements) if not placement.is_replicated())
+    return f"{part} of mesh {mesh.process_ids[0]}"
+
+
+def replicated_data(batch: Any, rank: int) -> dict[str, Any]:
+    """This rank's values of the semi-automatic inputs, under keys that ranks share if they are declared to be equal."""
+    parts = (
+        (at, found, part_on_mesh(found, rank)) for at, found in enumerate(tensors.tensors_in(batch)) if found.is_dist()
+    )
+    with paddle.no_grad():
+        return {
+            f"{at}#{part}": tensors.read(found) for at, found, part in parts if part is not None and has_values(found)
+        }

@@ -1,0 +1,28 @@
+"""Reading the variables that an executor keeps."""
+
+from typing import Any
+
+import numpy as np
+
+
+def tensor_in(scope: Any, name: str) -> Any:
+    """None unless the variable holds a dense tensor's values."""
+    var = scope.find_var(name)
+    try:
+        return var.get_tensor() if var and var.get_tensor()._is_initialized() else None
+    except ValueError:
+        return None
+
+
+def number_in(scope: Any, name: str) -> float:
+    return float(np.array(tensor_in(scope, name)).ravel()[0])
+
+
+def widened(values: Any) -> Any:
+    """numpy has no bfloat16, so Paddle hands over its bits as uint16. They are the upper half of a float32."""
+    values = np.asarray(values)
+    return (
+        (values.ravel().astype("uint32") << 16).view("float32").reshape(values.shape)
+        if values.dtype == "uint16"
+        else values
+    )
