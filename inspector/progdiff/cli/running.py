@@ -108,7 +108,9 @@ training_options: Callable[[Any], Any] = output.options(
     click.option("--device", type=click.Choice(["auto", "gpu", "cpu"]), default="auto", show_default=True),
     click.option("--build-only", is_flag=True, help="Build, dump and check, but do not train."),
     click.option("--profile/--no-profile", default=True, help="Time each op, in extra steps after training."),
-    click.option("--equivalence/--no-equivalence", default=True, help="Compare with no strategy in one process."),
+    click.option("--equivalence/--no-equivalence", default=True, help="Compare with one card, and with a restart."),
+    click.option("--one-card", default="", metavar="ARGS", help="More of the script's arguments, to run on one card."),
+    click.option("--resume-with", default="", metavar="ARGS", help="The script's arguments that make it resume."),
 )
 
 

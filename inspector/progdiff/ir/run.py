@@ -5,11 +5,15 @@ A key that an earlier release did not write, or that a run did not get to, is ab
 
 from typing import Any, TypedDict
 
+from progdiff.ir.values import Value
+
 RUN_SCHEMA = 1
 #: The statuses of a run that did not get to its end.
 FAILURES = ("interrupted", "build failed", "hung", "crashed")
 #: Copies of a parameter may differ by this much, since some GPU kernels add up in no fixed order.
 DRIFT_TOLERANCE = 1e-6
+#: Of all that a restart may not restore, this alone is only a warning.
+RANDOM_STATE = "random state"
 #: Settings by strategy.
 Settings = dict[str, dict[str, Any]]
 
@@ -62,11 +66,17 @@ class Strategies(TypedDict, total=False):
     set_too_late: list[str]
 
 
-class Divergence(TypedDict):
+class Divergence(TypedDict, total=False):
     step: int
     tensor: str
+    #: None if all ranks depart alike.
     rank: int | None
+    #: As a share of the tensor's norm, and the share that rounding explains.
     difference: float | None
+    tolerance: float
+    layer: str
+    phase: str
+    line: str | None
 
 
 class Equivalence(TypedDict, total=False):
@@ -77,6 +87,39 @@ class Equivalence(TypedDict, total=False):
     parameter_tolerance: float
     largest_loss_difference: float | None
     first_divergence: Divergence | None
+    #: True if the job equals one card only when that takes the ranks' batches one by one.
+    depends_on_cut: bool
+
+
+class Resume(TypedDict, total=False):
+    """A restart from the script's own checkpoint, beside the unbroken run."""
+
+    equal: bool | None
+    summary: str
+    #: After which the checkpoint was saved.
+    step: int
+    not_restored: list[str]
+
+
+class DataSplit(TypedDict, total=False):
+    #: The ranks that take each of a step's different batches.
+    batches: list[list[int]]
+    #: Data-parallel ranks that were given the same batch in every step that was looked at.
+    same_batches: list[int]
+
+
+class PeerMismatch(TypedDict):
+    """Tensor-parallel peers whose tensors are equal where they should differ, or the reverse."""
+
+    step: int
+    ranks: list[int]
+    line: str | None
+
+
+class IncompleteCheckpoint(TypedDict):
+    step: int
+    line: str | None
+    missing: list[str]
 
 
 class Drift(TypedDict):
@@ -173,6 +216,13 @@ class Measured(TypedDict, total=False):
     skipped_batch: SkippedBatch
     replicated_input: ReplicatedInput
     trained_apart: list[TrainedApart]
+    data: DataSplit
+    peers_inputs: PeerMismatch
+    same_dropout_masks: PeerMismatch
+    stale_master_weights: list[str]
+    #: `weight decay` or `gradient clipping`, if it is asked for and reaches no parameter.
+    idle_settings: list[str]
+    incomplete_checkpoint: IncompleteCheckpoint
     #: For a script with no optimizer, how many collectives and transfers its ranks completed.
     collectives: int
     hang: Hang
@@ -259,6 +309,8 @@ class RunRecord(TypedDict, total=False):
     replica_drift: float | None
     most_drifted_parameter: str | None
     equivalence: Equivalence | None
+    resume: Resume
+    values: list[Value]
     measured: Measured
     workarounds: list[str]
     #: The names of the programs that the script ran besides main and startup.

@@ -10,7 +10,7 @@ from progdiff.protocol.task import work_folder
 
 Event = dict[str, Any]
 #: A rank takes these back when it finds that it was following a reference model.
-_OF_STEPS = ("ready", "step", "sampled")
+_OF_STEPS = ("ready", "step")
 
 
 class EventWriter:

@@ -12,8 +12,8 @@ from progdiff.ir.run import Settings
 
 #: The settings of DistributedStrategy that belong to no strategy are under this name.
 GENERAL = "fleet"
-#: Parameters are compared with the reference after each of this many updates.
-COMPARED_UPDATES = 16
+#: So many updates are compared with one card. A static program's are replayed, which costs far less.
+COMPARED_UPDATES, COMPARED_STATIC_UPDATES = 3, 16
 #: Unless the number of steps is given, a run goes on until it has made this many updates, or this many steps.
 UPDATES_WANTED, MOST_STEPS = 2, 500
 #: The runner asks a rank for its stack with this signal. Scripts have their own uses for SIGUSR1 and SIGALRM.
@@ -65,6 +65,11 @@ class Task:
     @property
     def trains(self) -> bool:
         return self.action in ("train", "reference")
+
+    @property
+    def is_one_card(self) -> bool:
+        """Whether the script sees a job of one rank, however many copies of it are started."""
+        return self.action == "reference" and self.mode != "static"
 
     @property
     def has_private_files(self) -> bool:

@@ -97,6 +97,15 @@ def _written_lines(record: RunRecord) -> Iterator[str]:
         yield f"denied, to keep your files as they are: {_first_few(denied, len(denied))}. --in-place allows that"
 
 
+def _data_line(batches: list[list[int]]) -> str:
+    if len(batches) == 1:
+        return "all ranks work on one batch"
+    if len(batches[0]) == 1:
+        return f"each of the {len(batches)} ranks takes a batch of its own"
+    shown = " | ".join(", ".join(map(str, ranks)) for ranks in batches[:4]) + (" | …" if batches[4:] else "")
+    return f"{len(batches)} different batches, each shared by {len(batches[0])} ranks ({shown})"
+
+
 def _verdict_lines(record: RunRecord) -> list[Line]:
     strategies = record["strategies"]
     lines = [
@@ -134,6 +143,10 @@ def _verdict_lines(record: RunRecord) -> list[Line]:
         add(("no effect", "warning"), f"{setting.removeprefix('fleet.')} changed nothing in the program")
     if record["equivalence"] and record["equivalence"]["equal"] is not False:
         add(("training", "dim"), record["equivalence"]["summary"])
+    if (resume := record.get("resume")) and resume["equal"] is not False:
+        add(("restart", "dim"), resume["summary"])
+    if batches := record["measured"].get("data", {}).get("batches"):
+        add(("data", "dim"), _data_line(batches))
     if (coverage := record.get("coverage")) and coverage["parameters"]:
         add(("coverage", "dim"), check_report.coverage_line(coverage).text)
     for reason in record.get("not_judged", ()):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import tempfile
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,6 +25,7 @@ from progdiff.strategies.registry import all_strategies
 USUAL_STEPS, USUAL_RANKS = 12, 2
 _MAX_FOLDER_NAME = 200
 _SHIPPED = Path(__file__).parents[1] / "worker" / "scripts"
+_ARGUMENTS = ("one_card", "resume_with")
 #: What a script decides for itself.
 _MODEL_OPTIONS = ("model", "batch_size", "optimizer", "dropout", "seed")
 
@@ -53,6 +55,9 @@ class Options:
     in_place: bool = False
     profile: bool = True
     equivalence: bool = True
+    #: More of the script's arguments, for one card and for a restart.
+    one_card: str = ""
+    resume_with: str = ""
     cluster: Cluster = field(default_factory=Cluster)
     #: The flags that gave settings, to repeat in a command that reproduces a failure.
     setting_flags: list[str] = field(default_factory=list)
@@ -123,7 +128,7 @@ class Plan:
             *["--model", options.model] * (not options.script),
         ]
         words += ["--ranks", str(options.ranks), *(("--optimizer", self.optimizer) if self.optimizer else ())]
-        for name in ("steps", "batch_size", "device", "mode", "dropout", "seed", "timeout", "python"):
+        for name in ("steps", "batch_size", "device", "mode", "dropout", "seed", "timeout", "python", *_ARGUMENTS):
             if getattr(options, name) != getattr(usual, name) and not (options.is_capture and name == "steps"):
                 words += [f"--{name.replace('_', '-')}", str(getattr(options, name))]
         words += options.setting_flags + ["--build-only"] * (options.build_only if build_only is None else build_only)
@@ -205,6 +210,12 @@ def _optimizer(options: Options, variants: list[Variant], mode: str) -> str:
 
 
 def make_plan(options: Options, variants: list[Variant]) -> Plan:
+    for name in _ARGUMENTS:
+        try:
+            if shlex.split(getattr(options, name)) and not options.script:
+                raise ValueError("it takes a script's arguments, so name the script after --")
+        except ValueError as error:
+            raise ProgdiffError(f"--{name.replace('_', '-')}: {error}") from None
     scratch = tempfile.TemporaryDirectory(prefix="progdiff-")
     command, files_from = _command(options, Path(scratch.name).resolve()) if options.script else (Command([]), None)
     options = replace(

@@ -29,6 +29,7 @@ _CACHES = (
 )
 _CACHE_VARIABLES = ("PPNLP_HOME", "HF_HOME", "PADDLE_EXTENSION_DIR")
 _MOST_LISTED = 100
+_NO_CHECKPOINT = (".pyc", ".log", ".txt", ".csv", ".lock", ".so", ".py", ".yaml", ".yml", ".json", ".npy", "")
 _CAN_GUARD = (sys.platform, platform.machine()) == ("linux", "x86_64")
 
 
@@ -136,6 +137,11 @@ def _stored(task: Task) -> Iterator[tuple[Path, Path]]:
     make_removable(store)
     for path in list(files_in(store)):
         yield path, "/" / path.relative_to(store)
+
+
+def paths_written(task: Task) -> list[str]:
+    """Those that could be a checkpoint's, as the script names them."""
+    return [str(path) for _, path in _stored(task) if path.suffix not in _NO_CHECKPOINT]
 
 
 def share_downloads(task: Task) -> None:

@@ -11,6 +11,8 @@ from progdiff.protocol.task import Task, backend_of
 from progdiff.readers.load import Loader
 from progdiff.report.stats import fitted_op_times
 from progdiff.runner import measurements
+from progdiff.runner.one_card.peers import measure_peers
+from progdiff.runner.one_card.steps import as_values, steps_in
 from progdiff.runner.plan import Plan
 from progdiff.runner.processes import Outcome
 from progdiff.strategies.marks import detect
@@ -118,6 +120,8 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunR
     for ring, members in facts["python_rings"]:
         rings.setdefault(str(ring), []).append(members)
     samples = next((step["samples"] for step in steps if step["samples"]), None)
+    peers = measure_peers(reader, is_whole=outcome.status is None)
+    batches = facts.get("batches") or len(peers.get("data", {}).get("batches", ())) or task.ranks
     record: RunRecord = {
         "schema": RUN_SCHEMA,
         "paddle": facts.get("paddle", plan.environment.paddle),
@@ -130,7 +134,7 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunR
         "world_size": task.ranks,
         "steps": max([task.steps, *(step["step"] for step in steps)]),
         "seed": options.seed,
-        "samples_per_step": samples and samples * facts.get("batches", task.ranks),
+        "samples_per_step": samples and samples * batches,
         "status": outcome.status or _status(reader, facts),
         "reason": reason,
         "strategies": {
@@ -149,7 +153,8 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunR
         "replica_drift": drift,
         "most_drifted_parameter": most_drifted if drift else None,
         "equivalence": None,
-        "measured": measurements.measure(reader, drift),
+        "measured": measurements.measure(reader, drift) | peers,
+        "values": as_values(steps_in(reader.of_kind("values"))),
         "workarounds": sorted(facts["workarounds"]),
         "notes": facts["notes"] + outcome.notes,
         "other_programs": facts["other_programs"],

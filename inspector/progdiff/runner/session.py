@@ -14,17 +14,19 @@ from progdiff.ir.run import RunRecord
 from progdiff.protocol.digests import digest
 from progdiff.protocol.events import EventReader
 from progdiff.protocol.task import Task
-from progdiff.runner import equivalence, job_folder, private_files, resolution
+from progdiff.runner import job_folder, private_files, resolution
 from progdiff.runner.measurements import origin_in
+from progdiff.runner.one_card.judge import compare_with_one_card
 from progdiff.runner.plan import Plan
 from progdiff.runner.processes import Outcome
 from progdiff.runner.record import add_what_was_applied, facts_in, load_dumps, rank_records, start_record
+from progdiff.runner.restart import compare_restart
 from progdiff.runner.variant import Switches, Variant
 from progdiff.runner.verdict import judge
 from progdiff.runner.workers import Progress, Workers
 from progdiff.runner.written import Written
 
-_MAY_QUOTE_THE_SCRIPT = ("reason", "notes", "problems", "warnings", "equivalence")
+_MAY_QUOTE_THE_SCRIPT = ("reason", "notes", "problems", "warnings", "equivalence", "resume")
 
 
 def plan_digest(plan: Plan, variant: Variant, salt: str) -> str:
@@ -134,14 +136,15 @@ class Session:
                     key for key in idle if key.split(".")[0] not in facts.get("applied", ())
                 ]
             if record["status"] == "trained" and plan.options.equivalence:
-                if record["mode"] == "static" or not record["script"]:
-                    self.workers.progress(name, {"kind": "comparing"})
-                record["equivalence"] = equivalence.judge(self.workers, task, outcome.reader, record, job)
+                self.workers.progress(name, {"kind": "comparing"})
+                compare_with_one_card(self.workers, task, outcome.reader, record)
+                if plan.options.cluster.nodes == 1 and (resume := compare_restart(self.workers, task, outcome.reader)):
+                    record["resume"] = resume
         judge(record, job, was_asked_to_train=task.action == "train")
         if task.has_private_files:
             record["written"] = private_files.collect(task)
         private_files.mask(folder, plan.secrets.as_bytes)
-        record |= plan.secrets.in_json({key: record[key] for key in _MAY_QUOTE_THE_SCRIPT})  # type: ignore[literal-required]
+        record |= plan.secrets.in_json({key: record[key] for key in _MAY_QUOTE_THE_SCRIPT if key in record})  # type: ignore[literal-required]
         target = self.claim.publish(folder, name, record)
         if target.name != name:
             record["notes"].append(f"{self.claim.parent / name} keeps its earlier results; this run is in {target}")

@@ -11,7 +11,7 @@ from progdiff.ir.run import FAILURES, Problem, RunRecord
 #: From worst to best. A run's verdict is that of its worst problem.
 VERDICTS = (*FAILURES, "faulty", "dropped", "diverged", "inconclusive", "ok")
 #: The rules whose errors are the verdict "diverged", with their problems' keys.
-_DIVERGED = {"replica-drift": "drift", "not-finite": "not finite", "equivalence": "equivalence"}
+_DIVERGED = {"replica-drift": "drift", "not-finite": "not finite", "equivalence": "equivalence", "restart": "restart"}
 #: The status and the dropped strategies are problems already.
 _TOLD_ALREADY = ("strategy-not-applied", "hang", "run-failed", "run-incomplete")
 _NOTHING_HAPPENED = "the script ended before it trained or communicated. Its workerlog may say why"
@@ -35,7 +35,7 @@ def _lack_of_evidence(record: RunRecord, was_asked_to_train: bool) -> str | None
     if not coverage["parameters"]:
         return "the programs show no trained parameter to verify. `progdiff show` tells what they hold"
     reason = Counter(found["reason"] for found in coverage["unverified"]).most_common(1)[0][0]
-    compared = record["equivalence"]["summary"] if record["equivalence"] else "not compared with one process"
+    compared = record["equivalence"]["summary"] if record["equivalence"] else "not compared with one card"
     advice = "`progdiff check` lists them" if record["equivalence"] else "A run with the comparison may settle it"
     return (
         f"only {coverage['verified']:,} of {coverage['parameters']:,} parameters were verified ({reason}), and the "

@@ -57,11 +57,12 @@ class Workers:
             outcomes = self._server.run_alone(groups, [guard for _, guard in started], self._watcher(variant))
         return list(map(_settled, tasks, outcomes))
 
-    def one_process(self, task: Task) -> Outcome:
-        """Run rank 0 with no peers, on the task's device."""
-        if task.device == "cpu":
-            return self.alone([task], [0])[0]
-        return self._launch(replace(task, rank=0, is_alone=True), Cluster(), None)
+    def on_one_card(self, tasks: list[Task]) -> list[Outcome]:
+        """Run references, on their tasks' device. The copies of an eager one run at once, and no others have peers."""
+        copies = tasks[0].ranks if tasks[0].is_one_card else 1
+        if tasks[0].device == "cpu":
+            return self.alone(tasks, list(range(copies)))
+        return [self._launch(replace(task, is_alone=True), Cluster(), None) for task in tasks]
 
 
 def _settled(task: Task, outcome: Outcome) -> Outcome:

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,6 @@ from progdiff.protocol.task import write_whole
 from progdiff.worker.channel import Message
 from progdiff.worker.compat import core
 from progdiff.worker.rank import Rank
-
-#: Copies of a parameter are compared this many values at a time.
-_PIECE = 2**22
 
 
 def meet_all(rank: Rank, doing: str, note: Any) -> list[Any]:
@@ -35,11 +33,10 @@ def open_paddles_store(rank: Rank) -> None:
     core.create_or_get_global_tcp_store()
 
 
-def _spread(rank: Rank, values: Any, holders: list[int]) -> float:
+def _spread(rank: Rank, pieces: Iterable[Any], holders: list[int]) -> float:
     """On the first of the holders, the largest difference between their copies."""
-    largest, flat = 0.0, values.ravel()
-    for start in range(0, flat.size, _PIECE):
-        own = flat[start : start + _PIECE]
+    largest = 0.0
+    for own in pieces:
         if rank.number != holders[0]:
             rank.channel.post(holders[0], "drift", None, [own])
             continue
@@ -56,7 +53,7 @@ def replica_spreads(rank: Rank, parameters: dict[str, Any], checksums: dict[str,
     Each parameter has two checksums: as it is, and as its last update left it. Copies that were equal then have not
     drifted, whatever the script wrote to them afterwards.
     """
-    own = {name: [*found, parameters[name].size] for name, found in checksums.items()}
+    own = {name: [*found, sum(piece.size for piece in parameters[name]())] for name, found in checksums.items()}
     holders: dict[tuple[str, int], dict[int, int]] = {}
     as_updated: dict[str, set[int]] = {}
     counts: Counter[str] = Counter()
@@ -69,7 +66,7 @@ def replica_spreads(rank: Rank, parameters: dict[str, Any], checksums: dict[str,
     for (name, _), differing in holders.items():
         ranks = list(differing.values())  # only copies that differ are sent, one of each
         if counts[name] > 1 and rank.number in ranks:
-            spread = _spread(rank, parameters[name], ranks) if len(ranks) > 1 and len(as_updated[name]) > 1 else 0.0
+            spread = _spread(rank, parameters[name](), ranks) if len(ranks) > 1 and len(as_updated[name]) > 1 else 0.0
             if rank.number == ranks[0]:
                 spreads[name] = spread
     return spreads

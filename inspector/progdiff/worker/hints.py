@@ -8,7 +8,3 @@ from progdiff.worker.rank import Rank
 rank: Rank
 #: The metrics by name: static variables that the script fetches, or the eager tensors of the current step.
 metrics: dict[str, Any] = {}
-#: How many different batches the ranks of a PIR or eager job take in one step.
-batches: int | None = None
-#: The names that PIR's distributed parameters have in the plain model.
-plain_names: dict[str, str] = {}

@@ -8,6 +8,7 @@ import json
 import os
 import secrets
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -73,6 +74,9 @@ def _perform(task: Task) -> NoReturn:
     if task.rank is not None:
         _take_identity(task, task.rank)
     rank = Rank(task)
+    if task.is_one_card:
+        _take_identity(replace(task, ranks=1), 0)
+        rank.local_number = 0
     os.chdir(work_folder(task.folder))
     if task.device == "cpu":
         os.environ.update(CUDA_VISIBLE_DEVICES="", FLAGS_selected_gpus=str(rank.local_number))
@@ -117,7 +121,8 @@ def _serve() -> None:
     print("ready", file=replies, flush=True)
     for request in sys.stdin:
         waiting = list(enumerate(Task(**fields) for fields in json.loads(request)))
-        at_once = min(os.cpu_count() or 1, 16) if waiting[0][1].is_alone else len(waiting)
+        first = waiting[0][1]
+        at_once = min(os.cpu_count() or 1, 16) if first.is_alone and not first.is_one_card else len(waiting)
         running: dict[int, int] = {}
         statuses: list[int | None] = [None] * len(waiting)
         while waiting or running:

@@ -19,6 +19,7 @@ from progdiff.worker.eager.mode import EagerMode
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.gpu import flags, transfers
 from progdiff.worker.gpu.setup import put_stand_ins_in_place
+from progdiff.worker.one_card.summaries import NotComparable
 from progdiff.worker.ops.dispatch import Dispatch
 from progdiff.worker.pir.mode import PirMode
 from progdiff.worker.rank import Rank
@@ -29,10 +30,12 @@ from progdiff.worker.watch import Mode, Watch
 def _modes(watch: Watch, dispatch: Dispatch | None) -> list[Mode]:
     """Unless the task names one, the script's first step decides."""
     named = watch.rank.task.mode
-    modes: list[Mode] = [StaticMode(watch), EagerMode(watch, dispatch or Dispatch())]
+    eager = EagerMode(watch, dispatch or Dispatch())
+    modes: list[Mode] = [StaticMode(watch), eager]
     if IS_PADDLE_3:
-        modes.insert(1, PirMode(watch))
-    return [mode for mode in modes if named in ("auto", mode.name)]
+        modes.insert(1, PirMode(watch, lambda: eager.compared))
+    # A PIR script makes its batches eagerly.
+    return [mode for mode in modes if named in ("auto", mode.name) or (named, mode) == ("pir", eager)]
 
 
 def _fail_with_unittest(rank: Rank) -> None:
@@ -67,7 +70,7 @@ def _apply_flags_at_import() -> None:
 
 
 def _spawn(rank: Rank, spawn: Any, func: Any, args: Any = (), nprocs: int = -1, *rest: Any, **options: Any) -> Any:
-    if nprocs not in (-1, rank.task.ranks):
+    if nprocs not in (-1, rank.task.ranks) and not rank.task.is_one_card:
         raise CannotRun(f"the script spawns {nprocs} processes, so it needs --ranks {nprocs}")
     return workarounds.be_a_spawned_process(rank, func, args)
 
@@ -117,6 +120,8 @@ def perform(rank: Rank) -> None:
     except BaseException as error:
         if rank.is_forked:
             shutdown.end_forked_child(error)
+        if isinstance(error, NotComparable):
+            rank.tell(not_comparable=str(error))
         if not isinstance(error, SystemExit) or error.code:
             rank.tell(likely_mode="eager" if paddle.in_dynamic_mode() else "static")
             for mode in modes:

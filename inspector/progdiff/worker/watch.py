@@ -2,25 +2,27 @@
 
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from math import isfinite
 from typing import Any, NoReturn
 
 import numpy as np
 import paddle
 
-from progdiff.protocol.task import COMPARED_UPDATES, MOST_STEPS, UPDATES_WANTED, backend_of
+from progdiff.protocol.task import MOST_STEPS, UPDATES_WANTED, backend_of
 from progdiff.worker import exchange
 from progdiff.worker.compat import core
 from progdiff.worker.failures import own_work
+from progdiff.worker.one_card.summaries import pieces_of_array
 from progdiff.worker.rank import Rank
 
 #: Arrays by name. Part i of a split parameter is named `name#i`.
 Arrays = dict[str, Any]
-#: Parameters are compared with the reference at this many evenly spaced values each.
-_SAMPLES_PER_TENSOR = 128
+#: For each parameter, what reads its values as they are now, flat and a piece at a time.
+Values = dict[str, Callable[[], Iterable[Any]]]
 
 
 @dataclass
@@ -35,16 +37,14 @@ class Step:
     metrics: dict[str, float] = field(default_factory=dict)
     #: What only some steps have, such as `averaged`, `skipped` or `rate`.
     details: dict[str, Any] = field(default_factory=dict)
-    #: The parameters as the update left them, where the script may have written to them since.
-    as_updated: Arrays = field(default_factory=dict)
+    #: The parameters' checksums as the update left them, where the script may have written to them since.
+    as_updated: dict[str, int] = field(default_factory=dict)
 
 
 class Mode:
     """One way of writing a script: static, PIR or eager."""
 
     name: str
-    #: Whether it compares extra steps with the reference, in place of the script's own.
-    replays = False
     #: Whether it calls `conclude` itself, once the script has done all that follows the last step.
     concludes_late = False
 
@@ -55,10 +55,10 @@ class Mode:
         """Put the overrides, probes and stand-ins in place."""
         raise NotImplementedError
 
-    def parameters(self) -> Arrays:
+    def parameters(self) -> Values:
         raise NotImplementedError
 
-    def parts_drawn_at_random(self, values: Arrays) -> dict[str, int]:
+    def parts_drawn_at_random(self, values: Values) -> dict[str, int]:
         """The checksums of those parts of split parameters that ought to start from values of their own."""
         return {}
 
@@ -101,13 +101,20 @@ def part_of(whole: Any, shape: list[int], part: int) -> Any:
     return whole[tuple(pieces)]
 
 
-def _sampled(values: Any) -> tuple[list[int], list[float]]:
-    places = np.linspace(0, values.size - 1, min(values.size, _SAMPLES_PER_TENSOR)).astype(int)
-    return list(values.shape), values.ravel()[places].astype(float).tolist()
-
-
 def checksums_of(parameters: Arrays) -> dict[str, int]:
     return {name: zlib.crc32(np.ascontiguousarray(values)) for name, values in parameters.items()}
+
+
+def checksums_in_pieces(parameters: Values) -> dict[str, int]:
+    checksums = dict.fromkeys(parameters, 0)
+    for name, read in parameters.items():
+        for piece in read():
+            checksums[name] = zlib.crc32(piece, checksums[name])
+    return checksums
+
+
+def in_pieces(arrays: Arrays) -> Values:
+    return {name: partial(pieces_of_array, np.ascontiguousarray(values)) for name, values in arrays.items()}
 
 
 class Watch:
@@ -127,7 +134,7 @@ class Watch:
         #: The first steps with a value that is not finite: one that stayed, and one that AMP kept from the weights.
         self._not_finite: dict[bool, int] = {}
         #: The parameters as they were when the replicas were last meant to be equal.
-        self._settled: Arrays = {}
+        self._settled: Values = {}
         #: Their checksums then, and as their update had left them.
         self._settled_checksums: dict[str, list[int]] = {}
 
@@ -158,7 +165,7 @@ class Watch:
     @own_work
     def _report_ready(self, mode: Mode) -> None:
         values, device = mode.parameters(), self.task.device
-        self.mode, self._initial = mode, checksums_of(values)
+        self.mode, self._initial = mode, checksums_in_pieces(values)
         setting = {"device": device, "backend": backend_of(device), "world_size": self.task.ranks}
         setting |= {"paddle": paddle.__version__, "mode": mode.name}
         self.rank.report("ready", setting=setting, checksums=self._initial, drawn=mode.parts_drawn_at_random(values))
@@ -184,14 +191,14 @@ class Watch:
         self.updates += step.is_update and not step.details.get("skipped") and step.details.get("averaged", True)
         self.rank.progress = f"after step {self.steps}"
         parameters = self.mode.parameters()
-        checksums = checksums_of(parameters)
+        checksums = checksums_in_pieces(parameters)
         self._moved.update(name for name, found in checksums.items() if self._initial.setdefault(name, found) != found)
-        spoilt = [name for name, values in parameters.items() if not np.isfinite(values).all()]
+        spoilt = [name for name, read in parameters.items() if not all(np.isfinite(piece).all() for piece in read())]
         not_finite = ["loss"] * (step.loss is not None and not isfinite(step.loss)) + spoilt[:1]
         was_spared = "skipped" in step.details and not spoilt
         if not_finite:
             self._not_finite.setdefault(was_spared, self.steps)
-        edited = {name: found for name, found in checksums_of(step.as_updated).items() if found != checksums.get(name)}
+        edited = {name: found for name, found in step.as_updated.items() if found != checksums.get(name)}
         if step.details.get("averaged", True):
             self._settled = parameters
             self._settled_checksums = {name: [found, edited.get(name, found)] for name, found in checksums.items()}
@@ -209,21 +216,6 @@ class Watch:
             was_spared=was_spared,
             **step.details,
         )
-        if not self.mode.replays and self.task.equivalence and self.steps <= COMPARED_UPDATES:
-            self.report_samples(self.steps, step.loss, parameters)
-
-    def report_samples(self, step: int, loss: float | None, parameters: Arrays | None, **details: Any) -> None:
-        """The reference holds whole parameters, and reports the parts that the variant's ranks hold."""
-        if parameters is not None and "shapes" in self.task.extra:
-            parts = ((key, *key.partition("#")[::2], shape) for key, shape in self.task.extra["shapes"].items())
-            parameters = {
-                key: part_of(parameters[name], shape, int(part or 0))
-                for key, name, part, shape in parts
-                if name in parameters
-            }
-        if parameters is not None:
-            details["samples"] = {name: _sampled(values) for name, values in parameters.items()}
-        self.rank.report("sampled", step=step, loss=loss, **details)
 
     @contextmanager
     def examining(self, doing: str) -> Iterator[None]:

@@ -89,6 +89,8 @@ def check(context: Context) -> Reports:
     for norms in turns.values():
         if any(summary.is_incomplete for _, summary in norms.values()):
             yield Skipped("part of a norm was not followed")
+        elif any(group.flow.ops[at].attrs.get("on_slice") for group in norms for at in context.frames[group].updates):
+            yield Skipped("the trace does not show which values of a gradient each of sharding's slices holds")
         elif not context.communicators.is_whole_job and any(
             part.reductions for _, found in norms.values() for part in found.parts
         ):

@@ -29,6 +29,8 @@ class Cycle:
     losses: list[float] = field(default_factory=list)
     #: Checksums of the inputs that are declared to be the same on several ranks.
     replicated_data: dict[str, int] = field(default_factory=dict)
+    #: A checksum of all that its models were called with.
+    batch: int = 0
     #: The first optimizer that updated, and when the last one had.
     optimizer: Any = None
     updated: float | None = None
@@ -46,8 +48,8 @@ class Cycle:
     outputs: list[Any] | None = field(default_factory=list)
     #: Those that no backward pass has reached.
     open_passes: list[Pass] = field(default_factory=list)
-    #: The parameters right after the latest update. A script may then lend them other values, to evaluate or save.
-    as_updated: dict[str, Any] = field(default_factory=dict)
+    #: The parameters' checksums after the latest update. A script may then lend them other values, to evaluate or save.
+    as_updated: dict[str, int] = field(default_factory=dict)
 
     def add_output(self, output: Any) -> None:
         nodes = [found.grad_fn for found in tensors_in(output) if not found.is_leaf and found.grad_fn is not None]
@@ -70,6 +72,7 @@ class Cycle:
         return {
             "recorded": self.take is not None,
             "rate": self.rate,
+            "batch": self.batch,
             "bytes_exchanged": self.bytes_exchanged,
             "replicated_data": self.replicated_data,
             "reduces_afterwards": self.reduces_afterwards,

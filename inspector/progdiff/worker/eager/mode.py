@@ -1,6 +1,7 @@
 """Eager scripts. A step is a cycle that the main optimizer ends."""
 
 import inspect
+import zlib
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,35 @@ from progdiff.worker.compat import core
 from progdiff.worker.eager import alone
 from progdiff.worker.eager.cycles import Cycle, Learner, Pass
 from progdiff.worker.eager.not_finite import OriginSearch
-from progdiff.worker.eager.overrides import Overrides
+from progdiff.worker.eager.overrides import Overrides, wrap_unsplit
 from progdiff.worker.eager.parameters import Parameters, Progress, given_to, values_of
 from progdiff.worker.eager.probes import Probes
 from progdiff.worker.eager.stages import OwnStages
+from progdiff.worker.eager.state import StateProbes
 from progdiff.worker.eager.traces import Traces, split_in
 from progdiff.worker.eager.tracing.collectives import Collectives
 from progdiff.worker.eager.tracing.tracer import Take, Tracer
 from progdiff.worker.failures import own_work
 from progdiff.worker.gpu.process_group import ProcessGroup
+from progdiff.worker.one_card.job import JobSteps
+from progdiff.worker.one_card.reference import ReferenceSteps
+from progdiff.worker.one_card.steps import Steps
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.dispatch import Dispatch
 from progdiff.worker.ops.group_calls import Exchange
 from progdiff.worker.ops.meshes import replicated_data
 from progdiff.worker.source_lines import line_of_frame
-from progdiff.worker.watch import Arrays, Mode, Step, Watch, as_float, checksums_of, current_rate, samples_in
+from progdiff.worker.watch import (
+    Mode,
+    Step,
+    Values,
+    Watch,
+    as_float,
+    checksums_in_pieces,
+    checksums_of,
+    current_rate,
+    samples_in,
+)
 
 #: A model that a rank trains for itself may be a reference. One that needs the others may follow this many steps.
 _PATIENCE = 200
@@ -46,6 +61,9 @@ class EagerMode(Mode):
         self._collectives = Collectives(self._tracer, self._on_exchange)
         self._progress, self._traces = Progress(self._parameters), Traces(self.rank)
         self._overrides, self._stages = Overrides(self.rank, self._parameters), OwnStages(self.rank)
+        self._state = StateProbes(watch, self._parameters)
+        #: None where nothing is trained.
+        self.compared: Steps | None = None
         self._search = OriginSearch(self.rank) if self.task.extra.get("finds_origin") else None
         self._cycle: Cycle | None = None
         self._evaluation: Take | None = None
@@ -70,6 +88,13 @@ class EagerMode(Mode):
         self._probes.install()
         for kind in (paddle.optimizer.Optimizer, paddle.optimizer.AdamW):  # AdamW does not call its parent's
             workarounds.wrap(kind, "__init__", self._make_optimizer)
+        if self.task.trains and not self._search:
+            side = ReferenceSteps if self.task.is_one_card else JobSteps
+            self.compared = side(self.rank, self._dispatch, self._parameters, self._probes)
+            self.compared.install()
+            self._state.install(lambda: self.watch.steps + bool(self._cycle and self._cycle.updated))
+            if self.task.is_one_card:
+                wrap_unsplit(self.compared.run_pipeline)
         self._tracer.on_trained_op, self.rank.on_standstill = self._on_trained_op, self.at_standstill
 
     def _on_trained_op(self) -> None:
@@ -129,6 +154,9 @@ class EagerMode(Mode):
                 cycle.samples = (cycle.samples or 0) + (samples_in(tensors.tensors_in(batch)) or 0)
                 cycle.open_passes.append(Pass(line_of_frame(inspect.currentframe())))
             cycle.layers += [layer] * all(found is not layer for found in cycle.layers)
+            for tensor in tensors.tensors_in(batch):
+                if tensor.stop_gradient and tensors.has_values(tensor) and tensor.is_dense():
+                    cycle.batch = zlib.crc32(np.ascontiguousarray(tensors.read(tensor)), cycle.batch)
             cycle.replicated_data |= checksums_of(replicated_data(batch, self.rank.number))
 
     def begins_evaluation(self, layer: Any) -> None:
@@ -167,6 +195,8 @@ class EagerMode(Mode):
     def ends_backward(self, is_from_gradient: bool) -> None:
         if is_from_gradient:
             self._stages.see_backward_from_gradient()
+        if self.compared:
+            self.compared.ends_backward()
         if self._cycle:
             self._cycle.has_run_backward = True
             self._progress.see_gradients(list(self._parameters))
@@ -201,7 +231,7 @@ class EagerMode(Mode):
             self._progress = Progress(self._parameters)
         self._main = self._pacing = learner
         self._tracked = self._parameters.by_key(learner.parameters)
-        facts = {"batches": hints.batches or self.task.ranks, "merged_steps": 1}
+        facts = {"merged_steps": 1}
         self.rank.tell(mode=self.name, optimizer=type(learner.optimizer).__name__, **facts)
         if self.task.trains:
             self.rank.report_built()
@@ -233,6 +263,11 @@ class EagerMode(Mode):
         if cycle.optimizer is None or learner is self._pacing:
             cycle.optimizer, cycle.rate = optimizer, optimizer.get_lr()
             cycle.metrics |= current_rate(optimizer) | {name: as_float(found) for name, found in hints.metrics.items()}
+        if self.compared:
+            paused = watch.now()
+            self._state.before_update(optimizer)
+            self.compared.begins_update(optimizer)
+            cycle.started += watch.now() - paused
 
     def _takes_over(self, learner: Learner) -> bool:
         """Whether the script has rebuilt its model or its optimizer, or has gone on to another for good."""
@@ -260,15 +295,17 @@ class EagerMode(Mode):
         if (cycle := self._cycle) is None or not self._is_in_charge:
             return
         paused = self.watch.now()
-        cycle.as_updated = self.parameters() if self.task.trains else {}
-        cycle.updated = self.watch.now()
-        cycle.started += cycle.updated - paused  # a second optimizer may follow, and the copy is no part of the step
+        cycle.as_updated = checksums_in_pieces(self.parameters()) if self.task.action == "train" else {}
         self._learner_of(optimizer, cycle).is_distributed |= cycle.communicates
         self._progress.see_optimizer(optimizer)
         if scaler is not None:
             found = next(vars(scaler)[name] for name in vars(scaler) if name.startswith("_cache_foun"))
             cycle.is_skipped = bool(tensors.read(found).any() if isinstance(found, tensors.Tensor) else found)
             cycle.metrics["loss_scale"] = float(tensors.read(scaler._scale).item())
+        if self.compared:
+            self.compared.ends_update(optimizer, bool(cycle.is_skipped), sum(cycle.losses) if cycle.losses else None)
+        cycle.updated = self.watch.now()
+        cycle.started += cycle.updated - paused  # a second optimizer may follow, and our work is no part of the step
         if cycle.take:
             cycle.take.recording.set_phase(OPTIMIZE)
 
@@ -298,7 +335,7 @@ class EagerMode(Mode):
         self._progress.largest_rate = max(self._progress.largest_rate, cycle.rate or 0)
         seconds = None if self.rank.emulated else (cycle.updated or 0) - cycle.started
         loss = sum(cycle.losses) if cycle.losses else None
-        if self.task.trains:
+        if self.task.action == "train":
             self.watch.end_step(
                 Step(loss, seconds, cycle.samples, True, cycle.metrics, cycle.details(), cycle.as_updated)
             )
@@ -316,12 +353,13 @@ class EagerMode(Mode):
             self.rank.report("trained alone", line=learner.line, updates=learner.cycles, checksums=checksums)
         self.watch.built(self.name)
 
-    def parameters(self) -> Arrays:
+    def parameters(self) -> Values:
         return values_of(self._tracked)
 
-    def parts_drawn_at_random(self, values: Arrays) -> dict[str, int]:
-        split = {key: found for key, found in values.items() if self._parameters.known(self._tracked[key]).distributed}
-        return checksums_of({key: found for key, found in split.items() if found.size and np.ptp(found)})
+    def parts_drawn_at_random(self, values: Values) -> dict[str, int]:
+        split = {key: read for key, read in values.items() if self._parameters.known(self._tracked[key]).distributed}
+        varied = {key: read for key, read in split.items() if any(piece.size and np.ptp(piece) for piece in read())}
+        return checksums_in_pieces(varied)
 
     def why_unmoved(self, name: str) -> tuple[int, str] | None:
         return self._progress.why_unmoved(self._tracked[name], "sharding" in self._overrides.seen)
@@ -348,6 +386,8 @@ class EagerMode(Mode):
         if self.task.is_alone and self.task.mode == "auto":
             self._alone.at_script_error()
             return
+        if self.compared:
+            self.compared.at_script_error()
         self._overrides.report()
         self._close_last()
         self.at_standstill()

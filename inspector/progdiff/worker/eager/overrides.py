@@ -10,6 +10,7 @@ from paddle.distributed import fleet
 from progdiff.errors import ProgdiffError
 from progdiff.protocol.catalogue import USE_SWITCHES
 from progdiff.worker.eager.parameters import Parameters
+from progdiff.worker.ops.tensors import mapped
 from progdiff.worker.rank import Rank
 from progdiff.worker.source_lines import is_shown, is_users
 from progdiff.worker.workarounds import wrap
@@ -29,29 +30,38 @@ def _module(name: str) -> Any:
 class _Unsplit(paddle.DataParallel):  # type: ignore[misc]
     """A pipeline's layers on one rank, with the pipeline's own way in."""
 
+    micro_batches = 1
+
     def _loss(self, data: Any) -> Any:
         function = self._layers._loss_fn
         return (function[0] if isinstance(function, list) else function)(self(data[0]), data[1])
 
     def train_batch(self, data: Any, optimizer: Any, lr_scheduler: Any = None, scaler: Any = None) -> Any:
         self.train()
-        loss = self._loss(data)
+        loss = 0
+        for at in range(self.micro_batches):
+            part = mapped(lambda tensor, at=at: tensor.split(self.micro_batches)[at], data)  # type: ignore[misc]
+            share = self._loss(part if self.micro_batches > 1 else data).mean() / self.micro_batches
+            (scaler.scale(share) if scaler else share).backward()
+            loss += share.detach()
         if scaler:
-            scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
         else:
-            loss.backward()
             optimizer.step()
         optimizer.clear_grad()
         if lr_scheduler:
             lr_scheduler.step()
-        return loss.detach()
+        return loss
 
     def eval_batch(self, data: Any, compute_loss: bool = False) -> Any:
         self.eval()
         with paddle.no_grad():
             return self._loss(data) if compute_loss else self(data[0])
+
+
+def wrap_unsplit(around: Any) -> None:
+    wrap(_Unsplit, "train_batch", around)
 
 
 class Overrides:
@@ -73,7 +83,7 @@ class Overrides:
 
     def _keeps(self, strategy: str, **settings: Any) -> bool:
         task = self._task
-        is_kept = task.keeps_written or not task.directory or strategy in task.strategies
+        is_kept = task.keeps_written or strategy in task.strategies or not (task.directory or task.is_one_card)
         if is_kept and paddle.in_dynamic_mode():
             self.seen[strategy] = self.seen.get(strategy, {}) | settings
         return is_kept or not paddle.in_dynamic_mode()
@@ -82,6 +92,8 @@ class Overrides:
         return self._task.settings.get(strategy, {}).get(name, written) if self._task.directory else written
 
     def report(self) -> None:
+        if "amp" in self.seen:
+            self._rank.tell(half_precision=self.seen["amp"].get("dtype", "float16"))
         if self._task.directory:
             self._rank.tell(requested=list(self.seen), applied=list(self.seen), settings=self.seen)
         if self._task.action == "survey":
@@ -99,7 +111,11 @@ class Overrides:
 
     def _init(self, init: Any, *arguments: Any, **options: Any) -> Any:
         strategy = next((found for found in (*arguments, *options.values()) if hasattr(found, "hybrid_configs")), None)
-        if strategy is not None and paddle.in_dynamic_mode() and self._task.directory:
+        if strategy is not None and self._task.is_one_card:
+            for degree in strategy.strategy.hybrid_configs.DESCRIPTOR.fields_by_name:
+                if degree.endswith("_degree"):
+                    setattr(strategy.strategy.hybrid_configs, degree, 1)
+        elif strategy is not None and paddle.in_dynamic_mode() and self._task.directory:
             degrees = strategy.strategy.hybrid_configs
             for name, owner in _DEGREES.items():
                 degree = getattr(degrees, name)
@@ -116,11 +132,21 @@ class Overrides:
     def _distributed_model(self, distribute: Any, model: Any) -> Any:
         groups = fleet.get_hybrid_communicate_group() if paddle.in_dynamic_mode() else None
         is_unsplit = isinstance(model, fleet.meta_parallel.PipelineLayer) and "pipeline" not in self.seen
+        if self._task.is_one_card:
+            return self._on_one_card(model)
         if not (groups and is_unsplit and self._task.directory and not self._task.keeps_written):
             return distribute(model)
         if groups.get_model_parallel_world_size() > 1:
             fleet.meta_parallel.TensorParallel(model, groups, strategy=None)  # it makes the copies equal
         return _Unsplit(model, group=groups.get_data_parallel_group())
+
+    def _on_one_card(self, model: Any) -> Any:
+        if not isinstance(model, fleet.meta_parallel.PipelineLayer):
+            return paddle.DataParallel(model)
+        unsplit = _Unsplit(model)
+        if self._task.extra["one_by_one"]:
+            unsplit.micro_batches = fleet.fleet._user_defined_strategy.pipeline_configs["accumulate_steps"]
+        return unsplit
 
     def _auto_cast(self, guard: Any, enable: bool = True, *arguments: Any, **options: Any) -> Any:
         named = dict(zip(("custom_white_list", "custom_black_list", "level", "dtype"), arguments)) | options

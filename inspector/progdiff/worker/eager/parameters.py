@@ -1,8 +1,10 @@
 """The parameters that an eager script uses: their names on all ranks, their values, and why one might not move."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import paddle
@@ -14,7 +16,7 @@ from progdiff.worker.eager.layer_paths import LayerPaths, joined, unwrapped
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.meshes import part_on_mesh
 from progdiff.worker.ops.tensors import ByTensor, extent, has_values
-from progdiff.worker.watch import Arrays
+from progdiff.worker.watch import Values
 
 #: A weight behind one that starts at zero has no gradient at first, and a warm-up starts from a rate of zero.
 _UPDATES_NEEDED = 3
@@ -58,6 +60,9 @@ class Parameters:
         #: Tells this rank's from those of the same names that are no copies of them.
         self.prefix = ""
         self.split_by_script: set[str] = set()
+        #: Whether Paddle's sharding updates slices of them. Which values a slice holds is then left to Paddle.
+        self.are_sliced = False
+        self._by_paddles_name: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._has_news = False
 
     def has_news(self) -> bool:
@@ -79,17 +84,26 @@ class Parameters:
 
     def _add(self, parameter: Any, name: str) -> None:
         self._has_news = True
+        self._by_paddles_name[parameter.name] = parameter
         is_split = bool(getattr(parameter, "is_distributed", False))
         shape = tuple(getattr(parameter, "origin_shape", None) or parameter.shape)
         self._known[parameter] = Var(name, None, shape, distributed=is_split)
 
+    def with_paddles_name(self, name: str) -> Any:
+        return self._by_paddles_name.get(name)
+
+    def whole_of(self, tensor: Any) -> Any:
+        """The parameter that a tensor is sharding's slice of, or else the tensor. A slice has its whole's name."""
+        if not self.are_sliced or not isinstance(tensor, base.framework.EagerParamBase):
+            return tensor
+        return self._by_paddles_name.get(tensor.name.removeprefix("slice@"), tensor)
+
     def add_loose(self, parameters: list[Any]) -> None:
         """Those of no layer keep Paddle's names."""
         for parameter in parameters:
-            if not isinstance(parameter, base.framework.EagerParamBase) or parameter in self:
+            if not isinstance(parameter, base.framework.EagerParamBase) or self.whole_of(parameter) in self:
                 continue
-            # These hold other parameters' values: sharding's slices, and fused buffers.
-            if not parameter.name.startswith("slice@") and not any(parameter is found.buffer for found in self.fusions):
+            if not any(parameter is fusion.buffer for fusion in self.fusions):
                 self._add(parameter, parameter.name)
 
     def add_layer(self, layer: Any) -> bool:
@@ -141,12 +155,11 @@ class Parameters:
         finally:
             self.recomputed = outer
 
-    def _part(self, parameter: Any) -> str | None:
+    def part(self, parameter: Any) -> str | None:
+        """Which part of a split parameter this rank has. Empty if it has the whole, and None if it has nothing."""
         if parameter.is_dist():
             return part_on_mesh(parameter, self._rank)
-        is_own = (
-            hasattr(parameter, "fw_storage") or getattr(parameter, "no_sync", False) or self._experts.get(parameter)
-        )
+        is_own = getattr(parameter, "no_sync", False) or self._experts.get(parameter)
         if is_own or self.known(parameter).name in self.split_by_script:
             return f"rank {self._rank}"
         if not self.known(parameter).distributed:
@@ -157,7 +170,8 @@ class Parameters:
 
     def by_key(self, chosen: list[Any]) -> dict[str, Any]:
         """Copies have the same key on every rank. Part i of a split parameter is `name#i`."""
-        parts = ((found, self._part(found)) for found in chosen if not found.stop_gradient)
+        trained = (found for found in chosen if not found.stop_gradient)
+        parts = ((found, self.part(found) if stored(found) is found else f"rank {self._rank}") for found in trained)
         return {
             self.prefix + self.known(found).name + f"#{part}" * bool(part): found
             for found, part in parts
@@ -165,10 +179,14 @@ class Parameters:
         }
 
 
-def values_of(parameters: dict[str, Any]) -> Arrays:
+def stored(parameter: Any) -> Any:
     """Under sharding's third level, a rank keeps only its slice between steps."""
-    stored = {key: getattr(found, "fw_storage", found) for key, found in parameters.items()}
-    return {key: tensors.read(found).astype("float32") for key, found in stored.items() if has_values(found)}
+    return getattr(parameter, "fw_storage", parameter)
+
+
+def values_of(parameters: dict[str, Any]) -> Values:
+    held = {key: stored(parameter) for key, parameter in parameters.items()}
+    return {key: partial(tensors.pieces, tensor) for key, tensor in held.items() if has_values(tensor)}
 
 
 class Progress:
@@ -186,13 +204,13 @@ class Progress:
         self._has_masters |= bool(getattr(optimizer, "_master_weights", None))
         for parameter in given_to(optimizer):
             fused = (fusion.members for fusion in self._parameters.fusions if parameter is fusion.buffer)
-            for member in next(fused, [parameter]):
+            for member in next(fused, [self._parameters.whole_of(parameter)]):
                 self._optimised[member] = True
 
     def see_gradients(self, parameters: list[Any]) -> None:
         for parameter in parameters:
             if not self._gradients.get(parameter) and has_values(gradient := tensors.gradient_of(parameter)):
-                self._gradients[parameter] = bool(tensors.read(gradient).any())
+                self._gradients[parameter] = any(piece.any() for piece in tensors.pieces(gradient))
 
     def _optimises_nothing(self) -> bool:
         """Only parameters' gradients are watched, and a script may optimise a plain tensor."""

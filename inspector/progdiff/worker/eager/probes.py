@@ -62,7 +62,7 @@ class Probes:
         self._tracer, self._follower, self._dispatch = tracer, follower, tracer.dispatch
         #: How many calls of models, and how many updates, are under way.
         self._depth = self._updates = 0
-        self._is_in_backward = False
+        self.is_in_backward = False
         self._armed: dict[int, tuple[list[list[Any]], Any]] = {}
         self._unscaled: ByTensor[float] = ByTensor()
         self._wrapped: set[Any] = set()
@@ -81,6 +81,10 @@ class Probes:
         wrap(core, "EagerReducer", self._make_reducer)
         helper = importlib.import_module("paddle.distributed.fleet.utils.tensor_fusion_helper")
         wrap(helper, "flatten_dense_tensors", self._fuse)
+        stage3 = importlib.import_module("paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3")
+        for slicer in (getattr(helper, "ShardingGradView", None), stage3.GroupShardedStage3):
+            if slicer is not None:
+                wrap(slicer, "__init__", self._slice_parameters)
         apply = vars(core.eager.PyLayer)["apply"]
         paddle.autograd.PyLayer.apply = classmethod(partial(self._apply, apply))
         for pipeline in with_subclasses(fleet.meta_parallel.pipeline_parallel.MetaParallelBase):
@@ -173,7 +177,7 @@ class Probes:
         if self.is_at_top:
             self.begin_training(losses)
             self._follower.begins_backward(losses)
-        is_outermost, self._is_in_backward = not self._is_in_backward, True
+        is_outermost, self.is_in_backward = not self.is_in_backward, True
         if is_outermost and not seeds and has_values(losses[0]):
             unscaled = self._unscaled.get(losses[0])
             self._follower.has_loss(float(read(losses[0]).mean()) if unscaled is None else unscaled, is_whole=False)
@@ -181,7 +185,7 @@ class Probes:
             with self._nested():
                 self._tracer.backward(partial(run, losses, seeds, *arguments), losses, seeds)
         finally:
-            self._is_in_backward = not is_outermost
+            self.is_in_backward = not is_outermost
         if is_outermost:
             self._armed = {key: plan for key, plan in self._armed.items() if not self._tracer.reduce_buckets(*plan)}
             with self._dispatch.hidden():
@@ -225,6 +229,10 @@ class Probes:
         with self._dispatch.hidden():
             reducer = make(parameters, buckets, sparse, group, *rest)
         return _WatchedReducer(reducer, lambda: self._armed.update({id(plan): plan}))
+
+    def _slice_parameters(self, make: Any, *arguments: Any, **options: Any) -> None:
+        self._tracer.parameters.are_sliced = True
+        make(*arguments, **options)
 
     def _fuse(self, flatten: Any, parameters: list[Any], *arguments: Any, **options: Any) -> Any:
         result = flatten(parameters, *arguments, **options)

@@ -171,15 +171,14 @@ class HalfPrecision:
 
     @staticmethod
     def _into_arguments(entry: Entry, arguments: Arguments) -> Any:
-        """An older op is handed the tensors for its results, and gives them their shapes too."""
+        """An older op is handed the tensors for its results."""
         source, targets = arguments[0], arguments[1]
         half = tensors_in(source)[0].dtype
         results = mapped(lambda target: tensors.Tensor(), targets)
         entry.run(mapped(lambda found: _cast(found, paddle.float32), source), results, *arguments[2:])
         for result, target in zip(tensors_in(results), tensors_in(targets)):
             if tensors.has_values(target) and target.dtype == half and target._numel() == result._numel():
-                tensors.write(target, tensors.read(result))
-                target.get_tensor()._set_dims(result.shape)
+                tensors.write(target, tensors.read(result))  # a parameter that shares this memory keeps its shape
             else:
                 _cast(result, half)._share_underline_tensor_to(target)
         return targets

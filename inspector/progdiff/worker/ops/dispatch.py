@@ -65,6 +65,8 @@ class Dispatch:
         self.listener: Callable[[Call], Callable[[Any], None] | None] | None = None
         #: A stand-in may convert the arguments first, in full view, and may compute in another way, out of view.
         self.convert: Callable[[Entry, Arguments, Options], tuple[Arguments, Options]] | None = None
+        #: Before either, the comparison with one card sees the arguments, and may put others in their place.
+        self.inspect: Callable[[Entry, Arguments, Options], tuple[Arguments, Options]] | None = None
         self.compute: Callable[[Entry, Arguments, Options], Any] = _plainly
         self._entries: dict[str, list[Entry]] = {}
         self._depth = 0
@@ -123,6 +125,8 @@ class Dispatch:
         def call_op(*arguments: Any, **options: Any) -> Any:
             if not self.is_visible:
                 return entry.run(*arguments, **options)
+            if self.inspect:
+                arguments, options = self.inspect(entry, arguments, options)
             if self.convert:
                 arguments, options = self.convert(entry, arguments, options)
             self._depth += 1

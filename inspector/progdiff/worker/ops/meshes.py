@@ -28,3 +28,15 @@ def replicated_data(batch: Any, rank: int) -> dict[str, Any]:
         return {
             f"{at}#{part}": tensors.read(found) for at, found, part in parts if part is not None and has_values(found)
         }
+
+
+def offsets_on_mesh(tensor: Any, rank: int) -> list[int]:
+    """Where a rank's part of a semi-automatic tensor begins in the whole."""
+    mesh, sizes = tensor.process_mesh, list(tensor.shape)
+    offsets = [0] * len(sizes)
+    place = np.unravel_index(mesh.process_ids.index(rank), mesh.shape)
+    for at, members, placement in zip(place, mesh.shape, tensor.placements):
+        if placement.is_shard():
+            sizes[placement.get_dim()] = -(-sizes[placement.get_dim()] // members)
+            offsets[placement.get_dim()] += int(at) * sizes[placement.get_dim()]
+    return offsets

@@ -14,7 +14,8 @@ from progdiff.worker.scopes import widened
 Tensor: Any = core.eager.Tensor
 HALF = (paddle.float16, paddle.bfloat16)
 Known = TypeVar("Known")
-_numpy = Tensor.numpy
+_numpy, _place = Tensor.numpy, Tensor.place.__get__
+_PIECE = 2**20
 
 
 def tensors_in(value: Any) -> list[Any]:
@@ -85,6 +86,21 @@ def read(tensor: Any) -> Any:
     return widened(_numpy(tensor))
 
 
+def pieces(tensor: Any) -> Iterator[Any]:
+    """Its values, flat and a piece at a time. A piece may be its very memory, so it is to be used at once."""
+    tensor = local(tensor) if has_values(tensor) else tensor
+    if not has_values(tensor) or not tensor.is_dense() or not tensor.is_contiguous() or not tensor._numel():
+        yield read(tensor).reshape(-1)
+        return
+    size, dtype = int(tensor._numel()), np.dtype(dtype_name(tensor.dtype).replace("bfloat16", "uint16"))
+    if _place(tensor).is_gpu_place():
+        flat = core.eager.ops.reshape(tensor.detach(), [size])
+        yield from (read(flat._slice(start, min(start + _PIECE, size))) for start in range(0, size, _PIECE))
+        return
+    memory = np.frombuffer((ctypes.c_char * (size * dtype.itemsize)).from_address(tensor.data_ptr()), dtype)
+    yield from (widened(memory[start : start + _PIECE]) for start in range(0, size, _PIECE))
+
+
 def _numpy_dtype(tensor: Any) -> str:
     return dtype_name(tensor.dtype).replace("bfloat16", "float32")
 
@@ -116,6 +132,20 @@ def write(tensor: Any, values: Any) -> None:
 def made_of(values: Any, dtype: Any) -> Any:
     tensor = Tensor(np.ascontiguousarray(values).reshape(np.shape(values)), core.CPUPlace(), False, False)
     return tensor if tensor.dtype == dtype else core.eager.ops.cast(tensor, dtype)
+
+
+def like(tensor: Any, values: Any) -> Any:
+    """With its dtype, and on its device."""
+    made = made_of(values, tensor.dtype)
+    return made._copy_to(_place(tensor), True) if _place(tensor).is_gpu_place() else made
+
+
+def overwrite(tensor: Any, values: Any) -> None:
+    """As `write`, but on any device."""
+    if _place(tensor).is_gpu_place():
+        core.eager.ops.assign_out_(like(tensor, values), tensor.detach())
+    else:
+        write(tensor, values)
 
 
 class ByTensor(Generic[Known]):

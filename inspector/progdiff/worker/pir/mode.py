@@ -8,15 +8,17 @@ import numpy as np
 import paddle
 
 from progdiff.errors import ProgdiffError
-from progdiff.worker import exchange, hints, workarounds
+from progdiff.worker import exchange, workarounds
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.gpu import transfers
+from progdiff.worker.one_card.programs import ProgramSteps
+from progdiff.worker.one_card.steps import Steps
 from progdiff.worker.ops.meshes import part_on_mesh, replicated_data
 from progdiff.worker.pir import cpu, half, profile
 from progdiff.worker.pir.lowering import Lowering
 from progdiff.worker.profiling import time_ops
-from progdiff.worker.scopes import tensor_in
-from progdiff.worker.watch import Arrays, Mode, Step, Watch, as_float, checksums_of, current_rate
+from progdiff.worker.scopes import tensor_in, widened
+from progdiff.worker.watch import Mode, Step, Values, Watch, as_float, checksums_of, current_rate, in_pieces
 
 #: The first step also compiles.
 _PROFILED_STEP = 2
@@ -33,8 +35,11 @@ def _programs_run_by(engine: Any) -> list[Any]:
 class PirMode(Mode):
     name = "pir"
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: Watch, compared: Callable[[], Steps | None]) -> None:
         super().__init__(watch)
+        self._compared = compared
+        self._steps: ProgramSteps | None = None
+        self._batch: Any = None
         self._has_mesh = False
         #: Each parameter's name in the scope, by the name that it is compared under.
         self._sources: dict[str, str] = {}
@@ -80,7 +85,11 @@ class PirMode(Mode):
             self.rank.tell(requested=requested, optimizer=type(engine._optimizer).__name__)
         if engine._strategy.amp.enable and self.task.device == "cpu":
             self.rank.tell(applied=["amp"], notes=[_WITHOUT_CASTS])
-        self.rank.tell(batches=hints.batches or 1, merged_steps=1)
+        if engine._strategy.amp.enable:
+            self.rank.tell(half_precision=engine._strategy.amp.dtype)
+        self.rank.tell(merged_steps=1)
+        if steps := self._compared():
+            self._steps = ProgramSteps(steps, engine._model)
         # Ranks number their groups themselves, so one id can stand for several.
         groups = cpu.process_groups().get_all_process_groups()
         self.rank.tell(python_rings=[(found.id, found.ranks) for found in groups if self.rank.number in found.ranks])
@@ -90,8 +99,7 @@ class PirMode(Mode):
         for parameter in self._parameters_of(engine):
             part = part_on_mesh(parameter, self.rank.number) if parameter.is_dist() else ""
             if not parameter.stop_gradient and part is not None:
-                name = hints.plain_names.get(parameter.name, parameter.name)
-                self._sources[name + f"#{part}" * bool(part)] = parameter.name
+                self._sources[parameter.name + f"#{part}" * bool(part)] = parameter.name
 
     @staticmethod
     def _parameters_of(engine: Any) -> list[Any]:
@@ -120,6 +128,7 @@ class PirMode(Mode):
 
     def _call(self, call: Any, model: Any, *batch: Any) -> Any:
         self._data = checksums_of(replicated_data(batch, self.rank.number))
+        self._batch = batch
         return call(model, *batch)
 
     def _execute(self, run: Any, executor: Any, program: Any = None, *arguments: Any, **options: Any) -> Any:
@@ -136,6 +145,9 @@ class PirMode(Mode):
     def _train(self, engine: Any, step: Callable[[], Any], feed: dict[str, Any]) -> Any:
         watch = self.watch
         watch.begin_step(self)
+        if self._steps:
+            with paddle.base.dygraph.base.guard():
+                self._steps.before_step(self._batch)
         is_profiled = self.task.profile and watch.steps + 1 == _PROFILED_STEP and not self.rank.emulated
         rate, started, results = current_rate(engine._optimizer), watch.now(), []
         scale = half.LossScale.of(engine.main_program)
@@ -154,9 +166,10 @@ class PirMode(Mode):
         details = {"replicated_data": self._data, "recorded": is_profiled}
         if scale:
             rate["loss_scale"], details["skipped"] = scale.before, scale.was_skipped()
-            if details["skipped"]:
-                self.rank.tell(not_comparable="AMP skipped an update, which the reference would make")
-        watch.end_step(Step(as_float(results[0][0]) if results[0] else None, seconds, samples, True, rate, details))
+        loss = as_float(results[0][0]) if results[0] else None
+        if self._steps:
+            self._steps.after_step(rate.get("learning_rate"), bool(details.get("skipped")), loss)
+        watch.end_step(Step(loss, seconds, samples, True, rate, details))
         return results[0]
 
     def _profile(self, engine: Any, step: Callable[[], None]) -> None:
@@ -167,6 +180,6 @@ class PirMode(Mode):
         else:
             self.rank.report("profiled", op_seconds=times)
 
-    def parameters(self) -> Arrays:
+    def parameters(self) -> Values:
         tensors = {name: tensor_in(paddle.static.global_scope(), source) for name, source in self._sources.items()}
-        return {name: np.array(tensor).astype("float32") for name, tensor in tensors.items() if tensor is not None}
+        return in_pieces({name: widened(np.array(tensor)) for name, tensor in tensors.items() if tensor is not None})

@@ -11,7 +11,6 @@ import paddle
 
 from progdiff.ir.run import Settings
 from progdiff.protocol.layout import Layout
-from progdiff.worker import hints
 from progdiff.worker.models.context import Batch
 
 _DEFAULT_RATES = {"adam": 3e-3, "adamw": 3e-3, "momentum": 0.02, "sgd": 0.05}
@@ -29,32 +28,28 @@ class Recipe:
     seed: int
     strategies: list[str]
     settings: Settings
-    #: How many ranks' batches this one process takes in each step.
-    batches: int = 1
 
     @staticmethod
     def from_arguments() -> "Recipe":
-        on_gpu = hints.rank.task.device == "gpu"
-        paddle.set_device(f"gpu:{paddle.distributed.ParallelEnv().device_id}" if on_gpu else "cpu")
+        paddle.set_device(f"gpu:{paddle.distributed.ParallelEnv().device_id}")
         return Recipe(**json.loads(sys.argv[1]))
 
     @property
     def layout(self) -> Layout:
-        return Layout.of(hints.rank.task.ranks, self.settings)
+        ranks = paddle.distributed.get_world_size()
+        return Layout.of(ranks, self.settings if ranks > 1 else {})
 
     def setting(self, strategy: str, name: str, default: Any = None) -> Any:
         return self.settings.get(strategy, {}).get(name, default)
 
     def batch(self, make: Callable[[Any, int], Batch], step: int, samples: int | None = None) -> Batch:
         """This rank's batch of a step. It is the same in every variant."""
-        first = self.layout.batch_of(hints.rank.number)
-        rngs = (np.random.default_rng([self.seed, step, first + index]) for index in range(self.batches))
-        parts = [make(rng, samples or self.batch_size) for rng in rngs]
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        own = self.layout.batch_of(paddle.distributed.get_rank())
+        return make(np.random.default_rng([self.seed, step, own]), samples or self.batch_size)
 
     def seed_dropout(self) -> None:
         """Ranks with different data get different masks."""
-        paddle.seed(self.seed + 1 + self.layout.batch_of(hints.rank.number))
+        paddle.seed(self.seed + 1 + self.layout.batch_of(paddle.distributed.get_rank()))
 
     def make_optimizer(self, learning_rate: Any, grad_clip: Any, **options: Any) -> Any:
         name = self.optimizer

@@ -19,9 +19,8 @@ from progdiff.worker.scripts.recipe import Recipe, advance
 class Training:
     def __init__(self) -> None:
         self.recipe = recipe = Recipe.from_arguments()
-        self.ranks, self.is_half = hints.rank.task.ranks, "amp" in recipe.strategies
+        self.ranks, self.is_half = paddle.distributed.get_world_size(), "amp" in recipe.strategies
         self.half_dtype = recipe.setting("amp", "dtype", "float16")
-        hints.batches = recipe.layout.batches
         self.context = ModelContext(recipe.batch_size, dropout=recipe.dropout, steps=recipe.steps)
         paddle.seed(recipe.seed)
         with paddle.utils.unique_name.guard():

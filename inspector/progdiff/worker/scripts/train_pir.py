@@ -7,7 +7,6 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from progdiff.worker import hints
 from progdiff.worker.models import network_class
 from progdiff.worker.models.context import ModelContext
 from progdiff.worker.models.network import Dense, Network
@@ -36,7 +35,6 @@ class Training:
     def __init__(self) -> None:
         self.recipe = recipe = Recipe.from_arguments()
         self.layout = layout = recipe.layout
-        hints.batches = layout.batches
         paddle.seed(recipe.seed)
         self.network = network_class(recipe.model)(
             ModelContext(recipe.batch_size, dropout=recipe.dropout, steps=recipe.steps)
@@ -72,7 +70,6 @@ class Training:
                 axis = split_axis.get(id(layer)) if self.layout.split > 1 else None
                 axis = axis if parameter.ndim == 2 else 0 if axis == 1 else None
                 setattr(layer, key, dist.shard_tensor(parameter, mesh, self._placements(mp=axis)))
-                hints.plain_names[getattr(layer, key).name] = parameter.name
         starts = [
             index for index in range(1, blocks) if stages.stage_of(index, blocks) != stages.stage_of(index - 1, blocks)
         ]

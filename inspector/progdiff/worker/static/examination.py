@@ -10,9 +10,10 @@ from progdiff.ir.flow import flow_of
 from progdiff.ir.kinds import Kind
 from progdiff.ir.run import OpTime
 from progdiff.protocol.layout import Layout
-from progdiff.protocol.task import COMPARED_UPDATES
+from progdiff.protocol.task import COMPARED_STATIC_UPDATES
 from progdiff.worker import exchange, workarounds
 from progdiff.worker.gpu import transfers
+from progdiff.worker.one_card.arrays import ArraySteps
 from progdiff.worker.origins import Origins
 from progdiff.worker.profiling import time_ops
 from progdiff.worker.static import recording
@@ -55,7 +56,9 @@ class Examination:
                 self._find_origin(steps[:not_finite_step])
         if task.equivalence and not not_finite_step:
             with self.watch.examining("repeating steps for the comparison"):
-                self._repeat(own[: min(len(own) // self.main.merged_steps, COMPARED_UPDATES) * self.main.merged_steps])
+                self._repeat(
+                    own[: min(len(own) // self.main.merged_steps, COMPARED_STATIC_UPDATES) * self.main.merged_steps]
+                )
         if task.profile and not self.rank.emulated:
             with self.watch.examining("profiling"):
                 self._profile(own[-1])
@@ -84,18 +87,16 @@ class Examination:
         # A loss that the program goes on to change in place, say by reducing it, is not the reference's.
         fetch = [main.loss] if main.loss and len(flow.writers[main.loss]) == 1 else []
         recording.restore(self.recorded.initial_state(), self.scope, self.watch.place)
+        compared = ArraySteps(self.rank, self.trained[main].values())
         for number, step in enumerate(steps, 1):
             scale = LossScale(main, self.scope) if main.loss_scaling else None
             paddle.seed(seed_for(batch_label(number, batch)))
             seeds = [dropout.seeds(batch_label(number, batch, at)) for at in range(main.micro_batches)]
             values = self._step(copy, step, fetch, seeds)
-            is_update = number % main.merged_steps == 0
-            self.watch.report_samples(
-                number,
-                as_float(values[0]) if fetch else None,
-                self.trained[main].values() if is_update else None,
-                skipped=bool(scale and is_update and scale.was_skipped()),
-            )
+            if fetch:
+                compared.see_loss(as_float(values[0]))
+            if number % main.merged_steps == 0:
+                compared.see_update(self.trained[main].values(), bool(scale and scale.was_skipped()), replica=[batch])
 
     def _find_origin(self, steps: list[RecordedStep]) -> None:
         """A gradient can wait in an accumulator, so the steps since the last update are followed too."""

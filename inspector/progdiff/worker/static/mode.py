@@ -17,6 +17,7 @@ from progdiff.ir.names import (
 from progdiff.ir.traffic import messages_of
 from progdiff.worker import hints, workarounds
 from progdiff.worker.failures import CannotRun, own_work
+from progdiff.worker.one_card.summaries import NotComparable
 from progdiff.worker.scopes import number_in
 from progdiff.worker.source_lines import line_of_frame
 from progdiff.worker.static import programs, reference
@@ -29,7 +30,7 @@ from progdiff.worker.static.parameters import Parameters
 from progdiff.worker.static.programs import ScriptProgram
 from progdiff.worker.static.recording import Recording
 from progdiff.worker.static.rewriting import as_ir, plain_run
-from progdiff.worker.watch import Arrays, Mode, Step, Watch, as_float
+from progdiff.worker.watch import Arrays, Mode, Step, Values, Watch, as_float, in_pieces
 
 _RUN_SIGNATURE = inspect.signature(plain_run)
 _PIR_ON_CPUS = (
@@ -39,7 +40,7 @@ _PIR_ON_CPUS = (
 
 
 class StaticMode(Mode):
-    name, replays = "static", True
+    name = "static"
 
     def __init__(self, watch: Watch) -> None:
         super().__init__(watch)
@@ -148,7 +149,7 @@ class StaticMode(Mode):
         if self.task.action == "reference":
             try:
                 reference.train(self.watch, program, call.executor, call.scope)
-            except reference.NotComparable as reason:
+            except NotComparable as reason:
                 self.rank.tell(not_comparable=str(reason))
             except Exception as error:
                 self.rank.fail(error)
@@ -211,8 +212,8 @@ class StaticMode(Mode):
             step.details |= {"k_steps": int(period)} if "adaptive_localsgd" in program.strategies else {}
         return step
 
-    def parameters(self) -> Arrays:
-        return {name: values for found in self._trained.values() for name, values in found.values().items()}
+    def parameters(self) -> Values:
+        return in_pieces({name: values for found in self._trained.values() for name, values in found.values().items()})
 
     def why_unmoved(self, name: str) -> tuple[int, str] | None:
         holders = [found for found in self._trained.values() if name in found]

@@ -18,6 +18,8 @@ from progdiff.ir.names import (
 )
 from progdiff.ir.program import Op
 from progdiff.protocol.task import work_folder
+from progdiff.worker.one_card.arrays import ArraySteps
+from progdiff.worker.one_card.summaries import NotComparable, perturbed
 from progdiff.worker.scopes import tensor_in
 from progdiff.worker.static import recording
 from progdiff.worker.static.dropout import NoDropout, PinDropout, seed_for
@@ -25,12 +27,6 @@ from progdiff.worker.static.examination import batch_label
 from progdiff.worker.static.programs import ScriptProgram
 from progdiff.worker.static.rewriting import Copy, Feed, Rewrite
 from progdiff.worker.watch import Arrays, Watch, as_float
-
-_NOISE = 1e-5
-
-
-class NotComparable(Exception):
-    """There is no reference, for this reason."""
 
 
 class _DenseGradients(Rewrite):
@@ -100,18 +96,14 @@ class _Recordings:
         return rates[0], batches
 
 
-def _load_state(program: ScriptProgram, scope: Any, place: Any, recorded: _Recordings) -> None:
+def _load_state(program: ScriptProgram, scope: Any, place: Any, recorded: _Recordings, rounding: float) -> None:
     for name, values in recording.state_of([program], scope).items():
         if (found := recorded.whole(name, values.shape)) is not None:
-            tensor_in(scope, name).set(found.astype(values.dtype), place)
+            found = found.astype(values.dtype)
+            is_perturbed = rounding and name in program.update_of
+            tensor_in(scope, name).set(perturbed(found, rounding, seed_for(name)) if is_perturbed else found, place)
         elif name in program.update_of:
             raise NotComparable(f"with no strategy, the script has a parameter {name} that the ranks do not have")
-
-
-def _negligible(gradients: Arrays) -> list[str]:
-    """The parameters whose gradient is only rounding noise, as that of attention's key bias is."""
-    sizes = {base_name(name): np.abs(values).max(initial=0) for name, values in gradients.items()}
-    return [name for name, size in sizes.items() if size < _NOISE * np.median(list(sizes.values()))]
 
 
 def train(watch: Watch, program: ScriptProgram, executor: Any, scope: Any) -> None:
@@ -122,7 +114,12 @@ def train(watch: Watch, program: ScriptProgram, executor: Any, scope: Any) -> No
     gradients = [name for name in copy.handed_on if is_gradient(name)]
     # After an overflow Adam skips its update, and the other optimizers apply a gradient of zero.
     can_skip = all(operands.operand(op, "step count") for op in program.update_of.values())
-    _load_state(program, scope, place, recorded)
+    _load_state(program, scope, place, recorded, request["rounding"])
+
+    def weights() -> Arrays:
+        return {name: np.array(tensor_in(scope, name)) for name in program.update_of}
+
+    compared = ArraySteps(watch.rank, weights())
     totals: Arrays = {}
     losses: list[float] = []
     for step in range(1, request["steps"] + 1):
@@ -138,12 +135,13 @@ def train(watch: Watch, program: ScriptProgram, executor: Any, scope: Any) -> No
                 totals[name] = totals.get(name, 0) + np.array(tensor_in(scope, name)).astype("float64")
             watch.rank.report_progress()
         if step % request["merged_steps"] == 0:
-            is_skipped = step in request["skipped"]
+            is_skipped = step // request["merged_steps"] in request["skipped"]
             for name, total in totals.items():
                 tensor = tensor_in(scope, name)
                 tensor.set((total / len(losses) * (not is_skipped)).astype(np.array(tensor).dtype), place)
             if not (is_skipped and can_skip):
                 copy.run_section(2, executor, scope, feed)
-            weights = {name: np.array(tensor_in(scope, name)) for name in program.update_of}
-            watch.report_samples(step, as_float(losses), weights, without_gradient=_negligible(totals))
+            compared.see_loss(as_float(losses))
+            compared.see_gradients({base_name(name): total / len(losses) for name, total in totals.items()})
+            compared.see_update(weights(), is_skipped)
             totals, losses = {}, []

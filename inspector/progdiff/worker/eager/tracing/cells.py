@@ -7,15 +7,17 @@ tensors, so those are known by the memory that they occupy at the moment.
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from progdiff.ir.names import gradient_name
 from progdiff.ir.program import FORWARD, Op, Slots
 from progdiff.worker.eager.parameters import Parameters
 from progdiff.worker.eager.tracing.tape import Tape
-from progdiff.worker.ops.tensors import ByTensor, extent, has_values
+from progdiff.worker.ops.tensors import ByTensor, extent, gradient_of, has_values
 
 _MADE_UP_NAME = re.compile(r"generated_tensor|eager_tmp|dygraph_tmp|_generated_var|eager_in_tmp|^$")
+_OPTIMIZER_STATE = re.compile(r"_(moment\d?|moment2_max|beta\d_pow_acc|velocity|fp32_master)_\d+$")
 Extent = tuple[int, int]
 
 
@@ -40,13 +42,20 @@ class Cell:
         return sum(base.version for base in self.bases)
 
 
+class Region(NamedTuple):
+    """A parameter or a gradient, as the tensor that holds it at the moment and as a cell."""
+
+    tensor: Callable[[], Any]
+    cell: Callable[[], Cell]
+
+
 class Cells:
     def __init__(self, tape: Tape, parameters: Parameters, emit: Callable[[str, Slots, Slots], Op]) -> None:
         self._tape, self._parameters, self._emit = tape, parameters, emit
         self._known: ByTensor[Cell] = ByTensor()
         self._named: dict[str, Cell] = {}
         self._leaves: ByTensor[Cell] = ByTensor()
-        self._regions: dict[Extent, tuple[Callable[[], Any], Callable[[], Cell]]] = {}
+        self._regions: dict[Extent, Region] = {}
         self._buffers: dict[tuple[str, ...], Cell] = {}
         #: Whether an unknown tensor is taken for a batch, unless it was computed from something with a gradient.
         self.expects_batch = True
@@ -65,6 +74,7 @@ class Cells:
         return self.named(known, known.name, persistable=True, parameter=True, distributed=known.distributed)
 
     def of_gradient(self, tensor: Any) -> Cell:
+        tensor = self._parameters.whole_of(tensor)
         if tensor in self._parameters:
             known = self._parameters.known(tensor)
             return self.named(known, gradient_name(known.name))
@@ -80,30 +90,41 @@ class Cells:
 
     def is_fixed(self, tensor: Any) -> bool:
         """Whether it stays the same variable when it is given other memory."""
-        return tensor in self._parameters or (has_values(tensor) and self.find(tensor).keeps_name)
+        return self._parameters.whole_of(tensor) in self._parameters or (
+            has_values(tensor) and self.find(tensor).keeps_name
+        )
+
+    def _owner_of(self, span: Extent) -> Region | None:
+        """The region that is exactly this stretch, if it has not moved since the last survey."""
+        region = self._regions.get(span)
+        return region if region and extent(region.tensor()) == span else None
 
     def _survey_memory(self) -> None:
-        self._regions = {}
+        regions = []
         for owner in (*self._parameters, *(leaf for leaf, _ in self._leaves.items())):
-            ways: list[tuple[Callable[..., Any], Callable[..., Cell]]] = [
-                (owner._grad_ivar, lambda owner=owner: self.of_gradient(owner)),
-                (lambda owner=owner: getattr(owner, "main_grad", None), lambda owner=owner: self.of_gradient(owner)),
-            ]
+            gradient = partial(self.of_gradient, owner)
+            for holder in (owner, getattr(owner, "fw_storage", None)):  # sharding's third level keeps a slice there
+                if holder is not None:
+                    regions.append(Region(holder._grad_ivar, gradient))
+                    regions.append(Region(partial(getattr, holder, "main_grad", None), gradient))
             if owner in self._parameters:
-                ways.append((lambda owner=owner: owner, lambda owner=owner: self.of_parameter(owner)))
-            self._regions |= {span: way for way in ways if (span := extent(way[0]())) and span[0] < span[1]}
+                regions.append(Region(lambda owner=owner: owner, partial(self.of_parameter, owner)))  # type: ignore[misc]
+        self._regions = {span: region for region in regions if (span := extent(region.tensor())) and span[0] < span[1]}
 
     def _by_memory(self, tensor: Any) -> Cell | None:
         if (span := extent(tensor)) is None:
             return self._by_name(tensor)
-        if span not in self._regions or extent(self._regions[span][0]()) != span:
-            self._survey_memory()
+        if owner := self._owner_of(span) or self._owner_by_name(tensor, span):
+            return owner.cell()
+        self._survey_memory()
         if span in self._regions:
-            return self._regions[span][1]()
+            return self._regions[span].cell()
         met = [found for found in sorted(self._regions) if found[0] < span[1] and span[0] < found[1]]
         if not met:
             return None
-        cells = [self._regions[found][1]() for found in met]
+        cells = [self._regions[found].cell() for found in met]
+        if self._parameters.are_sliced and len(cells) == 1:
+            return cells[0]
         if span[0] <= met[0][0] and met[-1][1] <= span[1]:
             return self._buffer(tensor, cells, {})
         offset = (span[0] - met[0][0]) // tensor.element_size()
@@ -111,6 +132,13 @@ class Cells:
         if not part.bases:
             part.bases, part.is_whole_view, part.seen = cells, False, -1
         return part
+
+    def _owner_by_name(self, tensor: Any, span: Extent) -> Region | None:
+        """Paddle names a gradient after its parameter, which spares a survey of all of them."""
+        owner = self._parameters.with_paddles_name(tensor.name.removesuffix("@GRAD").removeprefix("main_grad@"))
+        if owner is None or extent(gradient_of(owner)) != span:
+            return None
+        return Region(partial(gradient_of, owner), partial(self.of_gradient, owner))
 
     def _by_name(self, tensor: Any) -> Cell | None:
         """A sparse gradient has no one stretch of memory."""
@@ -141,13 +169,16 @@ class Cells:
         return None
 
     def find(self, tensor: Any) -> Cell:
+        tensor = self._parameters.whole_of(tensor)
         known = self._known.get(tensor)
         if known and not known.has_tenants:
             return known
         # A parameter that is alone in its buffer has the buffer's memory, and is still itself.
         cell = self.of_parameter(tensor) if tensor in self._parameters else self._fused_by_paddle(tensor)
-        cell = cell or self._by_memory(tensor) or known
-        if cell is None and tensor.persistable and not _MADE_UP_NAME.search(tensor.name):
+        is_state = tensor.persistable and not _MADE_UP_NAME.search(tensor.name)
+        if cell is None and not (is_state and _OPTIMIZER_STATE.search(tensor.name)):
+            cell = self._by_memory(tensor) or known
+        if cell is None and is_state:
             cell = self.named(tensor, tensor.name, persistable=True)
         elif cell is None:
             is_batch = self.expects_batch and tensor.is_leaf

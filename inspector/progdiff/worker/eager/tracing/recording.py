@@ -98,13 +98,23 @@ class Recording:
                     return slot, cell
         return None
 
+    def _take_stretch_for_buffer(self, stretch: Any, buffer: Any) -> None:
+        """Sharding scatters a buffer into this rank's stretch of it, and gathers it from there."""
+        inner, outer = extent(stretch), extent(buffer)
+        if inner and outer and outer[0] <= inner[0] < outer[1]:
+            self.cells.assign(stretch, self.cells.find(buffer))
+
     def before(self, call: Call, filled: Sequence[Any] = ()) -> Callable[[Any], tuple[Op, dict[str, Any]]]:
         """The function that it returns is to be given the result. It gives the op, and each output's tensor.
 
         `filled` are the tensors that a collective writes its result into.
         """
-        rooms = {id(found): self.cells.find(found) for found in filled if has_values(found)}
         operands = tensors_in(call.operands)
+        if self.parameters.are_sliced and len(filled) == len(operands) == 1:
+            self._take_stretch_for_buffer(*sorted([*filled, *operands], key=lambda tensor: tensor._numel()))
+        if spec_of(call.op).kind is Kind.UPDATE and self.parameters.whole_of(operands[0]) is not operands[0]:
+            call.attrs["on_slice"] = True
+        rooms = {id(found): self.cells.find(found) for found in filled if has_values(found)}
         self.tape.is_global_view |= any(operand.is_dist() for operand in operands)
         cells = {slot: [self.cells.find(found) for found in given] for slot, given in call.operands.items()}
         inputs = {slot: tuple(map(self.cells.read, given)) for slot, given in call.operands.items()}

@@ -1,0 +1,21 @@
+"""The slices of one tensor draw dropout masks of their own."""
+
+from progdiff.checks.context import Context
+from progdiff.checks.findings import MEASURED, WARNING
+from progdiff.checks.measured import measured_in
+from progdiff.checks.rule import Fault, Reports, Rule
+
+SAME = Fault(
+    WARNING,
+    "Tensor-parallel peers draw the same dropout mask for different slices of a tensor{where}",
+    "The same places are dropped in every slice, which regularises less than one card's mask would.",
+    "Draw it under `get_rng_state_tracker().rng_state(...)` with a seed that differs between the peers.",
+)
+
+
+def check(context: Context) -> Reports:
+    if same := measured_in(context).get("same_dropout_masks"):
+        yield SAME.at([], where=f" at {same['line']}" if same["line"] else "").on(same["ranks"])
+
+
+RULE = Rule("dropout-masks", check, MEASURED)

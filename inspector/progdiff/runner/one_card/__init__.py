@@ -1,0 +1,1 @@
+"""Answers whether a job trains what one card would."""

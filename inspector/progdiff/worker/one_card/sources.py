@@ -1,0 +1,95 @@
+"""Finds the calls by which data becomes a tensor, and switches dropout off."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import paddle
+
+from progdiff.worker.one_card.batches import LOADER, SOURCE
+from progdiff.worker.ops.tensors import Tensor, mapped
+from progdiff.worker.source_lines import is_shown, line_of_frame
+from progdiff.worker.workarounds import wrap
+
+_RANDOM = (
+    *("rand", "randn", "randint", "randint_like", "randn_like", "rand_like", "randperm", "uniform", "normal"),
+    *("standard_normal", "bernoulli", "multinomial", "poisson"),
+)
+#: The functions of `paddle.nn.functional` and of its incubator that drop values, and what they call the rate.
+_DROPOUTS = {
+    "nn.functional.common": ("dropout", "alpha_dropout"),
+    "nn.functional.flash_attention": ("flash_attention", "flashmask_attention", "scaled_dot_product_attention"),
+    "nn.functional": ("scaled_dot_product_attention",),
+    "incubate.nn.functional": ("fused_dropout_add",),
+    "distributed.fleet.layers.mpu.random": ("dropout",),
+}
+_RATES = ("p", "dropout", "dropout_p")
+#: It is given the kind of data, its place and its tensor, and returns the tensor to go on with.
+Take = Callable[[str, str, Any], Any]
+
+
+def _is_building_a_layer(frame: FrameType | None) -> bool:
+    while frame:
+        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), paddle.nn.Layer):
+            return True
+        frame = frame.f_back
+    return False
+
+
+class Sources:
+    def __init__(self, take: Take, is_wanted: Callable[[], bool]) -> None:
+        self._take, self._is_wanted = take, is_wanted
+        #: Whether a source is being called, so that what happens inside is its own affair.
+        self.is_open = False
+        self.has_drawn = False
+
+    def install(self) -> None:
+        wrap(paddle, "to_tensor", partial(self._make, False))
+        for name in filter(partial(hasattr, paddle), _RANDOM):
+            wrap(paddle, name, partial(self._make, True))
+        iterators = importlib.import_module("paddle.io.dataloader.dataloader_iter")
+        for iterator in (iterators._DataLoaderIterSingleProcess, iterators._DataLoaderIterMultiProcess):
+            wrap(iterator, "__next__", self._load)
+
+    def _call(self, kind: str, place: str, make: Callable[[], Any]) -> Any:
+        self.is_open = True
+        try:
+            return mapped(partial(self._take, kind, place), make())
+        finally:
+            self.is_open = False
+
+    def _make(self, is_random: bool, make: Any, *arguments: Any, **options: Any) -> Any:
+        if self.is_open or not self._is_wanted() or (not is_random and arguments and isinstance(arguments[0], Tensor)):
+            return make(*arguments, **options)
+        caller: Any = sys._getframe(1)
+        while caller.f_globals.get("__name__", "").startswith(("progdiff.", "functools")):
+            caller = caller.f_back
+        is_scripts = is_shown(caller.f_code.co_filename) or caller.f_globals.get("__name__") == "__main__"
+        if not is_scripts or _is_building_a_layer(caller):
+            return make(*arguments, **options)
+        self.has_drawn |= is_random
+        place = f"{caller.f_code.co_name}:{caller.f_lineno}:{make.__name__}"
+        return self._call(SOURCE, place, partial(make, *arguments, **options))
+
+    def _load(self, load: Any, iterator: Any) -> Any:
+        if self.is_open or not self._is_wanted():
+            return load(iterator)
+        return self._call(LOADER, line_of_frame(sys._getframe()) or "", partial(load, iterator))
+
+
+def _without_dropout(function: Any, *arguments: Any, **options: Any) -> Any:
+    given = inspect.signature(function).bind(*arguments, **options)
+    given.arguments.update({name: 0.0 for name in _RATES if name in given.signature.parameters})
+    return function(*given.args, **given.kwargs)
+
+
+def switch_dropout_off() -> None:
+    """Parts of a tensor draw other masks than the whole would."""
+    for module, names in _DROPOUTS.items():
+        owner = importlib.import_module(f"paddle.{module}")
+        for name in filter(partial(hasattr, owner), names):
+            wrap(owner, name, _without_dropout)
