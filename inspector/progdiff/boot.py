@@ -18,6 +18,8 @@ def probe() -> None:
     for name in ("paddlepaddle-gpu", "paddlepaddle", "paddlepaddle-xpu"):
         for distribution in importlib.metadata.distributions(name=name):
             found = {"version": distribution.version, "cuda": name.endswith("gpu")}
+    for distribution in importlib.metadata.distributions(name="numpy"):
+        found["numpy"] = distribution.version
     print(
         json.dumps(
             {**found, "python": sys.version_info[:2], "importable": importlib.util.find_spec("paddle") is not None}

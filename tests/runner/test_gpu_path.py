@@ -22,6 +22,7 @@ HAND_OVER = """
 import os, runpy, sys, numpy.random, paddle
 from progdiff.protocol.task import Task
 from progdiff.worker import workarounds
+from progdiff.worker.gpu import setup
 from progdiff.worker.rank import Rank
 from progdiff.worker.static.execution import Call, Execution
 from progdiff.worker.static.programs import ScriptProgram
@@ -29,7 +30,8 @@ from progdiff.worker.static.programs import ScriptProgram
 rank = Rank(Task("train", ".", device="gpu"))
 for apply in (workarounds.skip_waiting_for_ranks, workarounds.build_pipeline_without_gpu):
     apply(rank)
-workarounds.pretend_to_have_gpus(rank, 2)
+os.environ["PADDLE_LOCAL_SIZE"] = "2"
+setup.pretend_to_have_gpus(rank, rank)
 
 def run(executor, program, **options):
     if "section_program" in program._pipeline_opt:
@@ -107,7 +109,7 @@ def test_an_error_has_its_remedy(error, remedy):
     assert remedy in remedy_for(error)
 
 
-@pytest.mark.parametrize("version", ["2.5.2", "2.3.0", "1.8.5"])
+@pytest.mark.parametrize("version", ["2.5.2", "1.8.5", "4.0.0"])
 def test_an_unsupported_paddle_is_refused(cli, tmp_path, version):
     venv.create(tmp_path)
     (packages,) = tmp_path.glob("lib/*/site-packages")

@@ -48,7 +48,7 @@ class Live(Screen[None]):
             own["is_update"].append(event["update"])
             self.status = f"{variant}: step {event['step']}"
         elif event["kind"] in ("started", "comparing"):
-            self.status = f"{variant}: {'building' if event['kind'] == 'started' else 'comparing with one process'}…"
+            self.status = f"{variant}: {'building' if event['kind'] == 'started' else 'comparing with one card'}…"
 
     def _redraw(self) -> None:
         if self._is_stale:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from math import prod
 
-from progdiff.checks.findings import ERROR, rank_list
+from progdiff.checks.findings import ERROR, WARNING, rank_list
 from progdiff.checks.rule import Fault, Occurrence
 from progdiff.ir.job import Request
 from progdiff.ir.launch import Ending, Launch, RankLog
@@ -19,6 +19,19 @@ _VANISHED = Fault(
     "Look for the kill in `dmesg` and in the launcher's exit code (-9). {advice}",
 )
 _NO_CAUSE = Fault(ERROR, "No log here shows the cause: {told}", "{aftermath}", "{advice}")
+_WAITING = Fault(ERROR, "{who} could not go on: {message}{absent}", "{aftermath}", "{advice}")
+_FROM_OUTSIDE = Fault(
+    ERROR,
+    "The job was stopped from outside: a signal reached every rank{when}, and none had failed",
+    "What it was writing then, such as a checkpoint, may be incomplete.",
+    "Look for a scheduler's time limit or pre-emption, a closed terminal, or a failure on another node.",
+)
+_AT_EXIT = Fault(
+    WARNING,
+    "{who} aborted with `terminate called without an active exception`",
+    "That is what a thread does that is still running when the script exits, so training itself may have finished.",
+    "Stop the data loader, or reset its reader, before the script ends.",
+)
 
 
 def strategies_in_force(launch: Launch, request: Request | None) -> list[str]:
@@ -55,6 +68,18 @@ def _where(log: RankLog) -> str:
     return "".join(f", {part}" for part in parts if part)
 
 
+def _waits(waiting: list[RankLog], aftermath: str) -> Iterator[Occurrence]:
+    alike: dict[str, list[RankLog]] = {}
+    for log in waiting:
+        alike.setdefault(log.message, []).append(log)
+    for message, logs in alike.items():
+        ranks = [log.rank for log in logs]
+        others = sorted(set(logs[0].awaited) - set(ranks))
+        absent = f"; no log shows that {rank_list(others)} joined it" if others else ""
+        words = {"who": _ranks(logs).capitalize(), "message": message, "absent": absent, "advice": logs[0].advice}
+        yield _WAITING.at([], aftermath=aftermath, **words).on(ranks)
+
+
 def failures(launch: Launch, request: Request | None) -> Iterator[Occurrence]:
     strategies, logs = strategies_in_force(launch, request), sorted(launch.logs, key=lambda log: log.time)
     aftermath, errors = _aftermath(launch, strategies), dict[tuple[str, str | None], list[RankLog]]()
@@ -64,10 +89,20 @@ def failures(launch: Launch, request: Request | None) -> Iterator[Occurrence]:
     for at, (log, *alike) in enumerate(errors.values()):
         is_first = len(alike) + 1 < len(logs) and not at and (len(errors) == 1 or log.time)
         words = {"who": _ranks([log, *alike]).capitalize(), "first": " first" * bool(is_first), "where": _where(log)}
-        words |= {"message": log.message.rstrip("."), "advice": _advice(launch, log, strategies)}
+        words |= {"message": log.message.rstrip("."), "advice": log.advice or _advice(launch, log, strategies)}
         yield _OWN_ERROR.at([], aftermath=aftermath, **words).on([found.rank for found in (log, *alike)])
+    if aborted := [log for log in logs if log.ending is Ending.AT_EXIT]:
+        yield _AT_EXIT.at([], who=_ranks(aborted).capitalize()).on([log.rank for log in aborted])
     silent = [log for log in logs if log.ending is Ending.SILENT]
-    if errors or len(silent) == len(logs):
+    if errors or aborted or len(silent) == len(logs):
+        return
+    if waiting := [log for log in logs if log.ending is Ending.WAITING]:
+        yield from _waits(waiting, aftermath)
+        return
+    if all(log.ending is Ending.STOPPED for log in logs):
+        seconds = {log.signalled_at for log in logs}
+        when = " in the same second" if len(seconds) == 1 and None not in seconds and logs[1:] else ""
+        yield _FROM_OUTSIDE.at([], when=when).on([log.rank for log in logs])
         return
     advice = _advice(launch, None, strategies)
     if suspects := [log for log in silent if any(other.peer == log.rank for other in logs)] or silent:
@@ -76,7 +111,7 @@ def failures(launch: Launch, request: Request | None) -> Iterator[Occurrence]:
         yield _VANISHED.at([], who=who, aftermath=last + aftermath, advice=advice).on([log.rank for log in suspects])
         return
     lost = [log for log in logs if log.ending is Ending.LOST_PEER]
-    told = f"{_ranks(lost)} lost a connection ({lost[0].message})" if lost else "every rank was stopped from outside"
+    told = f"{_ranks(lost)} lost a connection ({lost[0].message})"
     effect = (
         "The job hung, or the cause is outside it."
         if len(logs) == launch.world_size

@@ -11,6 +11,7 @@ from progdiff.errors import ProgdiffError
 from progdiff.report.document import Document, Line, line
 from progdiff.runner.devices import Obstacle, list_gpus, try_devices
 from progdiff.runner.environment import Environment, find_environment
+from progdiff.runner.self_test import Trial, self_test
 
 
 def _modes(environment: Environment) -> dict[str, str]:
@@ -43,16 +44,25 @@ def _device_lines(name: str, obstacle: Obstacle | None) -> list[Line]:
     ]
 
 
+def _trial_lines(trial: Trial) -> list[Line]:
+    told = f"  {trial.job:<16} 2 {trial.device.upper()} ranks  {trial.got:<9} {trial.seconds:3.0f} s"
+    if trial.passed:
+        return [line(("pass", "ok"), told)]
+    return [line(("FAIL", "error"), told), line(f"      expected {trial.expected}: {trial.said}", hang=6)]
+
+
 @click.command("doctor")
 @click.option("--python", metavar="PATH", help="The Python, or virtual environment, whose Paddle to try.")
+@click.option("--self-test", "tests_itself", is_flag=True, help="Also train sound and faulty jobs on the devices.")
 @output.format_option
-def command(python: str | None, output_format: str | None) -> int:
+def command(python: str | None, tests_itself: bool, output_format: str | None) -> int:
     """Say which Paddle is there, what works with it, and how to mend the rest. Exit 1 if something does not work.
 
     Each device really runs a matrix product, a convolution and an all-reduce.
     """
     facts: dict[str, Any] = {"python": python or sys.executable, "paddle": None, "problem": None, "modes": {}}
     document, devices = Document("progdiff doctor"), {}
+    trials: list[Trial] = []
     try:
         environment = find_environment(python)
     except ProgdiffError as error:
@@ -61,12 +71,21 @@ def command(python: str | None, output_format: str | None) -> int:
     else:
         with running.ending_cleanly():
             devices = _examine(environment)
+            if tests_itself:
+                has_gpus = any(name.endswith("together") and not obstacle for name, obstacle in devices.items())
+                trials = self_test(python, "gpu" if has_gpus else "cpu")
         facts |= {"python": environment.python, "paddle": environment.paddle, "modes": _modes(environment)}
         build = "GPU" if environment.has_cuda_build else "CPU"
         document.add("Paddle", line(f"{environment.paddle}, {build} build, in {environment.python}"))
+        if environment.numpy_problem:
+            facts["problem"] = environment.numpy_problem
+            document.add("numpy", line((environment.numpy_problem, "error")))
         document.add("Modes", *(line(f"{mode} {state}") for mode, state in facts["modes"].items()))
         no_gpu = [line("no GPU: nvidia-smi lists none, so ranks run on CPUs")] * (len(devices) == 1)
         document.add("Devices", *(found for item in devices.items() for found in _device_lines(*item)), *no_gpu)
+    if trials:
+        document.add("Self-test", *(told for trial in trials for told in _trial_lines(trial)))
+        facts["self_test"] = list(map(asdict, trials))
     if output_format == "json":
         rows = [
             {"name": name, "usable": not found, **(asdict(found) if found else {})} for name, found in devices.items()
@@ -74,4 +93,4 @@ def command(python: str | None, output_format: str | None) -> int:
         output.print_json(facts | {"devices": rows})
     else:
         output.print_documents(output_format, [document])
-    return int(bool(facts["problem"]) or any(devices.values()))
+    return int(bool(facts["problem"]) or any(devices.values()) or not all(trial.passed for trial in trials))

@@ -183,7 +183,7 @@ def live_progress(steps: int) -> Iterator[Progress]:
         elif kind == "outdated":
             say(f"{name}: running again, since {event['reason']}", stays=True)
         elif kind == "comparing":
-            say(f"{name}: comparing with one process")
+            say(f"{name}: comparing with one card")
         elif kind == "started" and is_terminal:
             say(f"{name}: building rank {event['rank']}")
         elif kind == "step" and event["loss"] is not None and event["rank"] <= shown.get(name, event["rank"]):

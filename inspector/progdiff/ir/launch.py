@@ -9,6 +9,10 @@ class Ending(Enum):
     SILENT = "silent"
     OWN_ERROR = "own error"
     LOST_PEER = "lost peer"
+    #: It ended, or still hangs, in a wait for other ranks.
+    WAITING = "waiting"
+    #: It aborted in a thread's teardown, as Paddle may once a script is over.
+    AT_EXIT = "at exit"
     #: By SIGTERM or SIGINT, which is how the launcher stops the rest.
     STOPPED = "stopped"
 
@@ -30,6 +34,12 @@ class RankLog:
     time: str = ""
     #: The peer that a connection error names.
     peer: int | None = None
+    #: What to try, if the error is of a known form.
+    advice: str | None = None
+    #: The members of the collective that it timed out in.
+    awaited: list[int] = field(default_factory=list)
+    #: When a signal reached it, in seconds since 1970.
+    signalled_at: int | None = None
 
 
 @dataclass
@@ -39,5 +49,9 @@ class Launch:
     #: Fleet's degrees, by their prefix: `mp`, `pp`, `sharding`, `dp`.
     degrees: dict[str, int] = field(default_factory=dict)
     meta_optimizers: set[str] = field(default_factory=set)
+    #: At least so many launches wrote to these logs. Only the last is described.
+    launches: int = 1
+    #: The ranks of earlier launches that the last did not have.
+    older_logs: list[int] = field(default_factory=list)
     #: Whether the dumps beside the logs were written well after them, and so by a later launch.
     is_older_than_dumps: bool = False

@@ -41,13 +41,13 @@ class Loader:
 
     @staticmethod
     def _logs_alone(path: Path) -> Job | None:
-        from progdiff.readers import logs
+        from progdiff.readers import log_folders, logs
 
         if (path / "run.json").is_file() and not folder.has_dumps(path):
             return Job([], str(path), records.read_run(path / "run.json"), is_folder=True)
-        if not path.is_dir() or folder.is_job_folder(path) or not (files := logs.log_files(path)):
+        if not path.is_dir() or folder.is_job_folder(path) or not (files := log_folders.log_files(path)):
             return None
-        request = records.request_in_log(next(iter(files.values())))
+        request = records.request_in_log(files[0].path)
         return Job([], str(path), request=request, is_folder=True, launch=logs.read_launch(files))
 
     def _load(self, what: Any) -> Job:
@@ -96,17 +96,17 @@ class Loader:
         return job
 
     def _load_folder(self, path: Path, pick: str | None) -> Job:
-        from progdiff.readers import logs
+        from progdiff.readers import log_folders, logs
 
         run = records.read_run(path / "run.json") if (path / "run.json").is_file() else None
-        files = {} if run or pick else logs.log_files(path)
+        files = [] if run or pick else log_folders.log_files(path)
         if files and not folder.has_dumps(path):
             raise ProgdiffError(f"{path}: holds logs but no program dumps; `progdiff check` says how that launch ended")
         job = self.load_folder(path, run, pick)
         if files:
             job.launch = logs.read_launch(files, len(job.ranks))
             first_dump = min(os.stat(program.source).st_mtime for program in job.programs if program.source)
-            last_log = max(log.stat().st_mtime for log in files.values())
+            last_log = max(file.path.stat().st_mtime for file in files)
             job.launch.is_older_than_dumps = first_dump > last_log + _COPYING_SECONDS
         return job
 

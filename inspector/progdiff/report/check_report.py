@@ -107,6 +107,11 @@ def add_limits(document: Document, result: CheckResult) -> None:
         document.add(
             "",
             *silent * (not result.findings and result.job.launch is not None),
+            *(
+                line((f"{reason.capitalize()}.", "dim"))
+                for reason, rules in result.skipped.items()
+                if rules == ["run-failed"]
+            ),
             line(("There are no dumps here, so no program was checked.", "dim")),
         )
         return

@@ -28,6 +28,7 @@ class Environment:
     python: str
     paddle: str
     has_cuda_build: bool
+    numpy: str = "0"
     #: The variables that the user's command sets.
     given: tuple[tuple[str, str], ...] = ()
 
@@ -39,7 +40,16 @@ class Environment:
 
     @property
     def is_paddle_3(self) -> bool:
-        return self.release >= (3, 0)
+        return self.release[0] == 3
+
+    @property
+    def numpy_problem(self) -> str | None:
+        if tuple(map(int, re.findall(r"\d+", self.numpy)[:2])) < (2, 4):
+            return None
+        return (
+            f"with numpy {self.numpy}, Paddle crashes where it turns a tensor of one element into a number, as AMP does "
+            f"when it lowers its loss scale. To mend it: {self.python} -m pip install 'numpy<2.4'"
+        )
 
     @property
     def only_builds(self) -> bool:
@@ -91,10 +101,12 @@ def find_environment(python: str | None) -> Environment:
         raise ProgdiffError(
             f"Paddle is not installed for {path}: {install_advice()}, or point --python at an environment that has it"
         )
-    environment = Environment(os.path.abspath(path), found.get("version", "0.0.0"), found.get("cuda", True))
+    environment = Environment(
+        os.path.abspath(path), found.get("version", "0.0.0"), found.get("cuda", True), found.get("numpy", "0")
+    )
     if not (environment.release in ((2, 4), (2, 6)) or environment.is_paddle_3):
         raise ProgdiffError(
-            f"{path} has Paddle {environment.paddle}, whose dumps progdiff reads but which it cannot run. It runs 2.6 "
+            f"{path} has Paddle {environment.paddle}, which progdiff cannot run, though it may read its dumps. It runs 2.6 "
             f"and 3, and builds with 2.4: {install_advice()}"
         )
     return environment

@@ -33,7 +33,8 @@ def launch(
     environment: Environment, task: Task, guard: Guard, cluster: Cluster, watcher: Watcher, gpus: str | None = None
 ) -> Outcome:
     """Run a task on every rank of this node. `gpus` takes the place of CUDA_VISIBLE_DEVICES."""
-    work, local_ranks = work_folder(task.folder), 1 if task.is_alone else task.ranks // cluster.nodes
+    work = work_folder(task.folder)
+    local_ranks = 1 if task.is_alone and not task.is_one_card else task.ranks // cluster.nodes
     (work / "task.json").write_text(task.to_json())
     variables = environment.variables(task.mode, task.device, cluster.is_local)
     if task.device == "cpu":

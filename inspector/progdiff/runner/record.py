@@ -11,7 +11,7 @@ from progdiff.protocol.task import Task, backend_of
 from progdiff.readers.load import Loader
 from progdiff.report.stats import fitted_op_times
 from progdiff.runner import measurements
-from progdiff.runner.one_card.peers import measure_peers
+from progdiff.runner.one_card.peers import is_only_rounding, measure_peers
 from progdiff.runner.one_card.steps import as_values, steps_in
 from progdiff.runner.plan import Plan
 from progdiff.runner.processes import Outcome
@@ -21,6 +21,10 @@ from progdiff.strategies.registry import all_strategies
 _STATIC_ON_PADDLE_3 = (
     "Paddle 3 no longer builds this in static mode, because some of its ops take only PIR values. "
     "Use --mode pir for a built-in model, or point --python at an environment with Paddle 2.6.2"
+)
+_KERNELS_DIFFER = (
+    "the copies of {} differ in their last digits, but their updates agree, as with GPU kernels that add up in no fixed "
+    "order; that is not counted as drift"
 )
 _NEEDS_PIR = re.compile(r"\bValue\b.*\bVariable\b|\bVariable\b.*\bValue\b|pir\.Value")
 #: The facts that every rank adds to. Of the others, the lowest rank's count.
@@ -120,6 +124,10 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunR
     for ring, members in facts["python_rings"]:
         rings.setdefault(str(ring), []).append(members)
     samples = next((step["samples"] for step in steps if step["samples"]), None)
+    measured = measurements.measure(reader, drift)
+    if task.device == "gpu" and (apart := measured.get("drift")) and is_only_rounding(apart, reader):
+        del measured["drift"]
+        facts["notes"].append(_KERNELS_DIFFER.format(apart["parameters"][0]))
     peers = measure_peers(reader, is_whole=outcome.status is None)
     batches = facts.get("batches") or len(peers.get("data", {}).get("batches", ())) or task.ranks
     record: RunRecord = {
@@ -153,7 +161,7 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunR
         "replica_drift": drift,
         "most_drifted_parameter": most_drifted if drift else None,
         "equivalence": None,
-        "measured": measurements.measure(reader, drift) | peers,
+        "measured": measured | peers,
         "values": as_values(steps_in(reader.of_kind("values"))),
         "workarounds": sorted(facts["workarounds"]),
         "notes": facts["notes"] + outcome.notes,
@@ -170,6 +178,11 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunR
             if record["status"] in ("hung", "crashed", "build failed"):
                 record["reason"] = f"{reason}. Before that, {told}"
             record["notes"].append(told)
+    if problem := plan.environment.numpy_problem:
+        if "0-dimensional arrays" in (reason or ""):
+            record["reason"] = f"{reason}. The cause: {problem}"
+        else:
+            record["notes"].append(problem)
     if plan.why_not_gpus and ran:
         record["notes"].insert(0, f"ran on CPUs: {plan.why_not_gpus}")
     return record

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
+from progdiff.errors import OwnFailure
 from progdiff.protocol.events import Event
 from progdiff.protocol.task import Task
 from progdiff.runner import private_files
 from progdiff.runner.cluster import Cluster
+from progdiff.runner.devices import list_gpus
 from progdiff.runner.fork_server import ForkServer
 from progdiff.runner.job_folder import Claim
 from progdiff.runner.launcher import launch
@@ -34,9 +36,9 @@ class Workers:
 
         return watch
 
-    def _launch(self, task: Task, cluster: Cluster, variant: str | None) -> Outcome:
+    def _launch(self, task: Task, cluster: Cluster, variant: str | None, gpus: str | None = None) -> Outcome:
         with guarded(task, self._claim.job_folders) as (task, guard):
-            outcome = launch(self.plan.environment, task, guard, cluster, self._watcher(variant))
+            outcome = launch(self.plan.environment, task, guard, cluster, self._watcher(variant), gpus)
         return _settled(task, outcome)
 
     def together(self, task: Task, variant: str | None = None) -> Outcome:
@@ -62,7 +64,13 @@ class Workers:
         copies = tasks[0].ranks if tasks[0].is_one_card else 1
         if tasks[0].device == "cpu":
             return self.alone(tasks, list(range(copies)))
-        return [self._launch(replace(task, is_alone=True), Cluster(), None) for task in tasks]
+        # The launcher gives a lone rank every GPU that it can see.
+        visible = list_gpus(dict(self.plan.environment.given).get("CUDA_VISIBLE_DEVICES"))
+        if len(visible) < copies:
+            raise OwnFailure(f"{copies} copies need as many GPUs on this node")
+        gpus = ",".join(gpu.id for gpu in visible[:copies])
+        lone = (replace(task, is_alone=True, rank=None if task.is_one_card else 0) for task in tasks)
+        return [self._launch(task, Cluster(), None, gpus) for task in lone]
 
 
 def _settled(task: Task, outcome: Outcome) -> Outcome:

@@ -76,7 +76,7 @@ def _perform(task: Task) -> NoReturn:
     rank = Rank(task)
     if task.is_one_card:
         _take_identity(replace(task, ranks=1), 0)
-        rank.local_number = 0
+        rank.local_number, rank.is_on_one_machine = 0, True
     os.chdir(work_folder(task.folder))
     if task.device == "cpu":
         os.environ.update(CUDA_VISIBLE_DEVICES="", FLAGS_selected_gpus=str(rank.local_number))
@@ -117,6 +117,7 @@ def _serve() -> None:
     # Each rank would otherwise list all modules twice: for the workarounds, and for Paddle's look at its callers.
     sys.modules["progdiff.worker.workarounds"].names_in_paddle()
     inspect.stack()
+    sys.modules["progdiff.worker.paddle_api"].missing_names()  # it imports some modules
     gc.freeze()  # a rank that looks for open files need not look through Paddle
     print("ready", file=replies, flush=True)
     for request in sys.stdin:

@@ -13,7 +13,7 @@ from typing import Any
 import paddle
 
 from progdiff.errors import ProgdiffError
-from progdiff.worker import exchange, hints, inputs, shutdown, workarounds
+from progdiff.worker import exchange, hints, inputs, paddle_api, shutdown, workarounds
 from progdiff.worker.compat import IS_PADDLE_2_4, IS_PADDLE_3
 from progdiff.worker.eager.mode import EagerMode
 from progdiff.worker.failures import CannotRun
@@ -22,6 +22,7 @@ from progdiff.worker.gpu.setup import put_stand_ins_in_place
 from progdiff.worker.one_card.summaries import NotComparable
 from progdiff.worker.ops.dispatch import Dispatch
 from progdiff.worker.pir.mode import PirMode
+from progdiff.worker.pir.plain import PlainPirMode
 from progdiff.worker.rank import Rank
 from progdiff.worker.static.mode import StaticMode
 from progdiff.worker.watch import Mode, Watch
@@ -34,6 +35,7 @@ def _modes(watch: Watch, dispatch: Dispatch | None) -> list[Mode]:
     modes: list[Mode] = [StaticMode(watch), eager]
     if IS_PADDLE_3:
         modes.insert(1, PirMode(watch, lambda: eager.compared))
+        modes.insert(1, PlainPirMode(watch))
     # A PIR script makes its batches eagerly.
     return [mode for mode in modes if named in ("auto", mode.name) or (named, mode) == ("pir", eager)]
 
@@ -85,16 +87,30 @@ def _run_module(name: str) -> None:
     runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
+def _agree_on_the_device(rank: Rank) -> None:
+    """Each node has tried its own GPUs."""
+    if rank.is_on_one_machine:
+        return
+    devices = exchange.meet_all(rank, "waits for the other nodes", rank.task.device)
+    if len(set(devices)) > 1:
+        without = [number for number, device in enumerate(devices) if device == "cpu"]
+        raise ProgdiffError(
+            f"the node of rank {without[0]} cannot use its GPUs, and another node can. Run `progdiff doctor` there, or "
+            "pass --device cpu on every node"
+        )
+
+
 def perform(rank: Rank) -> None:
     task, watch = rank.task, Watch(rank)
     hints.rank, rank.on_finish = rank, partial(exchange.collect_files, rank)
     rank.tell(paddle=paddle.__version__)
+    paddle_api.require_all()
+    _agree_on_the_device(rank)
     dispatch = None if IS_PADDLE_2_4 or task.mode == "static" else Dispatch()
     if dispatch is not None:
         dispatch.install()
     if task.device == "cpu":
         put_stand_ins_in_place(rank, dispatch)
-        workarounds.convert_arrays_of_one_element(rank)
     if task.directory and IS_PADDLE_2_4:
         workarounds.run_scripts_written_for_paddle_1(rank)
     modes = _modes(watch, dispatch)

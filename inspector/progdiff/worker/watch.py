@@ -18,6 +18,7 @@ from progdiff.worker.compat import core
 from progdiff.worker.failures import own_work
 from progdiff.worker.one_card.summaries import pieces_of_array
 from progdiff.worker.rank import Rank
+from progdiff.worker.scopes import widened
 
 #: Arrays by name. Part i of a split parameter is named `name#i`.
 Arrays = dict[str, Any]
@@ -77,7 +78,7 @@ class Mode:
 
 
 def as_float(value: Any) -> float:
-    return float(np.asarray(value, dtype="float64").mean())
+    return float(widened(value).astype("float64").mean())
 
 
 def samples_in(batch: Any) -> int | None:

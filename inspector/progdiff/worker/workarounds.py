@@ -169,11 +169,3 @@ def run_scripts_written_for_paddle_1() -> None:
     """They never ask for static mode, and Paddle 2.4 lacks an attribute that Fleet 1's AMP over recompute needs."""
     paddle.enable_static()
     base.optimizer.RecomputeOptimizer._auxiliary_vars = {}
-
-
-@workaround
-def convert_arrays_of_one_element() -> None:
-    """Paddle turns them into numbers in a way that numpy 2.4 refuses. GradScaler and ProcessMesh depend on that."""
-    tensor = core.eager.Tensor
-    tensor.__float__ = lambda tensor: float(tensor.item())
-    tensor.__int__ = tensor.__index__ = lambda tensor: int(tensor.item())

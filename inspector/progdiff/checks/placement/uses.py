@@ -2,10 +2,10 @@
 
 from progdiff.checks.context import Context, RankGroup
 from progdiff.checks.placement.mesh import Mesh
-from progdiff.checks.placement.splits import Use, exchanges_on, use_in
 from progdiff.ir import operands
 from progdiff.ir.names import gradient_name
 from progdiff.ir.program import variables
+from progdiff.ir.splits import Use, exchanges_on, use_in
 
 #: An axis over which this share of the gradients is reduced is one of data parallelism.
 _NEARLY_ALL = 0.8

@@ -7,7 +7,6 @@ where a departure began: a layer may hand on a partial sum that differs from one
 
 from dataclasses import dataclass, field
 from math import sqrt
-from statistics import median
 
 from progdiff.ir.values import BACKWARD, BATCH, FORWARD, LOSS, PHASES, UPDATE, WEIGHTS, Gaps, Summary, added
 from progdiff.ir.values import gaps_between as between
@@ -16,6 +15,10 @@ from progdiff.runner.one_card.steps import Held, Key, Step, whole_of
 #: One perturbed run is one sample of what rounding does, so a gap may be this many times as large.
 SAFETY = 8
 _SMALLEST_TOLERANCE = 1e-4
+#: Of thousands of tensors one may just pass its tolerance by chance, so a fault is one that passes it this many times.
+_MARGIN = 2
+#: What one card is given is the same but for its precision.
+_GIVEN = 4e-3
 #: A gradient that moves by this share under rounding is only noise, as that of attention's key bias is.
 _NOISE = 0.15
 #: With a wider tolerance than this, a tensor that keeps within it shows nothing.
@@ -83,8 +86,9 @@ class _Tolerances:
         self._typical: dict[tuple[int, str], Gaps] = {}
         for at, gaps in enumerate(self._measured):
             for phase in PHASES:
-                of_phase = [gap for key, gap in gaps.items() if key[0] == phase] or [Gaps(0, 0)]
-                self._typical[at, phase] = Gaps(*map(median, zip(*of_phase)))
+                of_phase = [gap for key, gap in gaps.items() if key[0] == phase and not self.is_noise(at, key[1])]
+                columns = zip(Gaps(0, 0), *of_phase)
+                self._typical[at, phase] = Gaps(*(sorted(column)[len(column) * 3 // 4] for column in columns))
 
     def _own(self, at: int, key: Key) -> Gaps:
         """Neighbouring steps give more samples."""
@@ -151,6 +155,8 @@ def _where_it_began(gaps: list[Gap]) -> Gap | None:
 
 def _is_clear(departed: list[Gap], has_gradients: bool) -> bool:
     first = departed[0]
+    if all(gap.worst[0] < _MARGIN * gap.worst[1] for gap in departed):
+        return False
     if first.phase == UPDATE and has_gradients and first.step == 1:
         return True  # the gradients were equal, so no kink was crossed
     for gap in departed:
@@ -186,13 +192,15 @@ def _gaps_of_step(sides: Sides, at: int, tolerances: _Tolerances) -> list[Gap]:
     step, plain, gaps = sides.job[at], sides.reference[at], []
     for key in plain.in_order():
         phase, name = key
-        if phase == WEIGHTS or key not in step.tensors or 0 not in plain.tensors[key]:
+        if key not in step.tensors or 0 not in plain.tensors[key]:
             continue
-        if phase in (BACKWARD, UPDATE):
+        if phase in (WEIGHTS, BACKWARD, UPDATE):
             is_other_models = sides.trained is not None and name not in sides.trained
             if is_other_models or tolerances.is_noise(at, name):
                 continue
-        if gap := _gap(step, plain, key, tolerances.of(at, key, plain.tensors[key][0].summary), sides.groups):
+        is_given = phase in (WEIGHTS, BATCH)
+        allowed = Gaps(_GIVEN, _GIVEN) if is_given else tolerances.of(at, key, plain.tensors[key][0].summary)
+        if gap := _gap(step, plain, key, allowed, sides.groups):
             gaps.append(gap)
     return gaps
 
@@ -204,14 +212,14 @@ def compare(sides: Sides) -> Comparison:
         skipped = {bool(side.says("skipped")) for side in (step, plain, other)}
         if len(skipped) > 1:
             break  # an overflow on one side alone is chance, and the weights part there
+        gaps = _gaps_of_step(sides, at, tolerances)
+        if unequal := next((gap for gap in gaps if gap.phase in (WEIGHTS, BATCH) and gap.departs), None):
+            if not result.updates:
+                result.obstacle = f"the ranks and one card could not be given the same {unequal.name}"
+            break
         if True in skipped:
             continue
-        gaps = _gaps_of_step(sides, at, tolerances)
-        if unequal := next((gap for gap in gaps if gap.phase == BATCH and gap.departs), None):
-            if not result.updates:
-                result.obstacle = f"it could not be given the ranks' batch as {unequal.name}"
-            break
-        result.gaps += gaps
+        result.gaps += [gap for gap in gaps if gap.phase not in (WEIGHTS, BATCH)]
         result.updates += 1
         if (difference := _loss_difference(step, plain)) is not None:
             result.largest_loss_difference = max(difference, result.largest_loss_difference or 0)
@@ -220,7 +228,7 @@ def compare(sides: Sides) -> Comparison:
         departed = [gap for gap in deciding if gap.departs]
         if departed and result.first is None:
             result.first = _where_it_began(gaps) or departed[0]
-            is_in_first_outputs = result.first.phase == FORWARD and result.updates == 1
+            is_in_first_outputs = result.first.phase == FORWARD and result.first.name != LOSS and result.updates == 1
             result.is_clear = is_in_first_outputs or _is_clear(departed, any(gap.phase == BACKWARD for gap in gaps))
         elif result.first:  # training magnifies a kink too, but not this far
             result.is_clear |= any(gap.name == LOSS and gap.worst[0] > _KINK for gap in departed)

@@ -222,7 +222,7 @@ def _answer(comparison: Comparison, dropout: str | None) -> Equivalence:
     divergence["difference"], divergence["tolerance"] = gap.worst
     summary = f"departs from {reference} {_departure(gap)}"
     if not comparison.is_clear:
-        summary += ". A gap this small can also come from one value that rounds over a kink"
+        summary += ". A gap this small can still come from rounding"
     return answer | {
         "equal": False if comparison.is_clear else None,
         "first_divergence": divergence,

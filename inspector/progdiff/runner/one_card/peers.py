@@ -1,8 +1,28 @@
 """What the ranks' first steps show about their data, their randomness and their saved state."""
 
-from progdiff.ir.run import DataSplit, IncompleteCheckpoint, Measured, PeerMismatch
+from progdiff.ir.run import DataSplit, Drift, IncompleteCheckpoint, Measured, PeerMismatch
+from progdiff.ir.values import UPDATE, Summary, gaps_between
 from progdiff.protocol.events import Event, EventReader
 from progdiff.runner.one_card.steps import Step, batch_groups, steps_in
+
+#: The updates of copies may differ by this share where each rank computes its own with kernels of no fixed order.
+_UNORDERED_SUMS = 1e-3
+
+
+def is_only_rounding(drift: Drift, reader: EventReader) -> bool:
+    """Whether copies began to differ in a step whose updates were summarised, and those updates agree."""
+    steps = steps_in(reader.of_kind("values"))
+    if not drift["step"] or drift["step"] > len(steps):
+        return False
+    for step in steps:
+        for name in drift["parameters"]:
+            copies: dict[tuple[str, str], list[Summary]] = {}
+            for held in step.tensors.get((UPDATE, name), {}).values():
+                copies.setdefault((held.part, held.shard), []).append(held.summary)
+            gaps = [max(gaps_between(first, other)) for first, *others in copies.values() for other in others]
+            if not gaps or max(gaps) > _UNORDERED_SUMS:
+                return False
+    return True
 
 
 def _data_split(steps: list[Step], checksums: list[Event]) -> DataSplit:

@@ -37,6 +37,7 @@ _RESULT_LIKE_INPUT = (
 )
 #: Their stand-ins see to the precision themselves.
 _OWN_PRECISION = ("fused_linear_param_grad_add", "fused_rms_norm_ext")
+_IGNORE_FLOAT32_OPERANDS = ("fused_rotary_position_embedding",)
 _cast = core.eager.ops.cast
 
 
@@ -203,7 +204,7 @@ class HalfPrecision:
             return mapped(lambda found: narrow.get(id(found), found), result)
         asks_for_float32 = any(isinstance(value, type(half)) and value == paddle.float32 for value in arguments)
         has_float32 = any(found.dtype == paddle.float32 and found.ndim for found in given)
-        if asks_for_float32 or (has_float32 and entry.op != "fused_rotary_position_embedding"):
+        if asks_for_float32 or (has_float32 and entry.op not in _IGNORE_FLOAT32_OPERANDS):
             return result
         return mapped(
             lambda found: _cast(found, half) if found.dtype == paddle.float32 and tensors.has_values(found) else found,

@@ -43,7 +43,7 @@ class ProgramSteps:
         if not self._steps.is_on:
             return
         for number, tensor in enumerate(tensors_in(batch), 1):
-            self._steps.enter("", f"the program's input {number}", tensor, is_replayed=False)
+            self._steps.enter("", f"program input {number}", tensor, is_replayed=False)
         self._before, saved = self._values(), {}
         for name, array in self._before.items() if self._steps.batches.step == 1 else ():
             parameter = self._parameters[name]

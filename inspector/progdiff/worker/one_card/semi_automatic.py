@@ -34,7 +34,7 @@ class _EagerModel:
         if not self._layer.training:
             return self._loss_of(batch).numpy()
         for number, tensor in enumerate(batch, 1):
-            self._steps.enter("", f"the program's input {number}", tensor, is_replayed=False)
+            self._steps.enter("", f"program input {number}", tensor, is_replayed=False)
         losses = []
         for micro_batch in zip(*(tensor.split(self._micro_batches) for tensor in batch)):
             losses.append(loss := self._loss_of(list(micro_batch)).mean())

@@ -40,6 +40,12 @@ def _is_building_a_layer(frame: FrameType | None) -> bool:
     return False
 
 
+def _past_own_frames(frame: Any) -> Any:
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("progdiff.", "functools")):
+        frame = frame.f_back
+    return frame
+
+
 class Sources:
     def __init__(self, take: Take, is_wanted: Callable[[], bool]) -> None:
         self._take, self._is_wanted = take, is_wanted
@@ -65,14 +71,14 @@ class Sources:
     def _make(self, is_random: bool, make: Any, *arguments: Any, **options: Any) -> Any:
         if self.is_open or not self._is_wanted() or (not is_random and arguments and isinstance(arguments[0], Tensor)):
             return make(*arguments, **options)
-        caller: Any = sys._getframe(1)
-        while caller.f_globals.get("__name__", "").startswith(("progdiff.", "functools")):
-            caller = caller.f_back
+        caller = _past_own_frames(sys._getframe(1))
         is_scripts = is_shown(caller.f_code.co_filename) or caller.f_globals.get("__name__") == "__main__"
         if not is_scripts or _is_building_a_layer(caller):
             return make(*arguments, **options)
         self.has_drawn |= is_random
-        place = f"{caller.f_code.co_name}:{caller.f_lineno}:{make.__name__}"
+        # The caller may be a suite's own wrapper, which all calls go through.
+        frames = (caller, _past_own_frames(caller.f_back)) if caller.f_code.co_name != "<module>" else (caller,)
+        place = " ".join([make.__name__, *(f"{frame.f_code.co_name}:{frame.f_lineno}" for frame in frames)])
         return self._call(SOURCE, place, partial(make, *arguments, **options))
 
     def _load(self, load: Any, iterator: Any) -> Any:

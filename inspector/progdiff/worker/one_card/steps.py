@@ -52,6 +52,8 @@ class Steps:
         self._updates = 0
         self._first_optimizer: Any = None
         self._started: tensors.ByTensor[bool] = tensors.ByTensor()
+        self._not_summarised: list[Any] = []
+        self._of_layers: tensors.ByTensor[bool] = tensors.ByTensor()
         self._lines: dict[str, str | None] = {}
         self._before = work_folder(rank.task.folder) / f"before.{rank.number}"
         #: Where each parameter's values before the update lie in that file, and how many there are.
@@ -69,7 +71,14 @@ class Steps:
         for pipeline in with_subclasses(fleet.meta_parallel.pipeline_parallel.MetaParallelBase):
             for name in {"train_batch", "forward_backward_pipeline"} & vars(pipeline).keys():
                 wrap(pipeline, name, self.run_pipeline)
+        wrap(paddle.nn.Layer, "create_parameter", self._create_parameter)
         wrap(paddle.optimizer.Optimizer, "_apply_optimize", self._apply)
+
+    def _create_parameter(self, create: Any, *arguments: Any, **options: Any) -> Any:
+        """It is met when its layer is first called, and not when the script loads or converts it."""
+        if (parameter := create(*arguments, **options)) is not None:
+            self._of_layers[parameter] = True
+        return parameter
 
     @property
     def is_in_forward(self) -> bool:
@@ -115,10 +124,20 @@ class Steps:
         new = [parameter for parameter in self.parameters if not self._started.get(parameter)]
         with self.dispatch.hidden():
             self.start_from(new)
-            for parameter in new:
-                self._started[parameter] = True
-                if has_values(held := stored(parameter)):
-                    self.summaries.add(self._row(values.WEIGHTS, parameter, held, self._summary(held)))
+        for parameter in new:
+            self._started[parameter] = True
+        self._not_summarised += new
+
+    def _summarise_weights(self) -> None:
+        """Just before their first update, so that whatever the script has done to them since they were met shows."""
+        for parameter in self.parameters:
+            if not self._started.get(parameter) and has_values(tensors.gradient_of(parameter)):
+                name = self.parameters.known(parameter).name
+                self.rank.tell(not_comparable=f"{name} is used without its layer being called, and was seen too late")
+        for parameter in self._not_summarised:
+            if has_values(held := stored(parameter)):
+                self.summaries.add(self._row(values.WEIGHTS, parameter, held, self._summary(held)))
+        self._not_summarised = []
 
     def enter(self, place: str, name: str, tensor: Any, is_replayed: bool = True) -> Any:
         if not is_data(tensor) or not _is_summable(tensor):
@@ -145,7 +164,7 @@ class Steps:
             self._meet_new_parameters()
             for name, given in zip(("input", "label"), data if isinstance(data, (list, tuple)) else ()):
                 for tensor in tensors_in(given)[:1]:
-                    self.enter("", f"the pipeline's {name}", tensor, is_replayed=False)
+                    self.enter("", f"pipeline {name}", tensor, is_replayed=False)
         return run(pipeline, data, *arguments, **options)
 
     def _call_layer(self, call: Any, layer: Any, *inputs: Any, **options: Any) -> Any:
@@ -190,10 +209,10 @@ class Steps:
         given = tensors_in([arguments, options])
         if not paddle.is_grad_enabled() or all(tensor.stop_gradient for tensor in given) or entry.op.endswith("_"):
             return arguments, options
-        self.parameters.add_loose(given)
+        self.parameters.add_loose([tensor for tensor in given if not self._of_layers.get(tensor)])
         if any(tensor in self.parameters and not self._started.get(tensor) for tensor in given):
             self._meet_new_parameters()
-        name = f"the data that {entry.op} takes at {line_of_frame(sys._getframe())}"
+        name = f"data for {entry.op} at {line_of_frame(sys._getframe())}"
         entered: tuple[Arguments, Options] = mapped(partial(self.enter, name, name), (arguments, options))
         return entered
 
@@ -239,7 +258,7 @@ class Steps:
         if not self.is_on:
             return
         self._first_optimizer = self._first_optimizer or optimizer
-        self._meet_new_parameters()
+        self._summarise_weights()
         self._watch_clipping(optimizer)
         if optimizer is self._first_optimizer:
             self.note(rate=optimizer.get_lr())

@@ -70,12 +70,14 @@ class Execution:
     def __init__(self, rank: Rank) -> None:
         self.rank, self.task, self._rings = rank, rank.task, Rings(rank)
         self._on_cpu = self.task.device == "cpu"
+        #: A rank that is alone would wait for its peers in vain.
+        self._makes_no_rings = self._on_cpu or self.task.is_alone
         #: Whether the script or its shell hands pipelines to their trainer, once there is one.
         self._has_pipeline_flag: bool | None = None
         self._half_weights: dict[ScriptProgram, list[str]] = {}
 
     def install(self) -> None:
-        if self._on_cpu:
+        if self._makes_no_rings:
             workarounds.skip_waiting_for_ranks(self.rank)
         workarounds.wrap(paddle.distributed, "init_parallel_env", self._init_parallel_env)
         workarounds.wrap(paddle.distributed, "new_group", self._new_group)
@@ -87,7 +89,7 @@ class Execution:
         """`auto.Engine` makes its rings in this way."""
         if not group._is_instantiate and self.rank.number in group.ranks:
             self._made_in_python(group.id, list(group.ranks))
-        group._is_instantiate = group._is_instantiate or self._on_cpu
+        group._is_instantiate = group._is_instantiate or self._makes_no_rings
         instantiate(group)
 
     def _made_in_python(self, ring: int, members: list[int]) -> None:
@@ -99,13 +101,14 @@ class Execution:
         if paddle.in_dynamic_mode():
             return initialise(*arguments)
         self._made_in_python(0, list(range(self.task.ranks)))
-        return None if self._on_cpu else initialise(*arguments)
+        return None if self._makes_no_rings else initialise(*arguments)
 
     def _new_group(self, new_group: Any, *arguments: Any, **options: Any) -> Any:
         if paddle.in_dynamic_mode():
             return new_group(*arguments, **options)
         module = vars(importlib.import_module("paddle.distributed.collective"))
-        core, module["core"] = module["core"], workarounds.CoreWithCuda() if self._on_cpu else module["core"]
+        core = module["core"]
+        module["core"] = workarounds.CoreWithCuda() if self._makes_no_rings else core
         try:
             group = new_group(*arguments, **options)
         finally:

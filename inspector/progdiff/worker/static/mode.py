@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from progdiff.ir.catalogue import kind_of
 from progdiff.ir.flow import flow_of
-from progdiff.ir.kinds import Kind
 from progdiff.ir.names import (
     LOCALSGD_COUNTERS,
 )
@@ -33,10 +31,6 @@ from progdiff.worker.static.rewriting import as_ir, plain_run
 from progdiff.worker.watch import Arrays, Mode, Step, Values, Watch, as_float, in_pieces
 
 _RUN_SIGNATURE = inspect.signature(plain_run)
-_PIR_ON_CPUS = (
-    "this static script builds PIR programs, whose collectives have no stand-ins here; pass --mode static, or point "
-    "--python at an environment with Paddle 2.6.2"
-)
 
 
 class StaticMode(Mode):
@@ -64,7 +58,6 @@ class StaticMode(Mode):
         whole = given.get("program") or paddle.static.default_main_program()
         whole = getattr(whole, "_program", None) or whole
         if self.watch.is_inside_step or not hasattr(whole, "desc"):
-            self._see_pir(whole)
             return run(executor, *arguments, **options)
         call = Call(executor, whole, given)
         program = self._program_of(call)
@@ -75,16 +68,6 @@ class StaticMode(Mode):
         self._loaders.take(program.reader or "", 1)
         self.watch.collectives += len(messages_of(program.ir))
         return values
-
-    def _see_pir(self, program: Any) -> None:
-        if self.watch.is_inside_step or not hasattr(program, "global_block"):
-            return
-        if any(kind_of(op.name()) is Kind.UPDATE for op in program.global_block().ops):
-            self.rank.write("main_program.txt", str(program))
-            self.rank.write("startup_program.txt", str(self._startup or paddle.static.default_startup_program()))
-            self.watch.built("pir")
-            self.rank.fail(CannotRun(_PIR_ON_CPUS))
-        self._startup = self._startup or program
 
     def _train_from_dataset(self, train: Any, executor: Any, program: Any = None, *rest: Any, **options: Any) -> None:
         whole = getattr(program, "_program", program) or paddle.static.default_main_program()

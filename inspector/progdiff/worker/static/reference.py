@@ -20,7 +20,7 @@ from progdiff.ir.program import Op
 from progdiff.protocol.task import work_folder
 from progdiff.worker.one_card.arrays import ArraySteps
 from progdiff.worker.one_card.summaries import NotComparable, perturbed
-from progdiff.worker.scopes import tensor_in
+from progdiff.worker.scopes import tensor_in, widened
 from progdiff.worker.static import recording
 from progdiff.worker.static.dropout import NoDropout, PinDropout, seed_for
 from progdiff.worker.static.examination import batch_label
@@ -99,7 +99,7 @@ class _Recordings:
 def _load_state(program: ScriptProgram, scope: Any, place: Any, recorded: _Recordings, rounding: float) -> None:
     for name, values in recording.state_of([program], scope).items():
         if (found := recorded.whole(name, values.shape)) is not None:
-            found = found.astype(values.dtype)
+            found = (found if values.dtype == found.dtype else widened(found)).astype(values.dtype)
             is_perturbed = rounding and name in program.update_of
             tensor_in(scope, name).set(perturbed(found, rounding, seed_for(name)) if is_perturbed else found, place)
         elif name in program.update_of:
@@ -117,7 +117,7 @@ def train(watch: Watch, program: ScriptProgram, executor: Any, scope: Any) -> No
     _load_state(program, scope, place, recorded, request["rounding"])
 
     def weights() -> Arrays:
-        return {name: np.array(tensor_in(scope, name)) for name in program.update_of}
+        return {name: widened(np.array(tensor_in(scope, name))) for name in program.update_of}
 
     compared = ArraySteps(watch.rank, weights())
     totals: Arrays = {}

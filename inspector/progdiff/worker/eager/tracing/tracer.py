@@ -24,6 +24,7 @@ from progdiff.worker.source_lines import is_users
 from progdiff.worker.workarounds import wrap
 
 MOST_OPS = 500_000
+_STATELESS_UPDATES = ("sgd_",)
 
 
 class Take:
@@ -94,7 +95,7 @@ class Tracer:
         take = self._take
         if take is None or len(take.tape.ops) >= MOST_OPS:
             return None
-        if call.op == "sgd_" and take.is_idle_update(call):
+        if call.op in _STATELESS_UPDATES and take.is_idle_update(call):
             return None
         after = take.recording.before(call)
         targets = take.autograd.targets(call.operands) if is_differentiated else {}

@@ -1,0 +1,141 @@
+"""progdiff's GPU branch, with Paddle's own launcher, process group and reducer. See tests/support/two_gpus."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from progdiff.protocol.task import free_port
+from progdiff.runner.self_test import try_job
+from tests.support.commands import PROGDIFF, progdiff, record_of
+
+SWAP = Path(__file__).parents[1] / "support" / "two_gpus"
+TRAIN = """
+import os, sys, numpy as np, paddle, paddle.distributed as dist
+import helper
+dist.init_parallel_env()
+rank = dist.get_rank()
+net = paddle.nn.Sequential(paddle.nn.Linear(8, 8), paddle.nn.Tanh(), paddle.nn.Linear(8, 2))
+if "wrong" in sys.argv and rank == 1:
+    net[2].register_forward_post_hook(lambda layer, given, output: output * helper.FACTOR)
+model, optimizer = paddle.DataParallel(net), paddle.optimizer.SGD(0.1, parameters=net.parameters())
+for step in range(5):
+    model(paddle.randn([4, 8])).square().mean().backward()
+    optimizer.step()
+    optimizer.clear_grad()
+    open("kept.txt", "w").write("overwritten")
+"""
+STATIC = """
+import os, numpy as np, paddle
+from paddle.distributed import fleet
+paddle.enable_static()
+paddle.distributed.init_parallel_env()
+place = paddle.CUDAPlace(int(os.environ["FLAGS_selected_gpus"]))
+fleet.init(is_collective=True)
+loss = paddle.static.nn.fc(paddle.static.data("x", [4, 8]), 1).square().mean()
+fleet.distributed_optimizer(paddle.optimizer.SGD(0.01), fleet.DistributedStrategy()).minimize(loss)
+executor = paddle.static.Executor(place)
+executor.run(paddle.static.default_startup_program())
+for step in range(6):
+    executor.run(feed={"x": np.random.rand(4, 8).astype("float32")}, fetch_list=[loss])
+"""
+PLAIN_PIR = """
+import numpy as np, paddle
+paddle.enable_static()
+loss = paddle.nn.Linear(8, 1)(paddle.static.data("x", [4, 8])).square().mean()
+paddle.optimizer.SGD(0.01).minimize(loss)
+executor = paddle.static.Executor()
+executor.run(paddle.static.default_startup_program())
+for step in range(6):
+    executor.run(feed={"x": np.random.rand(4, 8).astype("float32")}, fetch_list=[loss])
+"""
+
+
+def swapped(**more):
+    variables = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    path = os.pathsep.join([str(SWAP), "lib", *filter(None, [os.environ.get("PYTHONPATH")])])
+    return variables | {"PATH": f"{SWAP}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": path} | more
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "helper.py").write_text("FACTOR = 2\n")
+    (tmp_path / "kept.txt").write_text("the user's")
+    (tmp_path / "train.py").write_text(TRAIN)
+    return tmp_path
+
+
+def run(project, *flags, script=("train.py",), **more):
+    done = progdiff("run", "--overwrite", "--timeout", 60, *flags, "--", *script, cwd=project, env=swapped(**more))
+    assert done.returncode in (0, 1), done.stderr
+    return record_of(project / "runs" / "as-written")
+
+
+def test_four_ranks_equal_one_card_and_leave_the_files_alone(project, paddle3):
+    record = run(project, "--python", paddle3, "--device", "gpu", "--ranks", 4)
+    assert (record["device"], record["verdict"], record["equivalence"]["equal"]) == ("gpu", "ok", True)
+    assert not any("stand_in" in workaround for workaround in record["workarounds"])
+    assert (project / "kept.txt").read_text() == "the user's"
+
+
+def test_a_fault_gets_the_same_finding_as_on_the_stand_ins(project, paddle3):
+    places = []
+    for device in ("gpu", "cpu"):
+        record = run(project, "--python", paddle3, "--device", device, script=("train.py", "wrong"))
+        first = record["equivalence"]["first_divergence"]
+        places.append((record["verdict"], first["layer"], first["phase"], first["step"], first["rank"]))
+    assert places == [("diverged", "2", "forward", 1, 1)] * 2
+
+
+def test_the_static_reference_gets_one_gpu_and_waits_for_nobody(project):
+    (project / "train.py").write_text(STATIC)
+    record = run(project, "--device", "gpu", "--no-profile", TRAIN_ON_CPU="1")
+    assert record["equivalence"]["equal"] is True, record["equivalence"]["summary"]
+
+
+def test_a_plain_static_script_of_paddle_3_trains(project, paddle3):
+    (project / "train.py").write_text(PLAIN_PIR)
+    record = run(project, "--python", paddle3, "--device", "gpu", "--ranks", 1)
+    assert (record["status"], record["mode"], len(record["ranks"][0]["loss"])) == ("trained", "pir", 6)
+
+
+@pytest.mark.parametrize("devices", [("gpu", "gpu"), ("gpu", "cpu")], ids="-".join)
+def test_two_nodes(project, paddle3, devices):
+    shared = ["--python", paddle3, "--ranks", 2, "--nodes", 2, "--master", f"127.0.0.1:{free_port('127.0.0.1')}"]
+    commands = [
+        [*PROGDIFF, "run", *shared, "--node-rank", at, "--device", device, "--out", f"out{at}", "--", "train.py"]
+        for at, device in enumerate(devices)
+    ]
+    options = {"cwd": project, "env": swapped(), "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    nodes = [subprocess.Popen(list(map(str, command)), **options) for command in commands]
+    try:
+        said = [node.communicate(timeout=200)[0] for node in nodes]
+    finally:
+        for node in nodes:
+            node.kill()
+    if devices[0] == devices[1]:
+        (record,) = map(record_of, project.glob("out*/as-written"))
+        assert (record["verdict"], record["equivalence"]["equal"]) == ("ok", True), said
+    else:
+        assert all("cannot use its GPUs" in " ".join(output.split()) for output in said), said
+
+
+def self_test(paddle3, variables):
+    done = progdiff("doctor", "--self-test", "--python", paddle3, "--format", "json", env=variables)
+    return done.returncode, json.loads(done.stdout)["self_test"]
+
+
+def test_the_self_test_passes_with_its_hang_and_its_crash(paddle3):
+    status, trials = self_test(paddle3, swapped(CUDA_VISIBLE_DEVICES="0,1"))
+    assert [(trial["device"], trial["passed"]) for trial in trials] == [("gpu", True)] * 6, trials
+    assert status == 0
+
+
+def test_the_self_test_fails_on_a_fault_in_the_gpu_branch(paddle3, monkeypatch, tmp_path):
+    for name, value in swapped(PLANT="no reducer").items():
+        monkeypatch.setenv(name, value)
+    trial = try_job("data parallel", str(paddle3), "gpu", str(tmp_path))
+    assert not trial.passed and "replica-drift" in trial.said
