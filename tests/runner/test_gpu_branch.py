@@ -104,7 +104,7 @@ def test_a_plain_static_script_of_paddle_3_trains(project, paddle3):
 
 @pytest.mark.parametrize("devices", [("gpu", "gpu"), ("gpu", "cpu")], ids="-".join)
 def test_two_nodes(project, paddle3, devices):
-    shared = ["--python", paddle3, "--ranks", 2, "--nodes", 2, "--master", f"127.0.0.1:{free_port('127.0.0.1')}"]
+    shared = ["--python", paddle3, "--ranks", 2, "--nnodes", 2, "--master", f"127.0.0.1:{free_port('127.0.0.1')}"]
     commands = [
         [*PROGDIFF, "run", *shared, "--node-rank", at, "--device", device, "--out", f"out{at}", "--", "train.py"]
         for at, device in enumerate(devices)

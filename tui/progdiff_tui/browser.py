@@ -11,7 +11,8 @@ from progdiff.ir.program import Op, variables
 from progdiff.readers.load import attach_callstacks
 from progdiff.report import op_report, stats, words
 from progdiff.report.document import printable
-from progdiff.report.layer_tree import Layer
+from progdiff.report.layer_tree import Layer, layer_named
+from progdiff.report.values_report import LayerPath
 from progdiff.report.variants_report import explaining_pair
 from progdiff_tui import keys, sheets
 from progdiff_tui.navigator import Navigator
@@ -36,6 +37,8 @@ class Browser(Navigator, inherit_bindings=False):
                 self._show_details(target)
             case keys.Key():
                 self.call_next(self.run_action, target.action)
+            case LayerPath():
+                self.open(layer_named(self.workspace.program, target.path))
             case Layer():
                 self.ask(sheets.layer_ops(target, variables(self.workspace.program.program), self.size.width))
             case Combination():

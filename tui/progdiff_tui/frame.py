@@ -22,6 +22,7 @@ from progdiff_tui.views.overview import Overview
 from progdiff_tui.views.report_view import ReportView
 from progdiff_tui.views.roles import Roles
 from progdiff_tui.views.runtime import Runtime
+from progdiff_tui.views.values import Values
 from progdiff_tui.workspace import Workspace
 
 Then = Callable[[Any], object]
@@ -56,6 +57,7 @@ class Frame(Screen[None]):
             "matrix": Matrix(id="matrix"),
             "layers": Layers(id="layers"),
             "memory": Memory(id="memory"),
+            "values": Values(id="values"),
         }
         self._on_text: Then = self.open
         #: What each view was last drawn for, so that coming back to it costs nothing.

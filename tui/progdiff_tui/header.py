@@ -10,8 +10,8 @@ from progdiff.report.document import Span, cell_count, shortened
 from progdiff_tui.canvas import Canvas
 from progdiff_tui.workspace import Workspace
 
-VIEWS = ("overview", "diff", "roles", "communication", "findings", "runtime", "matrix", "layers", "memory")
-_SHORTEST_NAME = 12
+VIEWS = ("overview", "diff", "roles", "communication", "findings", "runtime", "matrix", "layers", "memory", "values")
+_SHORTEST_NAME, _WIDE_ENOUGH = 12, 90
 
 
 def describe_selection(workspace: Workspace, search: str, width: int) -> str:
@@ -54,6 +54,8 @@ class Header(Canvas):
         labels = [
             name.capitalize() + (f" {self.findings}" if name == "findings" and self.findings else "") for name in VIEWS
         ]
+        if self.area.width < _WIDE_ENOUGH:
+            labels[VIEWS.index("communication")] = "Comms"
         return [f"[{label}]" if name == self.view else label for name, label in zip(VIEWS, labels)]
 
     def render_line(self, y: int) -> Strip:

@@ -75,6 +75,8 @@ class Value(TypedDict, total=False):
     #: From one card, if it was compared: the gap that comes nearest to its tolerance, or furthest beyond it.
     gap: float | None
     tolerance: float
+    #: What rounding does to its norm, and to its sum.
+    tolerances: list[float]
 
 
 def summary_of(value: Value) -> Summary:
@@ -85,3 +87,7 @@ def summary_of(value: Value) -> Summary:
 def layer_of(phase: str, name: str) -> str:
     is_parameter = phase in (WEIGHTS, BACKWARD, UPDATE)
     return (name.rpartition(".")[0] or name) if is_parameter else name
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.1 else f"{share:.0%}"

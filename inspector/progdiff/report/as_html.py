@@ -10,10 +10,10 @@ from progdiff.diff.fold import group_ranks
 from progdiff.diff.result import Diff, ProgramDiff
 from progdiff.ir.job import Job
 from progdiff.ir.program import Op, variables
-from progdiff.report import stats, words
+from progdiff.report import stats, values_report, words
 from progdiff.report.cost_report import peak_table
 from progdiff.report.diff_report import group_title
-from progdiff.report.document import Document, Section, Span, Table, printable
+from progdiff.report.document import Document, Section, Span, Table, line, printable
 from progdiff.report.memory_plot import points_of
 from progdiff.report.op_listing import marked_parts
 from progdiff.report.op_row import op_spans
@@ -180,6 +180,26 @@ def _plots(jobs: Sequence[Job]) -> str:
     return f"<h2>Plots</h2>{plots}" if plots else ""
 
 
+def _values(jobs: Sequence[Job], diff: Diff | None) -> str:
+    """Each run beside one card, and the two of a diff beside each other."""
+    names = stats.short_names(jobs)
+    shown = [(f"{name} beside one card", [job]) for name, job in zip(names, jobs)]
+    if diff and diff.a.run is not diff.b.run:
+        shown.insert(0, (" beside ".join(stats.short_names([diff.b, diff.a])), [diff.a, diff.b]))
+    parts: list[str] = []
+    for title, sides in shown:
+        values = values_report.values_of(sides)
+        if lines := values_report.summary_lines(values):
+            step = values_report.step_to_show(values)
+            table = Section("", [line(f"Gaps and tolerances in step {step}"), values_report.layer_table(values, step)])
+            plot = _plot("Largest gap over its tolerance, as a power of ten", values_report.curves(values))
+            parts.append(
+                f"<details{'' if parts else ' open'}><summary><b>{_text(title)}</b></summary>"
+                f"{_section(Section('', list(lines)))}{plot}{_section(table)}</details>"
+            )
+    return f"<h2>Values</h2>{''.join(parts)}" if parts else ""
+
+
 def render(document: Document, jobs: Sequence[Job] = (), diff: Diff | None = None) -> str:
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
@@ -190,5 +210,5 @@ def render(document: Document, jobs: Sequence[Job] = (), diff: Diff | None = Non
         f'<h1>{_text(document.title)}</h1><p class="dim">{_text(document.subtitle)}</p>',
         *map(_section, document.sections),
     ]
-    body += [_memory(jobs, diff), _plots(jobs), _side_by_side(diff) if diff else ""]
+    body += [_values(jobs, diff), _memory(jobs, diff), _plots(jobs), _side_by_side(diff) if diff else ""]
     return '<!doctype html>\n<html lang="en"><head>' + head + "</head><body>\n" + "\n".join(body) + "\n</body></html>\n"

@@ -13,6 +13,7 @@ from progdiff.ir import operands
 from progdiff.ir.inventory import memory_table, role_counts
 from progdiff.ir.job import Job
 from progdiff.ir.program import Op, Program
+from progdiff.report import values_report
 from progdiff.report.program_report import live_op_count, traffic_of
 from progdiff.strategies.marks import detect
 
@@ -142,6 +143,9 @@ def diff_document(diff: Diff, result: CheckResult | None = None) -> Json:
         "partial": any(program.partial for program in diff.a.programs + diff.b.programs),
         "strategies": {"a": diff.strategies_a, "b": diff.strategies_b},
         **_checked(result),
+        "values": None
+        if diff.a.run is diff.b.run
+        else values_report.as_record(values_report.values_of([diff.a, diff.b])),
         "programs": [_program_diff(diff, found) for found in diff.programs],
     }
 

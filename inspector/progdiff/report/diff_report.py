@@ -228,6 +228,10 @@ def diff_document(
             "In A", *(check_report.headline(found) for found in measured_findings(diff.a) if found.severity == ERROR)
         )
     document.add("Strategies", _strategies(diff))
+    if diff.a.run and diff.b.run and diff.a.run is not diff.b.run:
+        from progdiff.report import values_report
+
+        document.add("Values", *values_report.summary_lines(values_report.values_of([diff.a, diff.b])))
     if unseen := sorted({name for program in diff.programs for name in program.not_compared}):
         listed = ", ".join(unseen[:12]) + f" and {len(unseen) - 12} more" * (len(unseen) > 12)
         document.add("Not compared", line(f"only one of the dumps shows {listed}", hang=2))

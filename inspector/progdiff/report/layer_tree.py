@@ -69,6 +69,15 @@ def _finish(layer: Layer) -> None:
     layer.children = _folded(layer.children)
 
 
+def layer_named(diff: ProgramDiff, path: str) -> Layer:
+    """With the ops of all layers inside it."""
+    layer, paths, flow = Layer(path), layers_of(diff.program), flow_of(diff.program)
+    for entry in diff.entries:
+        if entry.op in flow.position and f"{'.'.join(paths[flow.position[entry.op]])}.".startswith(f"{path}."):
+            layer.entries.append(entry)
+    return layer
+
+
 def layer_tree(diff: ProgramDiff, job: Job) -> Layer:
     """`job` holds the program that the diff leads to. Ops that only the other side has count as changes."""
     program, root = diff.program, Layer("")

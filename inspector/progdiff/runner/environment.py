@@ -47,8 +47,8 @@ class Environment:
         if tuple(map(int, re.findall(r"\d+", self.numpy)[:2])) < (2, 4):
             return None
         return (
-            f"with numpy {self.numpy}, Paddle crashes where it turns a tensor of one element into a number, as AMP does "
-            f"when it lowers its loss scale. To mend it: {self.python} -m pip install 'numpy<2.4'"
+            f"with numpy {self.numpy}, Paddle crashes where it turns a tensor of one element into a number, as AMP "
+            f"does when it lowers its loss scale. To mend it: {self.python} -m pip install 'numpy<2.4'"
         )
 
     @property
@@ -106,7 +106,7 @@ def find_environment(python: str | None) -> Environment:
     )
     if not (environment.release in ((2, 4), (2, 6)) or environment.is_paddle_3):
         raise ProgdiffError(
-            f"{path} has Paddle {environment.paddle}, which progdiff cannot run, though it may read its dumps. It runs 2.6 "
+            f"{path} has Paddle {environment.paddle}, which progdiff cannot run. It runs 2.6 "
             f"and 3, and builds with 2.4: {install_advice()}"
         )
     return environment

@@ -23,8 +23,8 @@ _STATIC_ON_PADDLE_3 = (
     "Use --mode pir for a built-in model, or point --python at an environment with Paddle 2.6.2"
 )
 _KERNELS_DIFFER = (
-    "the copies of {} differ in their last digits, but their updates agree, as with GPU kernels that add up in no fixed "
-    "order; that is not counted as drift"
+    "the copies of {} differ in their last digits, but their updates agree, as with GPU kernels that add up in no "
+    "fixed order; that is not counted as drift"
 )
 _NEEDS_PIR = re.compile(r"\bValue\b.*\bVariable\b|\bVariable\b.*\bValue\b|pir\.Value")
 #: The facts that every rank adds to. Of the others, the lowest rank's count.

@@ -13,6 +13,9 @@ from progdiff.ir.names import (
 from progdiff.ir.program import LOSS, Program, derived
 from progdiff.strategies.registry import all_strategies
 
+#: The settings of an eager script that only its run's record knows.
+_UNSEEN_IN_TRACES = {"amp": ("level", "dtype"), "sharding": ("stage",)}
+
 
 @dataclass
 class Marks:
@@ -117,4 +120,9 @@ def detect(job: Job) -> dict[str, dict[str, Any]]:
                 settings = all_strategies()[name].settings(program, job.program("startup", program.rank))
                 known = {key: value for key, value in settings.items() if value is not None}
                 found[name] = known | found.get(name, {})
+    if job.run and job.run.get("mode") == "eager":
+        for name, keys in _UNSEEN_IN_TRACES.items():
+            asked = job.run.get("strategies", {}).get("settings", {}).get(name, {})
+            if name in found or (name == "sharding" and asked):
+                found[name] = found.get(name, {}) | {key: asked[key] for key in keys if key in asked}
     return {name: found[name] for name in all_strategies() if name in found}

@@ -49,7 +49,9 @@ IN_ALL = {
     "paddle.distributed.fleet.meta_optimizers.meta_optimizer_base.MetaOptimizerBase": "_can_update",
     "paddle.distributed.fleet.meta_parallel.PipelineLayer": "_layers_desc _loss_fn _stage_id",
     "paddle.distributed.fleet.meta_parallel.PipelineParallel": "_layers _strategy",
-    "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2.GroupShardedOptimizerStage2": "_optim",
+    "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2.GroupShardedOptimizerStage2": (
+        "_optim"
+    ),
     "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3.GroupShardedStage3": "_layer",
     "paddle.io.dataloader.dataloader_iter": "_DataLoaderIterMultiProcess _DataLoaderIterSingleProcess",
     "paddle.nn.ClipGradByGlobalNorm": "_dygraph_clip",
@@ -68,7 +70,9 @@ IN_PADDLE_2 = {
 IN_PADDLE_3 = {
     "paddle.base.core.eager.Tensor": "_new_shared_tensor",
     "paddle.distributed.Strategy": "_recompute",
-    "paddle.distributed.auto_parallel.static.engine.Engine": "_job_plan _pir_dense_main_progs _pir_dist_main_progs _startup_progs",
+    "paddle.distributed.auto_parallel.static.engine.Engine": (
+        "_job_plan _pir_dense_main_progs _pir_dist_main_progs _startup_progs"
+    ),
     "paddle.distributed.communication.batch_isend_irecv": "_coalescing_manager",
     "paddle.distributed.fleet.utils.tensor_fusion_helper": "_share_tensor_ipc_meta",
 }
@@ -104,6 +108,6 @@ def require_all() -> None:
     """Paddle 2.4 only builds static programs, which takes few of them."""
     if not IS_PADDLE_2_4 and (missing := missing_names()):
         raise ProgdiffError(
-            f"progdiff cannot watch Paddle {paddle.__version__}, which lacks {', '.join(missing[:3])}. The script is not "
-            "at fault. Point --python at Paddle 2.6.2 or 3.3"
+            f"progdiff cannot watch Paddle {paddle.__version__}, which lacks {', '.join(missing[:3])}. The script "
+            "is not at fault. Point --python at Paddle 2.6.2 or 3.3"
         )

@@ -1,7 +1,7 @@
 """Swaps the device and the backend from outside, so that a machine without GPUs takes progdiff's GPU branch.
 
-Paddle's own launcher, C++ process group and C++ reducer then run, and none of progdiff's stand-ins. A GPU's place is the
-CPU's, and NCCL is Gloo. Python imports this file at its start when its folder is on PYTHONPATH.
+Paddle's own launcher, C++ process group and C++ reducer then run, and none of progdiff's stand-ins. A GPU's place is
+the CPU's, and NCCL is Gloo. Python imports this file at its start when its folder is on PYTHONPATH.
 """
 
 import json

@@ -6,7 +6,7 @@ from typing import Any
 
 from progdiff.errors import OwnFailure
 from progdiff.ir.run import Divergence, Equivalence, RunRecord
-from progdiff.ir.values import FORWARD, LOSS, TENSOR_OF, Value, layer_of
+from progdiff.ir.values import FORWARD, LOSS, TENSOR_OF, Value, layer_of, percent
 from progdiff.protocol.events import EventReader
 from progdiff.protocol.task import COMPARED_UPDATES, Task
 from progdiff.runner.one_card.comparison import Comparison, Gap, Sides, compare
@@ -200,7 +200,7 @@ class _OneCard:
 def _departure(gap: Gap) -> str:
     what = "the loss" if gap.name == LOSS else f"the {TENSOR_OF[gap.phase]} of {gap.name}"
     where = (f" on rank {gap.rank}" if gap.rank is not None else "") + (f" ({gap.line})" if gap.line else "")
-    size, tolerance = (f"{100 * share:.2g}%" if share < 0.1 else f"{share:.0%}" for share in gap.worst)
+    size, tolerance = map(percent, gap.worst)
     return f"in the {gap.phase} phase of step {gap.step}: {what}{where} is off by {size}; rounding explains {tolerance}"
 
 
@@ -231,10 +231,11 @@ def _answer(comparison: Comparison, dropout: str | None) -> Equivalence:
 
 
 def _with_gaps(values: list[Value], gaps: list[Gap]) -> list[Value]:
-    measured = {(gap.step, gap.phase, gap.name): gap.worst for gap in gaps}
+    measured = {(gap.step, gap.phase, gap.name): gap for gap in gaps}
     for value in values:
-        if worst := measured.get((value["step"], value["phase"], value["name"])):
-            value["gap"], value["tolerance"] = worst
+        if gap := measured.get((value["step"], value["phase"], value["name"])):
+            value["gap"], value["tolerance"] = gap.worst
+            value["tolerances"] = list(gap.tolerances)
     return values
 
 

@@ -20,6 +20,9 @@ class ArraySteps:
             name, _, part = key.partition("#")
             self._summaries.add(Row(phase, name, summarise(pieces_of_array(array)), part))
 
+    def see_batch(self, feed: dict[str, Any]) -> None:
+        self._add(values.BATCH, {name: np.asarray(array) for name, array in feed.items()})
+
     def see_loss(self, loss: float) -> None:
         self._add(values.FORWARD, {values.LOSS: np.array([loss])})
 

@@ -93,6 +93,8 @@ class Examination:
             paddle.seed(seed_for(batch_label(number, batch)))
             seeds = [dropout.seeds(batch_label(number, batch, at)) for at in range(main.micro_batches)]
             values = self._step(copy, step, fetch, seeds)
+            for feed in self.recorded.batches(step)[1]:
+                compared.see_batch(feed)
             if fetch:
                 compared.see_loss(as_float(values[0]))
             if number % main.merged_steps == 0:

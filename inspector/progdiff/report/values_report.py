@@ -1,0 +1,114 @@
+"""The values of a run beside another's or one card's: where they first part, and each layer's gaps."""
+
+from collections.abc import Sequence
+from math import log10
+from typing import Any, NamedTuple
+
+from progdiff.diff.values import Parting, ValueDiff, against_one_card, between_runs
+from progdiff.ir.job import Job
+from progdiff.ir.values import BACKWARD, BATCH, FORWARD, LOSS, TENSOR_OF, UPDATE, WEIGHTS, layer_of, percent
+from progdiff.report.document import Line, Span, Table, line, shortened
+
+_COMPUTED = (FORWARD, BACKWARD, UPDATE)
+#: The plot's range, in powers of ten of a gap over its tolerance.
+LOWEST, HIGHEST = -3, 5
+_CELLS_OF_GAPS = 54
+
+
+class LayerPath(NamedTuple):
+    """What a row leads to."""
+
+    path: str
+
+
+def values_of(jobs: Sequence[Job]) -> ValueDiff:
+    """One job is set beside one card, and two beside each other."""
+    first, last = jobs[0].run, jobs[-1].run
+    if not first or not last:
+        return ValueDiff()
+    return against_one_card(last) if first is last else between_runs(first, last)
+
+
+def _described(parting: Parting) -> str:
+    what = "the loss" if parting.name == LOSS else f"the {TENSOR_OF[parting.phase]} of {parting.name}"
+    where = f" ({parting.line})" if parting.line else ""
+    return f"{what}{where} differs by {percent(parting.gap)}"
+
+
+def _start_line(diff: ValueDiff) -> Line:
+    told = []
+    for phase, what in ((WEIGHTS, "initial weights"), (BATCH, "batches")):
+        if first := diff.first(phase):
+            told.append(f"the {what} already differ" + (f" in step {first.step}" if phase == BATCH else ""))
+            told[-1] += f" ({first.name})"
+        else:
+            told.append(f"the {what} are the same" if diff.has(phase) else f"the {what} could not be compared")
+    return line("; ".join(told), hang=2)
+
+
+def summary_lines(diff: ValueDiff) -> list[Line]:
+    if not any(map(diff.has, _COMPUTED)):
+        return []
+    if first := diff.first(*_COMPUTED):
+        allowed = (
+            "rounding explains" if diff.has_measured_tolerances else "no run measured rounding, so it is taken for"
+        )
+        told = f" in the {first.phase} phase of step {first.step}: {_described(first)}; {allowed} "
+        head = line(("first part", "warning"), told + percent(first.tolerance), hang=2)
+    else:
+        head = line(("equal within rounding", "ok"), f" in {len({found.step for found in diff.tensors})} step(s)")
+    return [head] if diff.is_against_one_card else [head, _start_line(diff)]
+
+
+def as_record(diff: ValueDiff) -> dict[str, Any] | None:
+    if not diff.tensors:
+        return None
+    first = diff.first(*_COMPUTED)
+    return {
+        "first_difference": first and vars(first) | {"layer": layer_of(first.phase, first.name)},
+        "same_weights": diff.first(WEIGHTS) is None if diff.has(WEIGHTS) else None,
+        "same_batches": diff.first(BATCH) is None if diff.has(BATCH) else None,
+    }
+
+
+def steps_of(diff: ValueDiff) -> list[int]:
+    return sorted({found.step for found in diff.tensors if found.phase in _COMPUTED})
+
+
+def step_to_show(diff: ValueDiff) -> int:
+    first = diff.first(*_COMPUTED)
+    return first.step if first else next(iter(steps_of(diff)), 1)
+
+
+def _cell(parting: Parting | None) -> Span:
+    if parting is None:
+        return "", ""
+    gap = "0%" if parting.gap < 1e-6 else percent(parting.gap) if parting.gap >= 1e-4 else "<0.01%"
+    departs = parting.ratio > 1
+    return f"{gap:>6} {'>' if departs else '≤'} {percent(parting.tolerance)}", "error" if departs else "dim"
+
+
+def layer_table(diff: ValueDiff, step: int, width: int = 140) -> Table:
+    """Each layer's largest gaps, in the order in which the layers were called."""
+    layers: dict[str, dict[str, Parting]] = {}
+    for parting in diff.tensors:
+        if parting.step == step and parting.phase in _COMPUTED:
+            worst = layers.setdefault(layer_of(parting.phase, parting.name), {})
+            worst[parting.phase] = max(worst.get(parting.phase, parting), parting, key=lambda found: found.ratio)
+    table = Table(["layer", *(TENSOR_OF[phase] for phase in _COMPUTED)], [])
+    for layer, worst in layers.items():
+        name = shortened(layer, max(width - _CELLS_OF_GAPS, 16))
+        table.rows.append([name, *(_cell(worst.get(phase)) for phase in _COMPUTED)])
+        table.targets.append(LayerPath(layer))
+    return table
+
+
+def curves(diff: ValueDiff) -> dict[str, list[tuple[int, float]]]:
+    """By step, the power of ten of the largest gap over its tolerance. Above 0, rounding does not explain it."""
+    largest: dict[str, dict[int, float]] = {}
+    for parting in diff.tensors:
+        if parting.phase in _COMPUTED:
+            power = min(log10(max(parting.ratio, 10**LOWEST)), HIGHEST)
+            of_phase = largest.setdefault(TENSOR_OF[parting.phase], {})
+            of_phase[parting.step] = max(power, of_phase.get(parting.step, LOWEST))
+    return {name: sorted(by_step.items()) for name, by_step in largest.items()}

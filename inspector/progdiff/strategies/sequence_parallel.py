@@ -1,0 +1,27 @@
+"""Sequence parallelism: between split layers, each tensor-parallel peer keeps its own stretch of the sequence."""
+
+from collections.abc import Iterator
+
+from progdiff.ir import operands
+from progdiff.ir.flow import flow_of
+from progdiff.ir.kinds import Kind
+from progdiff.ir.program import Op, Program
+from progdiff.strategies.base import Claim, Strategy
+
+
+class SequenceParallel(Strategy):
+    name, order, requestable, modes = "sequence_parallel", 45, False, {"eager": ()}
+
+    def claims(self, program: Program) -> Iterator[Claim]:
+        flow = flow_of(program)
+        scatters = [at for at in flow.of_kind(Kind.REDUCE_SCATTER) if flow.ops[at].phase == "forward"]
+        rings = {operands.ring_of(flow.ops[at]) for at in scatters} if program.dialect == "eager" else set()
+        for position in flow.of_kind(Kind.REDUCE_SCATTER, Kind.ALL_GATHER):
+            if operands.ring_of(flow.ops[position]) in rings:
+                yield position, "the sequence gathered before split layers and scattered after them"
+
+    def explains_change(self, aspect: str, subject: str, op: Op) -> bool:
+        return subject == "shape"
+
+
+STRATEGY = SequenceParallel()
