@@ -2,9 +2,9 @@ PYTHON ?= python3
 # The GPU wheel exists only for Linux on x86-64. It needs no GPU, and builds the programs that a GPU job gets.
 EXTRA ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),gpu,cpu)
 BIN := .venv/bin
-BENCHMARKS ?= speed shapes matching faults many_ranks matrix watching eager cost tui
+BENCHMARKS ?= speed shapes matching faults many_ranks matrix watching eager planted docstrings sizes cost tui
 
-.PHONY: demo test test-quick test-lowest lint benchmarks fixtures picture
+.PHONY: demo test test-quick test-lowest test-suites lint benchmarks fixtures picture
 
 demo: .venv/.ready
 	$(BIN)/progdiff run gm gm+recompute --steps 12 --out runs/demo --overwrite -- examples/train.py
@@ -22,6 +22,9 @@ test-lowest: .venv/.ready
 	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable .
 	$(BIN)/uv pip install --quiet --python .venv-lowest hypothesis pytest pytest-timeout pytest-xdist
 	PROGDIFF_CORPUS=none .venv-lowest/bin/pytest --quick --numprocesses 2 --ignore tests/tui $(ARGS)
+
+test-suites: .venv/.ready .venv-suites/.ready
+	PROGDIFF_SUITES=$(CURDIR)/.venv-suites $(BIN)/pytest tests/suites $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -49,6 +52,11 @@ picture: .venv/.ready
 .venv-paddle3/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-paddle3
 	.venv-paddle3/bin/pip install --quiet --editable '.[paddle3]'
+	touch $@
+
+.venv-suites/.ready: tests/suites/requirements.txt .venv/.ready
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-suites
+	$(BIN)/uv pip install --quiet --python .venv-suites --requirement $<
 	touch $@
 
 .venv-quick/.ready: pyproject.toml

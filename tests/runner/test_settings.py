@@ -11,7 +11,9 @@ from tests.support.warm import build
 
 
 def test_a_variant_with_settings():
-    variant = parse_variant("gm:k_steps=8,avg=false+use_amp:amp_loss_scaling=1e+3,custom_white_list=['gelu','softmax']")
+    variant = parse_variant(
+        "gm:k_steps=8,avg=false+use_amp:amp_loss_scaling=1e+3,custom_white_list=['gelu','softmax']", {}
+    )
     assert variant.strategies == ["gradient_merge", "amp"]
     assert [given[1:3] for given in variant.given] == [
         ("k_steps", 8),

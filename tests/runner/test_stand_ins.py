@@ -63,7 +63,7 @@ def run(tmp_path, python, script, arguments="", ranks=2, out="runs"):
 def train(tmp_path, python, form):
     ranks = math.prod(int(word[-1]) for word in form.split() if word[-1].isdigit())
     folder = run(tmp_path, python, "parallel_forms.py", form, ranks)
-    assert record_of(folder)["verdict"] == ("inconclusive" if "split_param" in form else "ok")
+    assert record_of(folder)["verdict"] == "ok"
     for rank in range(ranks):
         difference, movement = map(float, (folder / f"files/difference.{rank}").read_text().split())
         assert difference < 1e-5 and movement > 1e-2

@@ -6,7 +6,7 @@ from progdiff.checks.placement.factors import net_of
 from progdiff.checks.placement.forward import UNTRACED
 from progdiff.checks.placement.frame import Arrival, Frame
 from progdiff.checks.rules.gradient_not_synchronised import partial_terms, why_not_checkable
-from progdiff.checks.rules.gradient_scale import is_averaged_twice
+from progdiff.checks.rules.gradient_scale import is_averaged_twice, is_summed_expert
 
 
 def _why_not(frame: Frame, arrival: Arrival) -> str | None:
@@ -22,7 +22,7 @@ def _why_not(frame: Frame, arrival: Arrival) -> str | None:
         if term.doubt:
             return term.doubt.reason
         net = net_of(frame, arrival, term)
-        if net is None or not net.is_right:
+        if net is None or not (net.is_right or is_summed_expert(frame, arrival, net)):
             is_known = net and net.is_certain and net.passes
             return (
                 "its gradient is not the mean"

@@ -1,5 +1,6 @@
 """Where the values of two runs part, or those of one run and one card."""
 
+import re
 from dataclasses import dataclass, field
 from math import inf
 
@@ -52,7 +53,7 @@ def _parting(value: Value, gap: float, tolerance: float) -> Parting:
 
 def _key(value: Value) -> tuple[int, str, str]:
     """An input is named with its line, which another commit may have moved."""
-    return value["step"], value["phase"], value["name"].partition(" at ")[0]
+    return value["step"], value["phase"], re.sub(r":\d+$", "", value["name"])
 
 
 def between_runs(a: RunRecord, b: RunRecord) -> ValueDiff:

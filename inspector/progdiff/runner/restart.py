@@ -84,7 +84,9 @@ def _compare(workers: Workers, task: Task, reader: EventReader, saved_at: list[i
         if outcome.status is None:
             return {"equal": None, "step": step, "summary": f"not compared: {after} trains no further"}
         return {"equal": False, "step": step, "not_restored": [], "summary": f"{after} fails: {outcome.reason}"}
-    draws = any(event.get("draws_batches") for event in reader.of_kind("values"))
+    # A batch that the unbroken run took at another step shows a lost position. A new one may have been drawn.
+    is_known = any(not _differ(reports, restarted[1], "batch") for number, reports in unbroken.items() if number)
+    draws = not is_known or any(event.get("draws_batches") for event in reader.of_kind("values"))
     before = [unbroken[number] for number in range(step, step + _COMPARED_STEPS + 1) if number in unbroken]
     lost = not_restored(before, [restarted[number] for number in sorted(restarted)], task.device, draws)
     summary = f"{after} does not restore the {' and the '.join(lost)}" if lost else f"{after} equals the unbroken run"

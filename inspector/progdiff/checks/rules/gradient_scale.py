@@ -16,6 +16,12 @@ from progdiff.ir.kinds import Kind
 from progdiff.ir.schedule import initial_values
 from progdiff.strategies.localsgd import averaging_blocks
 
+EXPERTS_SUMMED = Fault(
+    NOTE,
+    "The experts' gradients are sums over the ranks, {net:.4g} times the mean",
+    "Under SGD they train that much faster than the other parameters. Paddle's MoELayer leaves them so.",
+    "To train them alike, divide their gradients by the number of ranks.",
+)
 UNLIKE_SIBLINGS = Fault(
     ERROR,
     "A gradient is scaled by {ratio:.4g} relative to the others",
@@ -77,6 +83,14 @@ def is_averaged_twice(term: Term, net: Net) -> bool:
     return has_own_share and net.passes == 1 and is_close(net.factor, 1)
 
 
+def is_summed_expert(frame: Frame, arrival: Arrival, net: Net) -> bool:
+    """An eager expert that gets the tokens of all ranks with no factor, as Paddle's own MoELayer has it."""
+    rings = {operands.ring_of(frame.flow.ops[at]) for at in frame.flow.of_kind(Kind.ALL_TO_ALL)}
+    axes = {axis for ring in rings for axis in frame.mesh.spans.get(ring, ())}
+    sizes = [frame.mesh.axes[axis].size for axis in axes if arrival.parameter in frame.uses[axis].split]
+    return frame.group.main.dialect == "eager" and bool(sizes) and is_close(net.factor or 0, prod(sizes))
+
+
 def _culprits(frame: Frame, arrival: Arrival, term: Term, blames_seed: bool) -> list[Place]:
     ops = frame.flow.ops
     scales = [at for at in reversed(term.trail) if ops[at].kind in _SCALING or operands.reduction_of(ops[at]) == "avg"]
@@ -131,11 +145,17 @@ def _check_factors(context: Context, frame: Frame) -> Reports:
         if not term.flaw and (is_local or PARTIAL not in term.places) and not is_summed_again(frame, arrival, term)
         if (net := net_of(frame, arrival, term))
     ]
-    by_seed = Counter((term.seed, round(net.factor, 6)) for _, term, net in followed if net.factor)
+    by_seed = Counter(
+        (term.seed, round(net.factor, 6))
+        for arrival, term, net in followed
+        if net.factor and not is_summed_expert(frame, arrival, net)
+    )
     usual = {seed: factor for (seed, factor), _ in reversed(by_seed.most_common())}
     is_chosen = context.setting("fleet", "gradient_scale_configs.scale_strategy") not in (None, "avg")
     for arrival, term, net in followed:
-        if not net.factor:
+        if is_summed_expert(frame, arrival, net):
+            yield EXPERTS_SUMMED.at(frame.group.at(arrival.update), arrival.parameter, net=net.factor)
+        elif not net.factor:
             zeros = [
                 at
                 for at in range(len(frame.flow.ops))

@@ -3,7 +3,7 @@
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR
 from progdiff.checks.placement.values import Flaw, Slip
-from progdiff.checks.rule import Fault, Occurrence, Reports, Rule
+from progdiff.checks.rule import Fault, Occurrence, Reports, Rule, withdrawn
 from progdiff.ir import operands
 
 _FORWARD, _BACKWARD = "The ranks compute another function than the model.", "The gradients before this op are wrong."
@@ -81,9 +81,10 @@ def occurrence_of(flaw: Flaw, parameter: str) -> Occurrence:
 
 def check(context: Context) -> Reports:
     terms = [term for frame in context.frames.values() for arrival in frame.outcome.arrivals for term in arrival.terms]
+    equals_one_card = ((context.job.run or {}).get("equivalence") or {}).get("equal")
     for flaw in dict.fromkeys(term.flaw for term in terms):
         if flaw and not flaw.is_of_parameter:
-            yield occurrence_of(flaw, "")
+            yield withdrawn(occurrence_of(flaw, "")) if equals_one_card else occurrence_of(flaw, "")
 
 
 RULE = Rule("placement", check)

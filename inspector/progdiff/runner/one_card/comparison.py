@@ -10,7 +10,7 @@ from math import sqrt
 
 from progdiff.ir.values import BACKWARD, BATCH, FORWARD, LOSS, PHASES, UPDATE, WEIGHTS, Gaps, Summary, added
 from progdiff.ir.values import gaps_between as between
-from progdiff.runner.one_card.steps import Held, Key, Step, whole_of
+from progdiff.runner.one_card.steps import Held, Key, Step, as_mean, whole_of
 
 #: One perturbed run is one sample of what rounding does, so a gap may be this many times as large.
 SAFETY = 8
@@ -55,6 +55,8 @@ class Comparison:
     first: Gap | None = None
     #: Whether rounding cannot be the cause of that one.
     is_clear: bool = False
+    #: Whether only that step's gradients depart, and its updates do not show it.
+    is_passing: bool = False
     #: Why it shows nothing.
     obstacle: str | None = None
     updates: int = 0
@@ -124,7 +126,9 @@ def _gap(step: Step, plain: Step, key: Key, tolerances: Gaps, groups: list[list[
     """With several `groups`, one card ran a copy for each."""
     phase, shares, copies = key[0], step.tensors[key], plain.tensors[key]
     gaps: dict[int | None, Gaps] = {}
-    if phase in (BATCH, FORWARD) and len(groups) > 1:
+    if key == (FORWARD, LOSS):
+        gaps[None] = between(as_mean(whole_of(phase, shares)), as_mean(whole_of(phase, copies)))
+    elif phase in (BATCH, FORWARD) and len(groups) > 1:
         for copy, ranks in enumerate(groups):
             own = {rank: shares[rank] for rank in ranks if rank in shares}
             for view in _views(phase, own, copies[copy].summary).values() if own and copy in copies else ():
@@ -169,8 +173,8 @@ def _is_clear(departed: list[Gap], has_gradients: bool) -> bool:
 def _loss_difference(step: Step, plain: Step) -> float | None:
     if (FORWARD, LOSS) not in step.tensors or (FORWARD, LOSS) not in plain.tensors:
         return None
-    own, expected = (whole_of(FORWARD, side.tensors[FORWARD, LOSS]) for side in (step, plain))
-    return abs(own.total / own.elements - expected.total / expected.elements)
+    own, expected = (as_mean(whole_of(FORWARD, side.tensors[FORWARD, LOSS])) for side in (step, plain))
+    return abs(own.total - expected.total)
 
 
 @dataclass
@@ -205,6 +209,18 @@ def _gaps_of_step(sides: Sides, at: int, tolerances: _Tolerances) -> list[Gap]:
     return gaps
 
 
+def _is_passing(first: Gap, gaps: list[Gap]) -> bool:
+    """As with a factor in one step alone, which Adam's update is blind to."""
+    departed = [(gap.step, gap.phase) for gap in gaps if gap.departs]
+    has_lasted = any(phase == BACKWARD and step > first.step for step, phase in departed)
+    return (
+        first.phase == BACKWARD
+        and not has_lasted
+        and (first.step, UPDATE) not in departed
+        and gaps[-1].step > first.step
+    )
+
+
 def compare(sides: Sides) -> Comparison:
     result, shown = Comparison(), set[str]()
     tolerances = _Tolerances(sides.reference, sides.perturbed, sides.rounding)
@@ -232,6 +248,8 @@ def compare(sides: Sides) -> Comparison:
             result.is_clear = is_in_first_outputs or _is_clear(departed, any(gap.phase == BACKWARD for gap in gaps))
         elif result.first:  # training magnifies a kink too, but not this far
             result.is_clear |= any(gap.name == LOSS and gap.worst[0] > _KINK for gap in departed)
+    if result.first and result.updates > 1 and _is_passing(result.first, result.gaps):
+        result.is_clear, result.is_passing = False, True
     if result.first is None and result.obstacle is None:
         result.obstacle = _lack_of_evidence(sides, result, shown)
     return result

@@ -6,7 +6,7 @@ from typing import Any
 
 from progdiff.errors import OwnFailure
 from progdiff.ir.run import Divergence, Equivalence, RunRecord
-from progdiff.ir.values import FORWARD, LOSS, TENSOR_OF, Value, layer_of, percent
+from progdiff.ir.values import FORWARD, LOSS, TENSOR_OF, UPDATE, Value, layer_of, percent
 from progdiff.protocol.events import EventReader
 from progdiff.protocol.task import COMPARED_UPDATES, Task
 from progdiff.runner.one_card.comparison import Comparison, Gap, Sides, compare
@@ -62,7 +62,9 @@ class _OneCard:
         self._workers, self._task, self._record, self._facts = workers, task, record, facts_in(reader)
         self._is_static = record["mode"] == "static"
         self.steps = steps_in(reader.of_kind("values"))
-        self._trained = {key.partition("#")[0] for event in reader.of_kind("step") for key in event["checksums"]}
+        self._trained = {
+            key.partition("#")[0] for event in reader.of_kind("ready", "step") for key in event["checksums"]
+        }
         self._fused: dict[str, int] = {}
         self.dropout = self._facts.get("dropout")
 
@@ -73,6 +75,11 @@ class _OneCard:
             self._train_without_dropout()
         if place := next(filter(None, (step.says("has_dropout") for step in self.steps)), None):
             raise _NotCompared(f"the dropout at {place} cannot be switched off. Set its rate to 0")
+        updated = {name for step in self.steps for phase, name in step.tensors if phase == UPDATE}
+        if self._record["mode"] == "eager" and not updated & self._trained:
+            raise _NotCompared(
+                "its first updates are of another model than the distributed one, or of stages that it makes by itself"
+            )
         self.groups = batch_groups(self.steps)
 
     def _train_without_dropout(self) -> None:
@@ -176,6 +183,10 @@ class _OneCard:
         if not self.has_cuts:
             return self._checked(self.attempt_layouts(False)), False
         if any(step.says("has_batch_statistics") for step in self.steps):
+            if self.steps[0].says("has_shared_statistics"):
+                raise _NotCompared(
+                    "some of its batch norms are synchronised and some are not, which one card cannot do"
+                )
             return self._checked(self.attempt_layouts(True)), False
         try:
             joined = self.attempt_layouts(False)
@@ -209,7 +220,7 @@ def _answer(comparison: Comparison, dropout: str | None) -> Equivalence:
         dropout or "", ""
     )
     answer: Equivalence = {"reference": reference, "largest_loss_difference": comparison.largest_loss_difference}
-    for key, phase in (("loss_tolerance", FORWARD), ("parameter_tolerance", "update")):
+    for key, phase in (("loss_tolerance", FORWARD), ("parameter_tolerance", UPDATE)):
         tolerances = sorted(gap.tolerances.norm for gap in comparison.gaps if gap.phase == phase)
         if tolerances:
             answer[key] = tolerances[len(tolerances) // 2]  # type: ignore[literal-required]
@@ -221,7 +232,9 @@ def _answer(comparison: Comparison, dropout: str | None) -> Equivalence:
     divergence |= {"layer": layer_of(gap.phase, gap.name), "line": gap.line}
     divergence["difference"], divergence["tolerance"] = gap.worst
     summary = f"departs from {reference} {_departure(gap)}"
-    if not comparison.is_clear:
+    if comparison.is_passing:
+        summary += ". That step's updates do not show it, and later gradients agree"
+    elif not comparison.is_clear:
         summary += ". A gap this small can still come from rounding"
     return answer | {
         "equal": False if comparison.is_clear else None,

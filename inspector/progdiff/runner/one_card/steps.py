@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from progdiff.ir.values import BACKWARD, BATCH, FORWARD, PHASES, Summary, Value, added, layer_of
+from progdiff.ir.values import BACKWARD, BATCH, FORWARD, LOSS, PHASES, Summary, Value, added, layer_of
 from progdiff.protocol.events import Event
 
 #: A phase, and a name in it.
@@ -69,10 +69,21 @@ def whole_of(phase: str, shares: dict[int, Held], preferred: int | None = None) 
     return added(chosen.values())._replace(elements=sum(elements.values()))
 
 
+def as_mean(losses: Summary) -> Summary:
+    """The losses of a batch's pieces have its loss as their mean, but their squares say nothing."""
+    mean = losses.total / losses.elements
+    return Summary(1, mean, mean * mean)
+
+
+def _stored(step: Step, key: Key) -> list[float | None]:
+    whole = whole_of(key[0], step.tensors[key])
+    return list(as_mean(whole) if key == (FORWARD, LOSS) else whole)
+
+
 def as_values(steps: list[Step]) -> list[Value]:
     """For run.json."""
     return [
-        Value(step=step.number, phase=key[0], name=key[1], summary=list(whole_of(key[0], step.tensors[key])))
+        Value(step=step.number, phase=key[0], name=key[1], summary=_stored(step, key))
         | (Value(line=line) if (line := step.line_of(key)) else Value())
         for step in steps
         for key in step.in_order()

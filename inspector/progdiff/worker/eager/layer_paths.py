@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import paddle
 from paddle.distributed import fleet
 
 from progdiff.worker.ops.tensors import ByTensor
@@ -10,7 +11,7 @@ from progdiff.worker.ops.tensors import ByTensor
 
 def _is_wrapper(layer: Any) -> bool:
     """DataParallel, Fleet's models, sharding's and mixed precision's."""
-    is_paddles = type(layer).__module__.startswith("paddle.distributed")
+    is_paddles = type(layer).__module__.startswith("paddle.distributed") or isinstance(layer, paddle.DataParallel)
     return is_paddles and not isinstance(layer, fleet.meta_parallel.PipelineLayer)
 
 

@@ -6,7 +6,8 @@ from paddle.distributed import fleet
 
 
 def hybrid_groups() -> Any:
-    return getattr(fleet.fleet, "_hcg", None)
+    groups = getattr(fleet.fleet, "_hcg", None)
+    return groups if isinstance(groups, fleet.HybridCommunicateGroup) else None
 
 
 def standing() -> dict[str, Any]:

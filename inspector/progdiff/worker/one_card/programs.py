@@ -48,8 +48,6 @@ class ProgramSteps:
         for name, array in self._before.items() if self._steps.batches.step == 1 else ():
             parameter = self._parameters[name]
             offsets = offsets_on_mesh(parameter, self._rank.number) if parameter.is_dist() else None
-            if parameter.is_dist() and list(array.shape) != list(parameter._local_shape):
-                self._rank.tell(not_comparable=f"the program keeps {name} in other parts than the script declares")
             saved[name] = weights.Saved(weights.save(self._rank, array), list(array.shape), offsets=offsets)
             self._add(values.WEIGHTS, name, array)
         weights.report_saved(self._rank, saved)

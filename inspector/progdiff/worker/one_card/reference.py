@@ -41,6 +41,14 @@ class ReferenceSteps(Steps):
             fleet.init(is_collective=True)  # a trainer makes none for one rank, and its model may still ask for them
 
     def start_from(self, parameters: list[Any]) -> None:
+        try:
+            self._load(parameters)
+        except NotComparable as reason:
+            self.rank.tell(not_comparable=str(reason))
+            self.at_script_error()
+            self.rank.leave("finished")
+
+    def _load(self, parameters: list[Any]) -> None:
         for parameter in parameters:
             name = self.parameters.known(parameter).name
             if name not in self._weights:

@@ -149,22 +149,25 @@ class Steps:
                 self.checksum = zlib.crc32(np.ascontiguousarray(tensors.read(tensor)), self.checksum or 0)
         return tensor
 
-    def _enter_model(self, line: str | None, batch: Any, is_replayed: bool = True) -> Any:
+    def _enter_model(self, line: str | None, batch: Any) -> Any:
         self._meet_new_parameters()
         numbers = count(1)
 
         def enter(tensor: Any) -> Any:
             name = f"input {next(numbers)}" + (f" at {line}" if line else "")
-            return self.enter(name, name, tensor, is_replayed)
+            return self.enter(name, name, tensor)
 
         return mapped(enter, batch)
 
     def run_pipeline(self, run: Any, pipeline: Any, data: Any = None, *arguments: Any, **options: Any) -> Any:
         if self.is_on and self.probes.is_at_top and self.parameters.add_layer(pipeline):
             self._meet_new_parameters()
-            for name, given in zip(("input", "label"), data if isinstance(data, (list, tuple)) else ()):
-                for tensor in tensors_in(given)[:1]:
-                    self.enter("", f"pipeline {name}", tensor, is_replayed=False)
+            if isinstance(data, (list, tuple)) and len(data) == 2:
+                stage, stages = getattr(pipeline, "stage_id", 0), getattr(pipeline, "num_stages", 1)
+                inputs, labels = data  # only the first stage reads the one, and only the last the other
+                inputs = self._enter_model("the pipeline's start", inputs) if stage == 0 else inputs
+                labels = self._enter_model("the pipeline's end", labels) if stage == stages - 1 else labels
+                data = [inputs, labels] if isinstance(data, list) else (inputs, labels)
         return run(pipeline, data, *arguments, **options)
 
     def _call_layer(self, call: Any, layer: Any, *inputs: Any, **options: Any) -> Any:
@@ -191,7 +194,9 @@ class Steps:
     def _see_output(self, layer: Any, path: str, inputs: Any, result: Any) -> None:
         with self.dispatch.hidden():
             self.see_layer(layer, inputs, self._lines[path])
-            if isinstance(layer, paddle.nn.layer.norm._BatchNormBase) and layer.training:
+            if isinstance(layer, paddle.nn.SyncBatchNorm):
+                self.note(has_shared_statistics=layer.training)
+            elif isinstance(layer, paddle.nn.layer.norm._BatchNormBase) and layer.training:
                 self.note(has_batch_statistics=True)
             for output in tensors_in(result)[:1]:
                 if path and _is_summable(output) and output.ndim:

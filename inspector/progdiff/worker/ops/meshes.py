@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from progdiff.worker.failures import CannotRun
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.tensors import has_values
 
@@ -40,3 +41,10 @@ def offsets_on_mesh(tensor: Any, rank: int) -> list[int]:
             sizes[placement.get_dim()] = -(-sizes[placement.get_dim()] // members)
             offsets[placement.get_dim()] += int(at) * sizes[placement.get_dim()]
     return offsets
+
+
+def refuse_stages(model: Any) -> None:
+    """Paddle sends a tensor to another mesh from C++, which ends the process on CPUs."""
+    meshes = {tuple(parameter.process_mesh.process_ids) for parameter in model.parameters() if parameter.is_dist()}
+    if len(meshes) > 1 and not set.intersection(*map(set, meshes)):
+        raise CannotRun("an eager semi-automatic model with stages on different meshes has no stand-in; to_static has")

@@ -22,6 +22,12 @@ def _is_float(value: Any) -> bool:
     return bool(value.initialized() and value.is_dense_tensor_type() and value.dtype == paddle.float32)
 
 
+def _is_handed_over(value: Any, reader: Any) -> bool:
+    """From a schedule's forward job to its backward one, which may get only the value's shape."""
+    maker = value.get_defining_op()
+    return described(reader).spec.forward is not None and (maker is None or described(maker).kind is Kind.FEED)
+
+
 class LossScale:
     """Make it just before a step, and ask it just after."""
 
@@ -76,7 +82,8 @@ class Rounding:
             for op in filter(self._is_half, list(ops_in(program.global_block()))):
                 paddle.pir.set_insertion_point(op)
                 for operand in op.operands():
-                    if _is_float(operand.source()) and operand.source().id not in self._halves:
+                    source = operand.source()
+                    if _is_float(source) and source.id not in self._halves and not _is_handed_over(source, op):
                         operand.set_source(self._rounded(operand.source())[0])
                 paddle.pir.set_insertion_point_after(op)
                 for result in filter(_is_float, op.results()):

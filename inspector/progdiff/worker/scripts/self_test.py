@@ -25,8 +25,9 @@ def train(job: str) -> None:
         samples = paddle.to_tensor(np.random.default_rng([step, rank]).standard_normal((4, 8), "float32"))
         (model(samples) - samples[:, :2]).square().mean().backward()
         for parameter in net.parameters() if job == "reduced by hand" else ():
-            dist.all_reduce(parameter.grad)
-            parameter.grad.scale_(1 / ranks)
+            with paddle.no_grad():
+                dist.all_reduce(parameter.grad)
+                parameter.grad.scale_(1 / ranks)
         optimizer.step()
         optimizer.clear_grad()
 

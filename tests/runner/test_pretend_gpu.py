@@ -1,0 +1,55 @@
+"""The one consistent machine that a script sees on CPUs."""
+
+import ast
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import progdiff
+from tests.support.commands import progdiff as fresh
+from tests.support.commands import record_of
+from tests.support.paths import SCRIPTS
+from tests.support.warm import progdiff as command
+
+WORKER = Path(progdiff.__file__).parent / "worker"
+#: Python's, and the ends of names that the worker puts together.
+NOT_PADDLES = "_getframe _exit _current_frames _run_exitfuncs _shutdown _replace _configs _degree _grad _main _stream"
+NOT_PADDLES += " _embedding _on_calc_stream"
+
+
+@pytest.mark.parametrize("major", [2, 3])
+def test_each_call_and_kernel_is_supplied_or_refused(tmp_path, paddle3, major):
+    python = paddle3 if major == 3 else sys.executable
+    done = command("run", "--python", python, "--device", "cpu", "--", SCRIPTS / "gpu_machine.py", cwd=tmp_path)
+    assert (folder := tmp_path / "runs" / "as-written").exists(), done.stderr
+    assert record_of(folder)["status"] == "ran", record_of(folder)["reason"]
+    assert json.loads((folder / "files" / "problems.0").read_text()) == []
+
+
+def test_every_private_name_of_paddles_is_in_the_inventory():
+    used, own = set(), set(NOT_PADDLES.split())
+    for path in WORKER.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute):
+                is_own = isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
+                (own if is_own else used).add(node.attr)
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                used.add(node.value)
+            elif isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+                own.add(node.name)
+            elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+                own.add(node.target.id)
+    listed = set(re.findall(r"\b_\w+", (WORKER / "paddle_api.py").read_text()))
+    assert {name for name in used if re.fullmatch(r"_[A-Za-z]\w+", name)} - own - listed == set()
+
+
+def test_a_paddle_that_lacks_a_private_name_is_refused(tmp_path, paddle3):
+    hook = "import sys\nif 'serve' in sys.orig_argv:\n    import paddle\n    del paddle.nn.layer.norm._BatchNormBase\n"
+    (tmp_path / "sitecustomize.py").write_text(hook)
+    variables = os.environ | {"PYTHONPATH": str(tmp_path)}
+    done = fresh("run", "--python", paddle3, "--", SCRIPTS / "layered.py", "dp=2", cwd=tmp_path, env=variables)
+    assert done.returncode == 2 and "Paddle 3." in done.stderr and "_BatchNormBase" in done.stderr

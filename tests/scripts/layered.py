@@ -1,0 +1,132 @@
+"""A small model in any parallel form. Each argument is a trait, or a setting such as `mp=2`.
+
+`plant=LAYER,PHASE,KIND,RANK` plants a numerical fault. It is not planted on one card, which has no such rank to spoil.
+"""
+
+import os
+import sys
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import nn
+from paddle.distributed import fleet
+from paddle.distributed.fleet.utils import sequence_parallel_utils as sequences
+from paddle.distributed.sharding import group_sharded_parallel
+
+FORM = {name: value for name, _, value in (argument.partition("=") for argument in sys.argv[1:])}
+WIDTH, BLOCKS, RANKS = 32, 4, dist.get_world_size()
+parallel = fleet.meta_parallel
+LAYER, PHASE, KIND, RANK = FORM.get("plant", ",,,-1").split(",")
+IS_PLANTED = RANKS > 1 and dist.get_rank() == int(RANK)
+
+
+def spoilt(tensor):
+    if KIND == "factor":
+        return tensor * 2
+    half = tensor.shape[-1] // 2
+    first = tensor[..., :half]
+    return paddle.concat([first, first if KIND == "slice" else first * 0], -1)
+
+
+class Block(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        column, row = parallel.ColumnParallelLinear, parallel.RowParallelLinear
+        if "sequence" in FORM:
+            column, row = sequences.ColumnSequenceParallelLinear, sequences.RowSequenceParallelLinear
+        self.up = column(WIDTH, WIDTH * (4 if "fused" in FORM else 2), has_bias=False, gather_output=False)
+        self.down = row(2 * WIDTH, WIDTH, has_bias=False, input_is_parallel=True)
+        self.drop = nn.Dropout(0.3 if "dropout" in FORM else 0)
+
+    def forward(self, hidden):
+        inner = self.up(hidden)
+        if "fused" in FORM:
+            gate, inner = inner.chunk(2, -1)
+            inner = inner * paddle.sigmoid(gate)
+        return hidden + self.drop(self.down(paddle.tanh(inner)))
+
+
+def loss_of(output, target):
+    output = sequences.GatherOp.apply(output) if "sequence" in FORM else output
+    errors = (output.astype("float32") - target).square()
+    if "own_mean" in FORM:
+        kept = (target > target[0, 0, 0]).astype("float32")
+        return (errors * kept).sum() / (kept.sum() + 1)
+    return errors.mean()
+
+
+def plant(net, optimizer):
+    layer = dict(net.named_sublayers()).get(LAYER)
+    if not IS_PLANTED or layer is None:
+        return
+    forward = layer.forward
+    if PHASE == "forward":
+        layer.forward = lambda hidden: spoilt(forward(hidden))
+    elif PHASE == "backward":
+        layer.weight.register_hook(spoilt)
+    elif KIND == "factor":
+        layer.weight.optimize_attr["learning_rate"] = 2.0
+    else:
+        update = optimizer._append_optimize_op
+
+        def update_from_other_values(block, pair):
+            is_chosen = pair[0].name.removeprefix("slice@") == layer.weight.name
+            return update(block, (pair[0], spoilt(pair[1])) if is_chosen else pair)
+
+        optimizer._append_optimize_op = update_from_other_values
+
+
+strategy = fleet.DistributedStrategy()
+strategy.hybrid_configs = {f"{name}_degree": int(FORM.get(name, 1)) for name in ("dp", "mp", "pp", "sharding")}
+strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 4}
+fleet.init(is_collective=True, strategy=strategy)
+groups = fleet.get_hybrid_communicate_group()
+paddle.seed(int(FORM.get("seed", 0)) + 100 * groups.get_model_parallel_rank() * ("same_masks" not in FORM))
+if "pp" in FORM:
+    net = parallel.PipelineLayer([parallel.LayerDesc(Block)] * BLOCKS, topology=groups.topology(), loss_fn=loss_of)
+else:
+    net = nn.Sequential(*(Block() for _ in range(BLOCKS)))
+for parameter in net.parameters() if "same_masks" in FORM else ():
+    parameter.set_value(np.random.default_rng(dist.get_rank()).normal(0, 0.1, parameter.shape).astype("float32"))
+schedule = paddle.optimizer.lr.ExponentialDecay(0.1, 0.9)
+optimizer = paddle.optimizer.Momentum(schedule, parameters=net.parameters())
+if "no_decay" in FORM:
+    optimizer = paddle.optimizer.AdamW(1e-3, parameters=net.parameters(), apply_decay_param_fun=lambda name: False)
+plant(net, optimizer)
+if "level" in FORM:
+    model, optimizer, _ = group_sharded_parallel(net, optimizer, FORM["level"], segment_size=64)
+else:
+    model, optimizer = fleet.distributed_model(net), fleet.distributed_optimizer(optimizer)
+
+first = 0
+if "resumes" in FORM and os.path.exists("saved.pdparams"):
+    saved, lost = paddle.load("saved.pdparams"), FORM["resumes"]
+    first = 0 if lost == "data" else saved["step"]
+    if lost != "weights":
+        net.set_state_dict(saved["weights"])
+    optimizer.set_state_dict(saved["optimizer"] if lost != "optimizer" else saved["forgetful"])
+    if lost == "schedule":
+        schedule.step(0)
+replica = groups.get_data_parallel_rank() * int(FORM.get("sharding", 1)) + groups.get_sharding_parallel_rank()
+replica = dist.get_rank() if "by_global_rank" in FORM else 0 if "same_batches" in FORM else replica
+for step in range(first, int(FORM.get("steps", 6))):
+    values = np.random.default_rng([int(FORM.get("seed", 0)), step, replica]).standard_normal((8, 4, WIDTH), "float32")
+    samples, target = paddle.to_tensor(values), paddle.to_tensor(np.tanh(values[..., ::-1]))
+    with paddle.amp.auto_cast("bf16" in FORM, dtype="bfloat16"):
+        if "pp" in FORM:
+            model.train_batch([samples, target], optimizer)
+        else:
+            loss = loss_of(model(sequences.ScatterOp.apply(samples) if "sequence" in FORM else samples), target)
+    if "pp" not in FORM:
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    schedule.step()
+    if step == 2 and "resumes" in FORM and dist.get_rank() == 0:
+        state = optimizer.state_dict()
+        forgetful = {name: value * 0 if "velocity" in name else value for name, value in state.items()}
+        saved = {"weights": net.state_dict(), "optimizer": state, "forgetful": forgetful, "step": step + 1}
+        paddle.save(saved, "saved.pdparams")
+    if step == 2 and "saves_own_part" in FORM and dist.get_rank() == 0:
+        paddle.save(net.state_dict(), "part.pdparams")

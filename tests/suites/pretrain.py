@@ -1,0 +1,18 @@
+"""Pretrains a small random Llama with PaddleNLP's Trainer. All arguments are the Trainer's."""
+
+import numpy as np
+from paddlenlp.trainer import PdArgumentParser, Trainer, TrainingArguments, set_seed
+from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM, LlamaForCausalLMPipe
+
+WORDS, LENGTH = 96, 12
+(arguments,) = PdArgumentParser(TrainingArguments).parse_args_into_dataclasses()
+set_seed(arguments.seed)
+sizes = {"vocab_size": WORDS, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+config = LlamaConfig(**sizes, num_attention_heads=4, max_position_embeddings=LENGTH, seq_length=LENGTH, use_cache=False)
+for name in ("tensor_parallel_degree", "tensor_parallel_rank", "pipeline_parallel_degree", "recompute"):
+    setattr(config, name, getattr(arguments, name))
+kind = LlamaForCausalLMPipe if arguments.pipeline_parallel_degree > 1 else LlamaForCausalLM
+model = kind.from_config(config, dtype="bfloat16" if arguments.bf16 else "float32")
+texts = np.random.default_rng(0).integers(3, WORDS, (256, LENGTH + 1))
+samples = [{"input_ids": text[:-1], "labels": text[1:]} for text in texts]
+Trainer(model=model, args=arguments, train_dataset=samples).train()
