@@ -55,3 +55,11 @@ def test_trace_version_2():
     result = progdiff.check(job)
     assert (job.ranks, result.findings, result.coverage.verified) == ([0, 1], [], 6)
     assert next(op for op in job.programs[0].live_ops() if op.type == "pd_op.adamw_").attrs["beta1"] == 0.9
+
+
+def test_trace_version_3_and_its_values():
+    job = progdiff.load(SAMPLES / "v3" / "wrong")
+    assert next(op for op in job.programs[0].live_ops() if op.type.startswith("pd_op.linear")).layer == "0"
+    assert [finding.rule for finding in progdiff.check(job).errors] == ["equivalence"]
+    values = progdiff.to_json(progdiff.diff(SAMPLES / "v3" / "sound", job))["values"]
+    assert (values["first_difference"]["layer"], values["same_weights"]) == ("1", True)

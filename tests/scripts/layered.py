@@ -87,6 +87,8 @@ if "pp" in FORM:
     net = parallel.PipelineLayer([parallel.LayerDesc(Block)] * BLOCKS, topology=groups.topology(), loss_fn=loss_of)
 else:
     net = nn.Sequential(*(Block() for _ in range(BLOCKS)))
+if "sequence" in FORM:
+    net.register_forward_pre_hook(lambda layer, given: sequences.ScatterOp.apply(*given))
 for parameter in net.parameters() if "same_masks" in FORM else ():
     parameter.set_value(np.random.default_rng(dist.get_rank()).normal(0, 0.1, parameter.shape).astype("float32"))
 schedule = paddle.optimizer.lr.ExponentialDecay(0.1, 0.9)
@@ -117,7 +119,7 @@ for step in range(first, int(FORM.get("steps", 6))):
         if "pp" in FORM:
             model.train_batch([samples, target], optimizer)
         else:
-            loss = loss_of(model(sequences.ScatterOp.apply(samples) if "sequence" in FORM else samples), target)
+            loss = loss_of(model(samples), target)
     if "pp" not in FORM:
         loss.backward()
         optimizer.step()

@@ -33,6 +33,8 @@ pytestmark = pytest.mark.slow
         (RECOMPUTE, "t n"),
         (RECOMPUTE, "8 enter j enter"),
         (RECOMPUTE, "9"),
+        (["../v3/wrong"], "0"),
+        (["../v3/sound", "../v3/wrong"], "0 right G k k enter"),
     ],
     ids=[
         "overview",
@@ -46,6 +48,8 @@ pytestmark = pytest.mark.slow
         "light",
         "layers",
         "memory",
+        "values",
+        "values-layer",
     ],
 )
 def test_snapshots(snap_compare, monkeypatch, paths, keys, size):

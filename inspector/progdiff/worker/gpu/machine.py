@@ -150,6 +150,8 @@ def install(rank: Rank, places: Places) -> None:
                 replace_everywhere(original, answer)
                 setattr(module, name, answer)
         vars(core).setdefault(name, answer)
+        if name in paddle.device.__all__:  # a CPU wheel lists some that only a GPU wheel defines
+            vars(paddle.device).setdefault(name, answer)
     for name, version in (("cuda", "11.8"), ("cudnn", "8.9.7")):
         answering(getattr(paddle.version, name), _always(version))
     vars(paddle.version)["nccl"] = _always(str(_NCCL))
