@@ -92,6 +92,13 @@ RECOMPUTED = """
 """
 SENDER = "send_v2(x) ring_id=0 peer=1\ny = recv_v2() ring_id=0 peer=1 out_shape=[8,8]"
 RECEIVER = "z = recv_v2() ring_id=0 peer=0 out_shape=[8,8]\nsend_v2(x) ring_id=0 peer=0"
+HALVES = edited(
+    PLAIN,
+    "update w b",
+    "O first = scale(w@GRAD) scale=0.5\n    second = scale(w@GRAD) scale=0.5\n"
+    "    w@GRAD = sum(first second)\n    update w b",
+)
+ALONG_SAMPLES = edited(SPLIT + UPDATE_SPLIT, "part = matmul_v2(up,", "s = softmax(up) axis=0\n    part = matmul_v2(s,")
 OPTIONS = {"start": {"s_k": 4.0}, "split": {0: "w1 w2"}}
 #: The rule, the sound program, and an edit that every rank gets.
 EDITS = [
@@ -99,6 +106,18 @@ EDITS = [
     ("gradient-synchronised-early", PLAIN, f"    backward loss 0.5\n{REDUCE_W}", f"{REDUCE_W}    backward loss 0.5\n"),
     ("gradient-reduction", PLAIN, REDUCE_W, REDUCE_W * 2),
     ("gradient-scale", PLAIN, "loss 0.5", "loss 1"),
+    ("gradient-scale", PLAIN, "update w b", "O w@GRAD = sum(w@GRAD w@GRAD)\n    update w b"),
+    ("gradient-scale", HALVES, "second = scale(w@GRAD) scale=0.5", "second = scale(w@GRAD) scale=1.5"),
+    (
+        "gradient-reduction",
+        PLAIN,
+        "update w b",
+        "O n = gaussian_random() seed=0\n    w@GRAD = sum(w@GRAD n)\n    update w b",
+    ),
+    ("gradient-reduction", PLAIN, "update w b", "O w@GRAD = dropout(w@GRAD) dropout_prob=0.5\n    update w b"),
+    ("placement", ALONG_SAMPLES, "axis=0", "axis=-1"),
+    ("placement", ALONG_SAMPLES, "softmax(up) axis=0", "fused_rms_norm_ext(up)"),
+    ("update-mismatch", PLAIN, "update w b", "update w b\n    w = gaussian_random() seed=0"),
     ("missing-update", PLAIN, "update w b", "update w"),
     ("ring-setup", PLAIN, "ring_id=0", "ring_id=7"),
     ("op-role", PLAIN, "update w b", "update w\n    B b = sgd(Param=b, Grad=b@GRAD)"),
@@ -132,7 +151,13 @@ REQUESTS = [
     ("strategy-not-applied", [PLAIN], {"data_parallel": {}}, {"recompute": {}}),
     ("pipeline-schedule", [SENDER, RECEIVER], *({"pipeline": {"stages": 2, "accumulate_steps": n}} for n in (2, 1))),
 ]
+PEERS = {"step": 1, "ranks": [0, 1], "line": None}
 MEASUREMENTS = {
+    "data-split": {"measured": {"peers_inputs": PEERS}},
+    "dropout-masks": {"measured": {"same_dropout_masks": PEERS}},
+    "optimizer-state": {"measured": {"stale_master_weights": ["w"]}},
+    "checkpoint": {"measured": {"incomplete_checkpoint": {"step": 1, "line": None, "missing": ["w"]}}},
+    "restart": {"resume": {"equal": False, "summary": "a restart fails"}},
     "replica-drift": {"measured": {"drift": {"step": 2, "parameters": ["w"], "ranks": [0, 1]}}},
     "parameter-never-moves": {
         "measured": {"unmoved": [{"parameter": "w", "ranks": [0], "updates": 3, "reason": "cut off"}]}
@@ -183,6 +208,17 @@ def test_a_measurement(rule):
     assert rules_broken_by(PLAIN, run={"status": "trained"}) == set()
     (finding,) = progdiff.check(job(PLAIN, run=MEASUREMENTS[rule])).findings
     assert (finding.rule, finding.evidence) == (rule, "measured")
+
+
+def test_an_all_reduce_that_only_some_steps_run():
+    condition = "O s_step = increment(s_step)\n    one_cond = equal(s_step, s_zero)\n"
+    condition += "    conditional_block(Cond=one_cond)\n"
+    assert "gradient-not-synchronised" in rules_broken_by(edited(PLAIN, REDUCE_W, f"    {condition}    {REDUCE_W}"))
+
+
+def test_an_update_under_a_condition_of_each_rank_s_own():
+    update = "O one_cond = equal(loss, s_zero)\n    conditional_block(Cond=one_cond)\n        update w b"
+    assert "update-mismatch" in rules_broken_by(edited(PLAIN, "update w b", update))
 
 
 def test_no_rule_is_left_out():

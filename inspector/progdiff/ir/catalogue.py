@@ -273,7 +273,8 @@ _define(
     transfer=Transfer.POOL,
 )
 _define(
-    "softmax log_softmax layer_norm rms_norm softmax_with_cross_entropy cross_entropy_with_softmax",
+    "softmax log_softmax layer_norm rms_norm softmax_with_cross_entropy cross_entropy_with_softmax "
+    "fused_rms_norm_ext fused_rms_norm_quant fast_rms_norm fast_ln fused_bias_residual_layernorm",
     transfer=Transfer.NORMALISATION,
 )
 _define(

@@ -91,3 +91,9 @@ def layer_of(phase: str, name: str) -> str:
 
 def percent(share: float) -> str:
     return f"{100 * share:.2g}%" if share < 0.1 else f"{share:.0%}"
+
+
+def tensor_in_words(phase: str, name: str) -> str:
+    if name == LOSS:
+        return "the loss"
+    return f"the {TENSOR_OF[phase]} of {'layer ' if phase == FORWARD else ''}{name}"

@@ -6,7 +6,17 @@ from typing import Any, NamedTuple
 
 from progdiff.diff.values import Parting, ValueDiff, against_one_card, between_runs
 from progdiff.ir.job import Job
-from progdiff.ir.values import BACKWARD, BATCH, FORWARD, LOSS, TENSOR_OF, UPDATE, WEIGHTS, layer_of, percent
+from progdiff.ir.values import (
+    BACKWARD,
+    BATCH,
+    FORWARD,
+    TENSOR_OF,
+    UPDATE,
+    WEIGHTS,
+    layer_of,
+    percent,
+    tensor_in_words,
+)
 from progdiff.report.document import Line, Span, Table, line, shortened
 
 _COMPUTED = (FORWARD, BACKWARD, UPDATE)
@@ -30,7 +40,7 @@ def values_of(jobs: Sequence[Job]) -> ValueDiff:
 
 
 def _described(parting: Parting) -> str:
-    what = "the loss" if parting.name == LOSS else f"the {TENSOR_OF[parting.phase]} of {parting.name}"
+    what = tensor_in_words(parting.phase, parting.name)
     where = f" ({parting.line})" if parting.line else ""
     return f"{what}{where} differs by {percent(parting.gap)}"
 

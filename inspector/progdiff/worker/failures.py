@@ -89,6 +89,15 @@ def _why_own(error: BaseException) -> str | None:
     return f"its probe {probe} raised {summarise(error)}"
 
 
+def _root_cause(error: BaseException) -> BaseException | None:
+    """The first of a chain that was raised on purpose, with `from`."""
+    cause, seen = error.__cause__, {id(error)}
+    while cause and cause.__cause__ and id(cause) not in seen:
+        seen.add(id(cause))
+        cause = cause.__cause__
+    return cause
+
+
 def classify(error: BaseException, is_built: bool, on_cpu: bool) -> tuple[str, str]:
     """The run's status, `bad input` or `own failure`; and the message."""
     message, failed = summarise(error), "crashed" if is_built else "build failed"
@@ -96,6 +105,8 @@ def classify(error: BaseException, is_built: bool, on_cpu: bool) -> tuple[str, s
         return "own failure", why
     if isinstance(error, ProgdiffError):
         return "bad input", str(error)
+    if (cause := _root_cause(error)) and summarise(cause) not in message:
+        message += f", caused by {with_line(cause)}"
     if isinstance(error, (ImportError, AttributeError)) and _NEEDS_FLUID.search(message):
         return "bad input", (
             f"{raised_in(error) or 'the script'} uses paddle.fluid, which needs Paddle 2.4 or older. Install that with "

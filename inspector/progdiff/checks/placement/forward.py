@@ -72,6 +72,11 @@ def _contracted(frame: Frame, op: Op, inputs: list[Tensor], axis: int) -> Placem
     return PARTIAL if given in (SPLIT, VARYING) else None
 
 
+def _works_on_last_dimension(frame: Frame, op: Op) -> bool:
+    axis, shape = op.attrs.get("axis"), frame.flow.var(op.input_names[0]).shape
+    return not isinstance(axis, int) or not shape or axis % len(shape) == len(shape) - 1
+
+
 def placement_after(frame: Frame, op: Op, inputs: list[Tensor], axis: int) -> Placement | Slip:
     """Of the op's results, on one axis."""
     held, transfer = [found.places[axis] for found in inputs], op.spec.transfer
@@ -86,7 +91,8 @@ def placement_after(frame: Frame, op: Op, inputs: list[Tensor], axis: int) -> Pl
     if (contracted := _contracted(frame, op, inputs, axis)) is not None:
         return contracted
     if SPLIT in held:
-        if transfer is Transfer.NORMALISATION and any(found.is_split_on_last and found.has_data for found in inputs):
+        is_split_on_last = any(found.is_split_on_last and found.has_data for found in inputs)
+        if transfer is Transfer.NORMALISATION and is_split_on_last and _works_on_last_dimension(frame, op):
             return Slip.NOT_GATHERED
         if transfer in POOLING and not any(found.has_data for found in inputs):
             return VARYING

@@ -49,6 +49,8 @@ class Outcome:
     flags: dict[int, Summary] = field(default_factory=dict)
     #: By the branch or loop.
     conditions: dict[int, Tensor] = field(default_factory=dict)
+    #: The parameters that the step fills with each rank's own random numbers, and the op that does so.
+    drawn_anew: dict[str, int] = field(default_factory=dict)
     #: The outputs of each op, by name.
     results: dict[int, dict[str, Value]] = field(default_factory=dict)
 

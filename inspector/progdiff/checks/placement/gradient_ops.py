@@ -11,9 +11,11 @@ from progdiff.checks.placement.values import (
     PARTIAL,
     REPLICATED,
     SHARDED,
+    VARYING,
     Doubt,
     Gradient,
     Part,
+    Places,
     Slip,
     Summary,
     Tensor,
@@ -24,6 +26,7 @@ from progdiff.checks.placement.values import (
 from progdiff.ir import operands
 from progdiff.ir.catalogue import Transfer
 from progdiff.ir.kinds import Kind
+from progdiff.ir.names import is_gradient
 
 _PASSES = frozenset({Transfer.LINEAR, Transfer.RESHAPE})
 
@@ -84,10 +87,40 @@ def unscaled(gradient: Gradient, position: int) -> Gradient:
     )
 
 
+def _with_coefficients_added(terms: list[Term], position: int) -> list[Term]:
+    """Terms that began as the same finished gradient, as in `g + g`, are one."""
+    added: list[Term] = []
+    for term in terms:
+        origin = (term.owner, term.source, term.places, term.seed, term.trail[:1])
+        twins = (
+            at for at, own in enumerate(added) if (own.owner, own.source, own.places, own.seed, own.trail[:1]) == origin
+        )
+        at = next(twins, None) if term.owner and term.trail and term.factor is not None else None
+        if at is None or (factor := added[at].factor) is None:
+            added.append(term)
+        else:
+            added[at] = replace(term, factor=factor + (term.factor or 0), trail=(*term.trail, position))
+    return added
+
+
+def _changed_by(frame: Frame, position: int, term: Term, places: Places) -> Term:
+    """A parameter's gradient that was the same on all ranks meets a value that is not."""
+    differs = any(own is REPLICATED and other in (BATCH, VARYING) for own, other in zip(term.places, places))
+    if not (term.owner and differs) or term.flaw:
+        return term
+    return replace(term, flaw=frame.flaw(Slip.OWN_ADDITION, position, is_of_parameter=True))
+
+
 def _added(frame: Frame, position: int, output: str, inputs: list[Value]) -> Gradient:
-    """Whatever is no gradient is weight decay, or an accumulator's earlier content."""
+    """What is no gradient and the same on all ranks is weight decay, or an accumulator's earlier content."""
     op, flow = frame.flow.ops[position], frame.flow
     terms = [term for value in inputs if isinstance(value, Gradient) for term in value.terms]
+    if op.kind is Kind.ADD and op.phase == "optimize":
+        terms = _with_coefficients_added(terms, position)
+    others = (frame.read(name) for name in op.input_names if not is_gradient(name) and name in flow.writers)
+    for other in others if op.kind in (Kind.ADD, Kind.SUBTRACT) else ():
+        if isinstance(other, Tensor) and not other.doubt:
+            terms = [_changed_by(frame, position, term, other.places) for term in terms]
     is_kept = any(
         name in flow.persistent for name in (output, flow.buffer_of.get(output, ""), *frame.members.get(output, ()))
     )
@@ -137,6 +170,8 @@ def apply(frame: Frame, position: int, output: str, inputs: list[Value]) -> Valu
         return lost(backward.joined([term for found in gradients for term in found.terms]), forward.UNTRACED, True)
     if transfer is Transfer.ADDITIVE:
         return _added(frame, position, output, inputs)
+    if operands.draws_random_numbers(op) and not operands.has_fixed_seed(op) and op.phase == "optimize":
+        return Gradient(tuple(_changed_by(frame, position, term, frame.batch) for term in gradient.terms))
     if transfer is Transfer.SLICE:
         return sliced(frame, position, gradient, _slice_axes(frame, position, gradient))
     if op.kind is Kind.COMPRESS:

@@ -11,9 +11,9 @@ from progdiff.checks.exchanges import phase_order
 from progdiff.checks.placement import forward
 from progdiff.checks.placement.effects import Results, execute
 from progdiff.checks.placement.frame import Frame, Outcome
-from progdiff.checks.placement.values import Doubt, Gradient, Summary, Tensor, Term, Value
+from progdiff.checks.placement.values import VARYING, Doubt, Gradient, Summary, Tensor, Term, Value
 from progdiff.ir import operands
-from progdiff.ir.kinds import MARKERS, SETUP, TRANSFERS, Kind
+from progdiff.ir.kinds import MARKERS, REDUCTIONS, SETUP, TRANSFERS, Kind
 
 _NO_EFFECT = MARKERS | SETUP | {Kind.DECLARE, Kind.ALIAS, Kind.BARRIER}
 #: Who sends, on which ring, and how many sends it made there before.
@@ -65,6 +65,10 @@ def _guarded(frame: Frame, position: int, results: Results) -> Results:
             }
     # A gradient that is zeroed after an overflow is still that gradient on every other step.
     following = bisect_right(frame.updates, position)
+    is_update_unconditional = following < len(frame.updates) and not flow.guards_of(frame.updates[following])
+    if is_update_unconditional and flow.ops[position].kind in REDUCTIONS:
+        # On the steps that skip the branch, the update gets what was there before.
+        return {n: v for n, v in results.items() if not isinstance(frame.read(n), Gradient)}
     if following == len(frame.updates) or guards == flow.guards_of(frame.updates[following])[: len(guards)]:
         return results
     return {n: v for n, v in results.items() if isinstance(v, Gradient) or not isinstance(frame.read(n), Gradient)}
@@ -106,6 +110,8 @@ def _step(frame: Frame, sent: dict[_Channel, Value]) -> Generator[_Channel, None
         results = _guarded(frame, position, results) if op.block else results
         for name, value in results.items():
             if name in frame.parameters and not isinstance(value, list):
+                if isinstance(value, Tensor) and VARYING in value.places and not (value.doubt or value.has_data):
+                    frame.outcome.drawn_anew[name] = position
                 value = frame.parameter(name)
             frame.write(name, value)
         frame.outcome.results[position] = results

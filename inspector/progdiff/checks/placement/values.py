@@ -50,6 +50,7 @@ class Slip(Enum):
     ONE_PART_KEPT = "one part kept"
     WRONG_ROOT = "wrong root"
     OWN_FACTOR = "own factor"
+    OWN_ADDITION = "own addition"
 
 
 class Flaw(NamedTuple):

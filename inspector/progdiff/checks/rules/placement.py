@@ -57,6 +57,10 @@ _WORDS = {
         "A gradient is broadcast from another rank than the one that it was reduced to",
         "Give the reduce and the broadcast the same root.",
     ),
+    Slip.OWN_ADDITION: (
+        "Each rank changes a synchronised gradient by its own data or random numbers",
+        "Do so before the gradient is reduced, or draw the numbers from a seed that all ranks share.",
+    ),
     Slip.OWN_FACTOR: (
         "A synchronised gradient is multiplied by a factor of each rank's own",
         "All-reduce the factor, or apply it before the gradient is reduced.",

@@ -6,12 +6,12 @@ from typing import Any
 
 from progdiff.errors import OwnFailure
 from progdiff.ir.run import Divergence, Equivalence, RunRecord
-from progdiff.ir.values import FORWARD, LOSS, TENSOR_OF, UPDATE, Value, layer_of, percent
+from progdiff.ir.values import FORWARD, UPDATE, Value, layer_of, percent, tensor_in_words
 from progdiff.protocol.events import EventReader
 from progdiff.protocol.task import COMPARED_UPDATES, Task
 from progdiff.runner.one_card.comparison import Comparison, Gap, Sides, compare
 from progdiff.runner.one_card.layouts import Guessed, possibly_fused
-from progdiff.runner.one_card.steps import Step, as_values, batch_groups, steps_in
+from progdiff.runner.one_card.steps import Step, as_values, batch_groups, follows, steps_in
 from progdiff.runner.record import facts_in
 from progdiff.runner.variant import Variant
 from progdiff.runner.workers import Workers
@@ -65,32 +65,34 @@ class _OneCard:
         self._trained = {
             key.partition("#")[0] for event in reader.of_kind("ready", "step") for key in event["checksums"]
         }
+        self._changes: dict[str, Any] = {}
         self._fused: dict[str, int] = {}
         self.dropout = self._facts.get("dropout")
 
     def prepare(self) -> None:
         if not self.steps:
             raise _NotCompared("the run ended before its first update")
+        if not follows(self.steps, self._trained) and self._facts.get("other_updates"):
+            self._train_again(other_updates=self._facts["other_updates"])
         if any(step.says("has_dropout") for step in self.steps):
-            self._train_without_dropout()
+            self._train_again(without_dropout=True)
+            self.dropout = "off"
         if place := next(filter(None, (step.says("has_dropout") for step in self.steps)), None):
             raise _NotCompared(f"the dropout at {place} cannot be switched off. Set its rate to 0")
-        updated = {name for step in self.steps for phase, name in step.tensors if phase == UPDATE}
-        if self._record["mode"] == "eager" and not updated & self._trained:
-            raise _NotCompared(
-                "its first updates are of another model than the distributed one, or of stages that it makes by itself"
-            )
+        if self._record["mode"] == "eager" and not follows(self.steps, self._trained):
+            raise _NotCompared("each rank builds a stage of its own, so one card would train only the first")
         self.groups = batch_groups(self.steps)
 
-    def _train_without_dropout(self) -> None:
+    def _train_again(self, **changes: Any) -> None:
+        self._changes |= changes
         updates = [step.number for step in self.steps if not step.says("skipped")]
         steps = updates[-1] if len(updates) >= COMPARED_UPDATES else self._task.steps
         again = replace(self._task, folder=str(self._workers.new_folder()), steps=steps, waits_for_updates=False)
-        again = replace(again, profile=False, extra={"without_dropout": True})
+        again = replace(again, profile=False, extra=self._changes)
         outcome = self._workers.together(again)
-        self._task, self.steps, self.dropout = again, steps_in(outcome.reader.of_kind("values")), "off"
+        self._task, self.steps = again, steps_in(outcome.reader.of_kind("values"))
         if not self.steps:
-            raise _NotCompared(f"the job does not train with dropout switched off ({outcome.reason})")
+            raise _NotCompared(f"the job does not train when it is started again ({outcome.reason})")
 
     def _static_reference(self) -> Task:
         plan, facts, task = self._workers.plan, self._facts, self._task
@@ -113,7 +115,7 @@ class _OneCard:
             "fused": self._fused,
             "rates": [step.reports[min(step.reports)].get("rate") for step in self.steps],
             "has_hybrid_groups": bool(self.steps[0].says("replica")),
-            "without_dropout": self.dropout == "off",
+            **self._changes,
         }
         keeps_amp = self._task.keeps_written or "amp" in self._task.strategies
         return replace(
@@ -209,7 +211,7 @@ class _OneCard:
 
 
 def _departure(gap: Gap) -> str:
-    what = "the loss" if gap.name == LOSS else f"the {TENSOR_OF[gap.phase]} of {gap.name}"
+    what = tensor_in_words(gap.phase, gap.name)
     where = (f" on rank {gap.rank}" if gap.rank is not None else "") + (f" ({gap.line})" if gap.line else "")
     size, tolerance = map(percent, gap.worst)
     return f"in the {gap.phase} phase of step {gap.step}: {what}{where} is off by {size}; rounding explains {tolerance}"

@@ -3,7 +3,7 @@
 from progdiff.ir.run import DataSplit, Drift, IncompleteCheckpoint, Measured, PeerMismatch
 from progdiff.ir.values import UPDATE, Summary, gaps_between
 from progdiff.protocol.events import Event, EventReader
-from progdiff.runner.one_card.steps import Step, batch_groups, steps_in
+from progdiff.runner.one_card.steps import Step, batch_groups, follows, steps_in
 
 #: The updates of copies may differ by this share where each rank computes its own with kernels of no fixed order.
 _UNORDERED_SUMS = 1e-3
@@ -73,7 +73,10 @@ def measure_peers(reader: EventReader, is_whole: bool) -> Measured:
     """`is_whole` if no rank was cut short, perhaps in the middle of a checkpoint."""
     measured: Measured = {}
     ready, optimizers = reader.of_kind("ready"), reader.of_kind("optimizer")
-    if steps := steps_in(reader.of_kind("values")):
+    steps = steps_in(reader.of_kind("values"))
+    if steps and (
+        not reader.of_kind("restart") or follows(steps, {key for event in ready for key in event["checksums"]})
+    ):
         measured["data"] = _data_split(steps, ready)
     if inputs := _mismatch(steps, "inputs", True):
         measured["peers_inputs"] = inputs

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from progdiff.ir.values import BACKWARD, BATCH, FORWARD, LOSS, PHASES, Summary, Value, added, layer_of
+from progdiff.ir.values import BACKWARD, BATCH, FORWARD, LOSS, PHASES, UPDATE, Summary, Value, added, layer_of
 from progdiff.protocol.events import Event
 
 #: A phase, and a name in it.
@@ -88,6 +88,11 @@ def as_values(steps: list[Step]) -> list[Value]:
         for step in steps
         for key in step.in_order()
     ]
+
+
+def follows(steps: list[Step], parameters: set[str]) -> bool:
+    """Whether these steps update any of them. A script may first train another model."""
+    return any(phase == UPDATE and name in parameters for step in steps for phase, name in step.tensors)
 
 
 def batch_groups(steps: list[Step]) -> list[list[int]]:

@@ -38,6 +38,8 @@ class Cycle:
     metrics: dict[str, float] = field(default_factory=dict)
     #: None without a GradScaler.
     is_skipped: bool | None = None
+    #: For the comparison with one card, which makes it slower.
+    is_summarised: bool = False
     communicates: bool = False
     has_run_backward: bool = False
     #: In calls of process groups, which may differ from step to step.
@@ -70,7 +72,7 @@ class Cycle:
     def details(self) -> dict[str, Any]:
         """What its report has beyond that of any step."""
         return {
-            "recorded": self.take is not None,
+            "recorded": self.take is not None or self.is_summarised,
             "rate": self.rate,
             "batch": self.batch,
             "bytes_exchanged": self.bytes_exchanged,

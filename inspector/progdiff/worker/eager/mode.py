@@ -72,7 +72,7 @@ class EagerMode(Mode):
         self._main: Learner | None = None
         self._pacing: Learner | None = None
         #: How many cycles in a row have been another's than the pacing one's.
-        self._idle_cycles = 0
+        self._idle_cycles = self._updates = 0
         self._made_at_step: tensors.ByTensor[int] = tensors.ByTensor()
         self._synchronised: tensors.ByTensor[bool] = tensors.ByTensor()
         self._tracked: dict[str, Any] = {}
@@ -141,6 +141,7 @@ class EagerMode(Mode):
             self._close()
         if (cycle := self._cycle) is None:
             cycle = self._cycle = Cycle(self.watch.now(), self._new_take())
+            cycle.is_summarised = self.compared is not None and self.compared.is_on
             self.rank.progress = f"in step {self.watch.steps + 1}"
         elif cycle.take and cycle.optimizer is not None:
             cycle.take.recording.set_phase(FORWARD)
@@ -230,6 +231,7 @@ class EagerMode(Mode):
         if self._main is not None:
             self._traces.write(self._main, REFERENCE)
             self.watch.restart()
+            self.rank.tell(other_updates=self._updates)
             self._progress = Progress(self._parameters)
         self._main = self._pacing = learner
         self._tracked = self._parameters.by_key(learner.parameters)
@@ -296,6 +298,7 @@ class EagerMode(Mode):
     def ends_update(self, optimizer: Any, scaler: Any) -> None:
         if (cycle := self._cycle) is None or not self._is_in_charge:
             return
+        self._updates += 1
         paused = self.watch.now()
         cycle.as_updated = checksums_in_pieces(self.parameters()) if self.task.action == "train" else {}
         self._learner_of(optimizer, cycle).is_distributed |= cycle.communicates

@@ -48,7 +48,9 @@ class Steps:
         self.rank, self.dispatch, self.parameters, self.probes = rank, dispatch, parameters, probes
         self.batches, self.summaries = batches, StepSummaries()
         self.sources = Sources(self._take, lambda: self.is_in_forward)
-        self.is_on, self._is_evaluating = True, False
+        #: How many updates of another model, such as the script's own reference, are still to pass.
+        self._to_pass = rank.task.extra.get("other_updates", 0)
+        self.is_on, self._is_evaluating = not self._to_pass, False
         self._updates = 0
         self._first_optimizer: Any = None
         self._started: tensors.ByTensor[bool] = tensors.ByTensor()
@@ -283,6 +285,12 @@ class Steps:
 
     @own_work
     def ends_update(self, optimizer: Any, is_skipped: bool, loss: float | None) -> None:
+        if self._to_pass:
+            self._to_pass -= 1
+            self.is_on = not self._to_pass
+            for parameter in self.parameters:
+                self._started[parameter] = self._started.get(parameter) or has_values(tensors.gradient_of(parameter))
+            return
         if not self.is_on:
             return
         for parameter, start, size in self._kept:

@@ -3,7 +3,6 @@
 import importlib
 from typing import Any
 
-import numpy as np
 import paddle
 
 from progdiff.worker import workarounds
@@ -19,24 +18,6 @@ def process_groups() -> Any:
 
 def engine_class() -> Any:
     return importlib.import_module("paddle.distributed.auto_parallel.static.engine").Engine
-
-
-@workaround
-def mend_process_mesh_for_numpy_2() -> None:
-    """ProcessMesh turns an array of one element into an int, which numpy 2.4 refuses."""
-
-    def rank_along(mesh: Any, dim: str | int | None, process_id: int) -> int:
-        if process_id not in mesh.process_ids:
-            return -1
-        return (
-            0
-            if dim is None
-            else int(
-                np.argwhere(mesh.mesh == process_id)[0][dim if isinstance(dim, int) else mesh.dim_names.index(dim)]
-            )
-        )
-
-    paddle.distributed.ProcessMesh.get_rank_by_dim_and_process_id = rank_along
 
 
 @workaround
@@ -106,7 +87,6 @@ def receive_just_before_use() -> None:
 
 def prepare(rank: Rank) -> None:
     workarounds.run_ops_in_program_order(rank)
-    mend_process_mesh_for_numpy_2(rank)
     stand_in_for_pir_collectives(rank)
     build_in_float32(rank)
     receive_just_before_use(rank)
