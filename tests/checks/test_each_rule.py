@@ -157,6 +157,7 @@ MEASUREMENTS = {
     "dropout-masks": {"measured": {"same_dropout_masks": PEERS}},
     "optimizer-state": {"measured": {"stale_master_weights": ["w"]}},
     "checkpoint": {"measured": {"incomplete_checkpoint": {"step": 1, "line": None, "missing": ["w"]}}},
+    "uneven-passes": {"measured": {"uneven_passes": {"step": 3, "passes": 1, "usual": 2, "divisor": 2}}},
     "restart": {"resume": {"equal": False, "summary": "a restart fails"}},
     "replica-drift": {"measured": {"drift": {"step": 2, "parameters": ["w"], "ranks": [0, 1]}}},
     "parameter-never-moves": {

@@ -71,6 +71,7 @@ def test_one_card_gets_the_arguments_that_it_needs(run):
         ("dp=2 own_mean", "equivalence"),
         ("dp=2 same_batches", "data-split"),
         ("mp=2 sequence dropout same_masks", "dropout-masks"),
+        ("dp=2 leftover", "uneven-passes"),
         ("dp=2 no_decay", "optimizer-state"),
         ("pp=2 saves_own_part", "checkpoint"),
     ],

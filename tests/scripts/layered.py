@@ -121,7 +121,9 @@ for step in range(first, int(FORM.get("steps", 6))):
         else:
             loss = loss_of(model(samples), target)
     if "pp" not in FORM:
-        loss.backward()
+        (loss / 2 if "leftover" in FORM else loss).backward()
+        if "leftover" in FORM and step in (0, 2):
+            continue
         optimizer.step()
         optimizer.clear_grad()
     schedule.step()

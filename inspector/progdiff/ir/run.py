@@ -116,6 +116,14 @@ class PeerMismatch(TypedDict):
     line: str | None
 
 
+class UnevenPasses(TypedDict):
+    step: int
+    #: In that step, and in the first one.
+    passes: int
+    usual: int
+    divisor: float
+
+
 class IncompleteCheckpoint(TypedDict):
     step: int
     line: str | None
@@ -217,6 +225,7 @@ class Measured(TypedDict, total=False):
     replicated_input: ReplicatedInput
     trained_apart: list[TrainedApart]
     data: DataSplit
+    uneven_passes: UnevenPasses
     peers_inputs: PeerMismatch
     same_dropout_masks: PeerMismatch
     stale_master_weights: list[str]

@@ -15,6 +15,7 @@ from progdiff.ir.run import (
     Settings,
     SkippedBatch,
     TrainedApart,
+    UnevenPasses,
     Unmoved,
 )
 from progdiff.ir.schedule import schedules
@@ -195,6 +196,18 @@ def _replicated_input(reader: EventReader) -> ReplicatedInput | None:
     return None
 
 
+def _uneven_passes(reader: EventReader) -> UnevenPasses | None:
+    """Among the updates whose losses are all divided by the same number."""
+    usual: dict[tuple[int, float], int] = {}
+    for event in reader.of_kind("step"):
+        divisors = event.get("divisors", [])
+        if len(set(divisors)) == 1 and (divisors[0] or 0) > 1:
+            first = usual.setdefault((event["rank"], divisors[0]), len(divisors))
+            if first != len(divisors):
+                return {"step": event["step"], "passes": len(divisors), "usual": first, "divisor": divisors[0]}
+    return None
+
+
 def _identical_shards(reader: EventReader) -> list[str]:
     parts: dict[str, dict[str, int]] = {}
     for event in reader.of_kind("ready"):
@@ -250,6 +263,7 @@ def measure(reader: EventReader, largest_difference: float | None) -> Measured:
         "learning_rate_drift": _rate_drift(reader),
         "skipped_batch": _skipped_batch(reader),
         "replicated_input": _replicated_input(reader),
+        "uneven_passes": _uneven_passes(reader),
         "identical_shards": _identical_shards(reader),
         "trained_apart": _trained_apart(reader),
         "unused_collectives": _unused_collectives(reader),

@@ -29,6 +29,8 @@ class Cycle:
     losses: list[float] = field(default_factory=list)
     #: Checksums of the inputs that are declared to be the same on several ranks.
     replicated_data: dict[str, int] = field(default_factory=dict)
+    #: For each backward pass, the whole number that its loss was divided by.
+    divisors: list[float | None] = field(default_factory=list)
     #: A checksum of all that its models were called with.
     batch: int = 0
     #: The first optimizer that updated, and when the last one had.
@@ -75,6 +77,7 @@ class Cycle:
             "recorded": self.take is not None or self.is_summarised,
             "rate": self.rate,
             "batch": self.batch,
+            "divisors": self.divisors,
             "bytes_exchanged": self.bytes_exchanged,
             "replicated_data": self.replicated_data,
             "reduces_afterwards": self.reduces_afterwards,

@@ -191,8 +191,9 @@ class EagerMode(Mode):
         if self._cycle:
             self._cycle.losses = [loss] if is_whole else [*self._cycle.losses, loss]
 
-    def begins_backward(self, losses: Any) -> None:
+    def begins_backward(self, losses: Any, divisor: float | None) -> None:
         if self._cycle:
+            self._cycle.divisors.append(divisor)
             self._cycle.see_backward(losses)
 
     def ends_backward(self, is_from_gradient: bool) -> None:

@@ -15,7 +15,7 @@ from progdiff.worker.eager.parameters import Fusion
 from progdiff.worker.eager.tracing.collectives import with_subclasses
 from progdiff.worker.eager.tracing.tracer import Tracer
 from progdiff.worker.ops.group_calls import group_around
-from progdiff.worker.ops.tensors import ByTensor, has_values, read
+from progdiff.worker.ops.tensors import ByTensor, Tensor, has_values, read
 from progdiff.worker.workarounds import wrap
 
 #: Optimizers that wrap another, and are no subclass of Paddle's.
@@ -36,7 +36,7 @@ class Follower(Protocol):
     def begins_evaluation(self, layer: Any) -> None: ...
     def has_output(self, output: Any) -> None: ...
     def has_loss(self, loss: float, is_whole: bool) -> None: ...
-    def begins_backward(self, losses: Any) -> None: ...
+    def begins_backward(self, losses: Any, divisor: float | None) -> None: ...
     def ends_backward(self, is_from_gradient: bool) -> None: ...
     def begins_update(self, optimizer: Any) -> None: ...
     def ends_update(self, optimizer: Any, scaler: Any) -> None: ...
@@ -65,6 +65,8 @@ class Probes:
         self.is_in_backward = False
         self._armed: dict[int, tuple[list[list[Any]], Any]] = {}
         self._unscaled: ByTensor[float] = ByTensor()
+        #: The number that each loss was divided by, as a step of several passes does.
+        self._divisors: ByTensor[float] = ByTensor()
         self._wrapped: set[Any] = set()
 
     @property
@@ -78,6 +80,7 @@ class Probes:
     def install(self) -> None:
         wrap(paddle.nn.Layer, "__call__", self._call_layer)
         wrap(core.eager, "run_backward", self._backward)
+        wrap(Tensor, "__truediv__", self._divide)
         wrap(core, "EagerReducer", self._make_reducer)
         helper = importlib.import_module("paddle.distributed.fleet.utils.tensor_fusion_helper")
         wrap(helper, "flatten_dense_tensors", self._fuse)
@@ -176,7 +179,7 @@ class Probes:
             return
         if self.is_at_top:
             self.begin_training(losses)
-            self._follower.begins_backward(losses)
+            self._follower.begins_backward(losses, self._divisors.get(losses[0]))
         is_outermost, self.is_in_backward = not self.is_in_backward, True
         if is_outermost and not seeds and has_values(losses[0]):
             unscaled = self._unscaled.get(losses[0])
@@ -191,12 +194,20 @@ class Probes:
             with self._dispatch.hidden():
                 self._follower.ends_backward(is_from_gradient=bool(seeds))
 
+    def _divide(self, divide: Any, tensor: Any, other: Any) -> Any:
+        result = divide(tensor, other)
+        if isinstance(other, int) and not tensor.stop_gradient and self.is_at_top:
+            self._divisors[result] = other
+        return result
+
     def _scale(self, scale: Any, scaler: Any, loss: Any) -> Any:
         if (take := self._tracer.take) and scaler._enable:
             take.cells.assign(scaler._scale, take.cells.named(scaler._scale, "loss_scaling", persistable=True))
         scaled = scale(scaler, loss)
         if self._dispatch.is_visible and has_values(loss):
             self._unscaled[scaled] = float(read(loss).mean())
+            if divisor := self._divisors.get(loss):
+                self._divisors[scaled] = divisor
         return scaled
 
     @contextmanager
