@@ -69,7 +69,7 @@ class Task:
     @property
     def is_one_card(self) -> bool:
         """Whether the script sees a job of one rank, however many copies of it are started."""
-        return self.action == "reference" and self.mode != "static"
+        return self.action == "reference" and self.mode == "eager"
 
     @property
     def has_private_files(self) -> bool:

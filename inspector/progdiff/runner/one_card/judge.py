@@ -2,6 +2,8 @@
 
 import shlex
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 from progdiff.errors import OwnFailure
@@ -9,6 +11,7 @@ from progdiff.ir.run import Divergence, Equivalence, RunRecord
 from progdiff.ir.values import FORWARD, UPDATE, Value, layer_of, percent, tensor_in_words
 from progdiff.protocol.events import EventReader
 from progdiff.protocol.task import COMPARED_UPDATES, Task
+from progdiff.runner.one_card import fairness
 from progdiff.runner.one_card.comparison import Comparison, Gap, Sides, compare
 from progdiff.runner.one_card.layouts import Guessed, possibly_fused
 from progdiff.runner.one_card.steps import Step, as_values, batch_groups, follows, steps_in
@@ -82,6 +85,9 @@ class _OneCard:
         if self._record["mode"] == "eager" and not follows(self.steps, self._trained):
             raise _NotCompared("each rank builds a stage of its own, so one card would train only the first")
         self.groups = batch_groups(self.steps)
+        self.steps = list(takewhile(partial(fairness.calls_models_alike, self.groups), self.steps))
+        if not self.steps:
+            raise _NotCompared("the ranks call their model different numbers of times, which one card cannot repeat")
 
     def _train_again(self, **changes: Any) -> None:
         self._changes |= changes
@@ -103,7 +109,7 @@ class _OneCard:
         ranks = task.ranks if facts["split"] == 1 else 1
         reference = plan.task("reference", self._workers.new_folder(), Variant(""), {}, ranks=ranks, extra=request)
         if self._record["script"]:
-            return replace(reference, mode="static", script=task.script)
+            return replace(reference, script=task.script)
         samples = task.settings.get("pipeline", {}).get("micro_batch_size", plan.options.batch_size)
         return replace(reference, script=plan.shipped_script("static", Variant(""), {}, batch_size=samples))
 
@@ -152,6 +158,17 @@ class _OneCard:
         sides = Sides(self.steps, plain, perturbed, rounding, groups, trained, self._is_static)
         if obstacle := (comparison := compare(sides)).obstacle:
             raise _NotCompared(obstacle)
+        if comparison.first and not self._is_static:
+            is_joined = len(self.groups) > 1 and not one_by_one
+            if is_joined and (place := fairness.unjoined_place(self.steps[0], plain[0], self.groups)):
+                raise _NotCompared(f"the script has one rank's batch size written into it, at {place}")
+            if facts_in(outcomes[0].reader).get("reduces_by_itself") and fairness.is_off_by_ranks(
+                comparison, self.groups
+            ):
+                raise _NotCompared(
+                    f"all its gradients differ by a factor of {len(self.groups)}, as they also do if the script has "
+                    "the number of ranks written into it. Take that from get_world_size()"
+                )
         return _Attempt(comparison, plain)
 
     def attempt_layouts(self, one_by_one: bool, tried: int = 0) -> Comparison:
@@ -207,6 +224,8 @@ class _OneCard:
     def _checked(self, comparison: Comparison) -> Comparison:
         if comparison.first and (place := next(filter(None, (step.says("draws_at") for step in self.steps)), None)):
             raise _NotCompared(f"the model draws random numbers at {place}, which one card draws differently")
+        if comparison.first and (layer := fairness.layer_of_some_replicas(self.steps, self.groups)):
+            raise _NotCompared(f"only some replicas call the layer {layer}, and one card cannot tell when to")
         return comparison
 
 

@@ -187,6 +187,7 @@ class Steps:
         if is_model or path not in self._lines:
             self._lines[path] = line_of_frame(sys._getframe())
         if is_model:
+            self.note(model_calls=self._details.get("model_calls", 0) + 1)
             inputs, options = self._enter_model(self._lines[path], (inputs, options))
         result = call(layer, *inputs, **options)
         self._see_output(layer, path, inputs, result)
@@ -220,6 +221,8 @@ class Steps:
         if any(tensor in self.parameters and not self._started.get(tensor) for tensor in given):
             self._meet_new_parameters()
         name = f"data for {entry.op} at {line_of_frame(sys._getframe())}"
+        sizes = self._details.setdefault("sizes", {})
+        sizes[name] = sizes.get(name, 0) + max(int(np.prod(tensor.shape)) for tensor in given)
         entered: tuple[Arguments, Options] = mapped(partial(self.enter, name, name), (arguments, options))
         return entered
 
