@@ -76,7 +76,7 @@ def test_of_two_errors_the_earlier_is_first(findings):
 
 def test_no_rank_is_blamed_without_evidence(findings):
     (found,) = findings(TRAINING + STOPPED, TRAINING + STOPPED)
-    assert "No log here shows the cause" in found["message"]
+    assert "stopped from outside" in found["message"]
 
 
 @pytest.mark.parametrize("log", [TRAINING, "", BAD_SHAPE + TRAINING, TRAINING + "UserWarning: error rate is high\n"])

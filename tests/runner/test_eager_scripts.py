@@ -86,7 +86,7 @@ def test_an_optimizer_that_holds_another_models_parameters_is_an_error(run, tmp_
 def test_a_partial_gradient_behind_sync_param(run, tmp_path):
     run("split partial")
     assert record_of(tmp_path / "as-written")["replica_drift"] == 0
-    assert [finding.evidence for finding in progdiff.check(tmp_path / "as-written").errors] == ["inferred"]
+    assert [finding.evidence for finding in progdiff.check(tmp_path / "as-written").errors] == ["measured", "inferred"]
 
 
 def test_a_variant_switches_the_rest_off(run, tmp_path):

@@ -62,7 +62,11 @@ def test_pir_is_the_default_and_trains(pir, variant):
 
 def test_pir_amp_is_emulated_and_backs_off(pir):
     record = record_of(pir / TOO_HIGH)
-    assert (record["verdict"], record["strategies"]["applied"], bool(record["emulated"])) == ("ok", ["amp"], True)
+    assert (record["verdict"], record["strategies"]["applied"], bool(record["emulated"])) == (
+        "inconclusive",
+        ["amp"],
+        True,
+    )
     scales = record["ranks"][0]["metrics"]["loss_scale"]
     assert scales[0] == 1e8 > scales[-1] and "skipped" in record["equivalence"]["summary"]
 

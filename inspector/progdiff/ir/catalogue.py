@@ -109,6 +109,7 @@ class OpSpec:
     transposed: str | None = None
     #: Whether it is the root of a sum of squares, unless its `porder` is another.
     is_norm: bool = False
+    is_softmax_loss: bool = False
     #: Whether it does no arithmetic, so that it works in half precision on any device.
     only_moves_values: bool = False
     #: Whether AMP leaves its weights and statistics in float32.
@@ -277,6 +278,7 @@ _define(
     "fused_rms_norm_ext fused_rms_norm_quant fast_rms_norm fast_ln fused_bias_residual_layernorm",
     transfer=Transfer.NORMALISATION,
 )
+_define("softmax_with_cross_entropy cross_entropy_with_softmax", is_softmax_loss=True)
 _define(
     "reshape reshape2 transpose transpose2 flatten flatten2 flatten_contiguous_range squeeze squeeze2 unsqueeze "
     "unsqueeze2 expand expand_v2 expand_as expand_as_v2 tile view_shape view_slice split split_with_num unbind unstack "

@@ -58,7 +58,7 @@ class TensorParallel(Strategy):
 
     def explains_absence(self, op: Op) -> bool:
         whole = op.spec.forward or op.spec
-        return whole.transfer is Transfer.LOOKUP or "cross_entropy" in whole.name
+        return whole.transfer is Transfer.LOOKUP or whole.is_softmax_loss
 
     def settings(self, main: Program, startup: Program | None) -> dict[str, Any]:
         return {"tensor_parallel_degree": ring_size(main, startup, _split_ops(main))}

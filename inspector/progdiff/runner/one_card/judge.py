@@ -103,7 +103,7 @@ class _OneCard:
     def _static_reference(self) -> Task:
         plan, facts, task = self._workers.plan, self._facts, self._task
         request = {name: facts.get(name) for name in ("merged_steps", "dropout")}
-        request["steps"] = self.steps[-1].number * facts["merged_steps"]
+        request["steps"] = self.steps[-1].number
         request["skipped"] = [step.number for step in self.steps if step.says("skipped")]
         # Split layers are whole only in a script that runs on one rank.
         ranks = task.ranks if facts["split"] == 1 else 1

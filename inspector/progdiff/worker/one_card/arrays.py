@@ -10,9 +10,10 @@ from progdiff.worker.rank import Rank
 
 
 class ArraySteps:
-    def __init__(self, rank: Rank, parameters: dict[str, Any]) -> None:
+    def __init__(self, rank: Rank, parameters: dict[str, Any], merged_steps: int) -> None:
         """Part i of a split parameter is named `name#i`."""
         self._rank, self._before, self._summaries, self._updates = rank, parameters, StepSummaries(), 0
+        self._merged_steps = merged_steps
         self._add(values.WEIGHTS, parameters)
 
     def _add(self, phase: str, arrays: dict[str, Any]) -> None:
@@ -33,4 +34,4 @@ class ArraySteps:
         kept = parameters.keys() & self._before.keys()
         self._add(values.UPDATE, {key: array - self._before[key] for key, array in parameters.items() if key in kept})
         self._before, self._updates = parameters, self._updates + 1
-        self._summaries.report(self._rank, self._updates, skipped=is_skipped, **details)
+        self._summaries.report(self._rank, self._updates * self._merged_steps, skipped=is_skipped, **details)

@@ -87,7 +87,7 @@ class Examination:
         # A loss that the program goes on to change in place, say by reducing it, is not the reference's.
         fetch = [main.loss] if main.loss and len(flow.writers[main.loss]) == 1 else []
         recording.restore(self.recorded.initial_state(), self.scope, self.watch.place)
-        compared = ArraySteps(self.rank, self.trained[main].values())
+        compared = ArraySteps(self.rank, self.trained[main].values(), main.merged_steps)
         for number, step in enumerate(steps, 1):
             scale = LossScale(main, self.scope) if main.loss_scaling else None
             paddle.seed(seed_for(batch_label(number, batch)))

@@ -119,7 +119,7 @@ def train(watch: Watch, program: ScriptProgram, executor: Any, scope: Any) -> No
     def weights() -> Arrays:
         return {name: widened(np.array(tensor_in(scope, name))) for name in program.update_of}
 
-    compared = ArraySteps(watch.rank, weights())
+    compared = ArraySteps(watch.rank, weights(), request["merged_steps"])
     totals: Arrays = {}
     losses: list[float] = []
     for step in range(1, request["steps"] + 1):
@@ -135,7 +135,7 @@ def train(watch: Watch, program: ScriptProgram, executor: Any, scope: Any) -> No
                 totals[name] = totals.get(name, 0) + np.array(tensor_in(scope, name)).astype("float64")
             watch.rank.report_progress()
         if step % request["merged_steps"] == 0:
-            is_skipped = step // request["merged_steps"] in request["skipped"]
+            is_skipped = step in request["skipped"]
             for name, total in totals.items():
                 tensor = tensor_in(scope, name)
                 tensor.set((total / len(losses) * (not is_skipped)).astype(np.array(tensor).dtype), place)
