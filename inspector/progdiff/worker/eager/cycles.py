@@ -99,6 +99,8 @@ class Learner:
     optimizer: Any
     #: Where it first updated.
     line: str | None
+    #: How many updates other optimizers had made by then.
+    earlier_updates: int
     parameters: list[Any] = field(default_factory=list)
     #: Whether any other rank has a part in it. A reference model is trained by each rank for itself.
     is_distributed: bool = False

@@ -214,7 +214,7 @@ class EagerMode(Mode):
     def _learner_of(self, optimizer: Any, cycle: Cycle) -> Learner:
         learner = next((found for found in self._learners if found.optimizer is optimizer), None)
         if learner is None:
-            self._learners.append(learner := Learner(optimizer, line_of_frame(inspect.currentframe())))
+            self._learners.append(learner := Learner(optimizer, line_of_frame(inspect.currentframe()), self._updates))
         if not cycle.layers:
             self._parameters.add_loose(given_to(optimizer))
         if learner.cycles < 2:  # a parameter outside any layer shows itself in the second cycle
@@ -232,7 +232,7 @@ class EagerMode(Mode):
         if self._main is not None:
             self._traces.write(self._main, REFERENCE)
             self.watch.restart()
-            self.rank.tell(other_updates=self._updates)
+            self.rank.tell(other_updates=learner.earlier_updates)
             self._progress = Progress(self._parameters)
         self._main = self._pacing = learner
         self._tracked = self._parameters.by_key(learner.parameters)

@@ -11,10 +11,13 @@ from paddle.distributed.communication import group as groups
 from paddle.distributed.fleet.utils import sequence_parallel_utils as sequences
 
 from progdiff.worker.one_card.summaries import NotComparable
+from progdiff.worker.ops.dispatch import Dispatch
 from progdiff.worker.ops.group_calls import METHODS, exchange_of
 from progdiff.worker.rank import Rank
 from progdiff.worker.source_lines import is_called_by_script
 from progdiff.worker.workarounds import wrap
+
+_OPS_OF_SPLIT_LAYERS = ("c_identity", "mp_allreduce_sum", "c_split", "c_concat")
 
 
 class _NoPeers:
@@ -97,7 +100,13 @@ def _linear(forward: Any, layer: Any, x: Any) -> Any:
     return paddle.nn.functional.linear(x, layer.weight, layer.bias)
 
 
-def be_the_only_rank(rank: Rank) -> None:
+def _as_it_is(tensor: Any, **attrs: Any) -> Any:
+    return tensor.clone()
+
+
+def be_the_only_rank(rank: Rank, dispatch: Dispatch) -> None:
+    for op in _OPS_OF_SPLIT_LAYERS:
+        dispatch.stand_in(op, _as_it_is)
     whole_job, numbers = _add_group(rank, 0), count(1)
     wrap(paddle.distributed, "init_parallel_env", lambda initialise, *arguments, **options: whole_job)
     wrap(paddle.distributed, "new_group", lambda create, *arguments, **options: _add_group(rank, next(numbers)))

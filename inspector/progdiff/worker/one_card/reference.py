@@ -35,7 +35,7 @@ class ReferenceSteps(Steps):
 
     def install(self) -> None:
         super().install()
-        be_the_only_rank(self.rank)
+        be_the_only_rank(self.rank, self.dispatch)
         keep_tensors_whole(self)
         if self._request["has_hybrid_groups"]:
             fleet.init(is_collective=True)  # a trainer makes none for one rank, and its model may still ask for them

@@ -1,12 +1,13 @@
 """On one card, a semi-automatic script's tensors stay whole, and its model runs eagerly instead of as a program."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import paddle
 import paddle.distributed as dist
 
 from progdiff.worker.one_card.steps import Steps
+from progdiff.worker.one_card.summaries import NotComparable
 from progdiff.worker.ops.tensors import tensors_in
 from progdiff.worker.workarounds import wrap
 
@@ -83,6 +84,10 @@ def _parallelize(parallelize: Any, model: Any, optimizer: Any = None, *arguments
     return model, optimizer
 
 
+def _refuse_parts(assemble: Any, *arguments: Any, **options: Any) -> NoReturn:
+    raise NotComparable("the script puts tensors together from each rank's part, with dtensor_from_local")
+
+
 def keep_tensors_whole(steps: Steps) -> None:
     unchanged = ("reshard", "shard_layer", "shard_optimizer", "shard_dataloader", "shard_scaler", "unshard_dtensor")
     stand_ins: dict[str, Any] = dict.fromkeys(unchanged, _unchanged)
@@ -95,4 +100,6 @@ def keep_tensors_whole(steps: Steps) -> None:
     for name, stand_in in stand_ins.items():
         if hasattr(dist, name):
             wrap(dist, name, stand_in)
+    if hasattr(dist.auto_parallel.api, "dtensor_from_local"):
+        wrap(dist.auto_parallel.api, "dtensor_from_local", _refuse_parts)
     wrap(dist.auto_parallel.interface, "recompute", _unchanged)

@@ -292,7 +292,9 @@ class Steps:
             self._to_pass -= 1
             self.is_on = not self._to_pass
             for parameter in self.parameters:
-                self._started[parameter] = self._started.get(parameter) or has_values(tensors.gradient_of(parameter))
+                if self.is_on and has_values(tensors.gradient_of(parameter)):  # it is the other model's
+                    self._started[parameter] = True
+                    self._not_summarised.append(parameter)
             return
         if not self.is_on:
             return
