@@ -85,13 +85,13 @@ def test_a_parallel_form_equals_one_process_on_paddle_2(tmp_path, form):
 
 def test_paddle_3_counts_a_tied_weight_twice_in_the_norm(tmp_path, paddle3):
     folder = run(tmp_path, paddle3, "parallel_forms.py", "pp=2 tied clip")
-    assert [finding.rule for finding in progdiff.check(folder).errors] == ["global-norm"]
+    assert [finding.rule for finding in progdiff.check(folder).errors] == ["equivalence", "global-norm"]
     assert float((folder / "files/difference.0").read_text().split()[0]) > 1e-3
 
 
 def test_sharding_never_reduces_a_buffer_that_holds_an_unused_parameter(tmp_path, paddle3):
     folder = run(tmp_path, paddle3, "parallel_forms.py", "dp=2 level=os_g unused")
-    assert [finding.rule for finding in progdiff.check(folder).errors] == ["gradient-not-synchronised"]
+    assert [finding.rule for finding in progdiff.check(folder).errors] == ["equivalence", "gradient-not-synchronised"]
     assert record_of(folder)["replica_drift"] == 0
     assert float((folder / "files/difference.0").read_text().split()[0]) > 1e-3
 

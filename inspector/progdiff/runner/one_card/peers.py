@@ -30,6 +30,8 @@ def _data_split(steps: list[Step], checksums: list[Event]) -> DataSplit:
     split: DataSplit = {"batches": groups}
     if len(steps) < 2 or first.says("is_semi_automatic") or not first.says("checksum"):
         return split
+    if not any(step.says("is_distributed") for step in steps):  # each rank trains a model for itself
+        return split
     held = {event["rank"]: event["checksums"].keys() for event in checksums}
     for ranks in groups:
         if first.says("replica"):

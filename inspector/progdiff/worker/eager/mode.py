@@ -309,6 +309,8 @@ class EagerMode(Mode):
             cycle.is_skipped = bool(tensors.read(found).any() if isinstance(found, tensors.Tensor) else found)
             cycle.metrics["loss_scale"] = float(tensors.read(scaler._scale).item())
         if self.compared:
+            if self._learner_of(optimizer, cycle).is_distributed:
+                self.compared.note(is_distributed=True)
             self.compared.ends_update(optimizer, bool(cycle.is_skipped), sum(cycle.losses) if cycle.losses else None)
         cycle.updated = self.watch.now()
         cycle.started += cycle.updated - paused  # a second optimizer may follow, and our work is no part of the step
