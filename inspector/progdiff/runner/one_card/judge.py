@@ -148,7 +148,8 @@ class _OneCard:
         except OwnFailure as failure:
             raise _NotCompared(f"progdiff failed on one card: {failure}") from None
         plain, perturbed = (steps_in(outcome.reader.of_kind("values")) for outcome in outcomes)
-        if reason := facts_in(outcomes[0].reader).get("not_comparable"):
+        facts = facts_in(outcomes[0].reader)
+        if reason := facts.get("not_comparable"):
             raise _NotCompared(reason if self._is_static else f"{reason}. {_ONE_CARD}")
         if not (plain and perturbed):
             why = next((outcome.reason for outcome in outcomes if outcome.reason), "it ends before its first update")
@@ -162,9 +163,7 @@ class _OneCard:
             is_joined = len(self.groups) > 1 and not one_by_one
             if is_joined and (place := fairness.unjoined_place(self.steps[0], plain[0], self.groups)):
                 raise _NotCompared(f"the script has one rank's batch size written into it, at {place}")
-            if facts_in(outcomes[0].reader).get("reduces_by_itself") and fairness.is_off_by_ranks(
-                comparison, self.groups
-            ):
+            if facts.get("reduces_by_itself") and fairness.is_off_by_ranks(comparison, self.groups):
                 raise _NotCompared(
                     f"all its gradients differ by a factor of {len(self.groups)}, as they also do if the script has "
                     "the number of ranks written into it. Take that from get_world_size()"

@@ -1,7 +1,6 @@
 """Eager scripts. A step is a cycle that the main optimizer ends."""
 
 import inspect
-import zlib
 from typing import Any
 
 import numpy as np
@@ -72,7 +71,9 @@ class EagerMode(Mode):
         self._main: Learner | None = None
         self._pacing: Learner | None = None
         #: How many cycles in a row have been another's than the pacing one's.
-        self._idle_cycles = self._updates = 0
+        self._idle_cycles = 0
+        #: By all optimizers together.
+        self._updates = 0
         self._made_at_step: tensors.ByTensor[int] = tensors.ByTensor()
         self._synchronised: tensors.ByTensor[bool] = tensors.ByTensor()
         self._tracked: dict[str, Any] = {}
@@ -159,7 +160,7 @@ class EagerMode(Mode):
             cycle.layers += [layer] * all(found is not layer for found in cycle.layers)
             for tensor in tensors.tensors_in(batch):
                 if tensor.stop_gradient and tensors.has_values(tensor) and tensor.is_dense():
-                    cycle.batch = zlib.crc32(np.ascontiguousarray(tensors.read(tensor)), cycle.batch)
+                    cycle.batch = tensors.checksum(tensor, cycle.batch)
             cycle.replicated_data |= checksums_of(replicated_data(batch, self.rank.number))
 
     def begins_evaluation(self, layer: Any) -> None:
@@ -236,8 +237,7 @@ class EagerMode(Mode):
             self._progress = Progress(self._parameters)
         self._main = self._pacing = learner
         self._tracked = self._parameters.by_key(learner.parameters)
-        facts = {"merged_steps": 1}
-        self.rank.tell(mode=self.name, optimizer=type(learner.optimizer).__name__, **facts)
+        self.rank.tell(mode=self.name, optimizer=type(learner.optimizer).__name__, merged_steps=1)
         if self.task.trains:
             self.rank.report_built()
 
@@ -302,14 +302,14 @@ class EagerMode(Mode):
         self._updates += 1
         paused = self.watch.now()
         cycle.as_updated = checksums_in_pieces(self.parameters()) if self.task.action == "train" else {}
-        self._learner_of(optimizer, cycle).is_distributed |= cycle.communicates
+        learner = self._learner_of(optimizer, cycle)
         self._progress.see_optimizer(optimizer)
         if scaler is not None:
             found = next(vars(scaler)[name] for name in vars(scaler) if name.startswith("_cache_foun"))
             cycle.is_skipped = bool(tensors.read(found).any() if isinstance(found, tensors.Tensor) else found)
             cycle.metrics["loss_scale"] = float(tensors.read(scaler._scale).item())
         if self.compared:
-            if self._learner_of(optimizer, cycle).is_distributed:
+            if learner.is_distributed:
                 self.compared.note(is_distributed=True)
             self.compared.ends_update(optimizer, bool(cycle.is_skipped), sum(cycle.losses) if cycle.losses else None)
         cycle.updated = self.watch.now()
@@ -356,8 +356,7 @@ class EagerMode(Mode):
             self._traces.write(self._main, "")
         self._overrides.report()
         for learner in filter(self._is_reference, self._learners):
-            values = [tensors.read(found) for found in learner.parameters if not found.stop_gradient]
-            checksums = list(checksums_of({str(at): found for at, found in enumerate(values)}).values())
+            checksums = [tensors.checksum(found) for found in learner.parameters if not found.stop_gradient]
             self.rank.report("trained alone", line=learner.line, updates=learner.cycles, checksums=checksums)
         self.watch.built(self.name)
 

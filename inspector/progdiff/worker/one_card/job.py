@@ -4,7 +4,6 @@ import sys
 import zlib
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle.distributed import fleet
 
@@ -26,10 +25,6 @@ from progdiff.worker.workarounds import wrap
 _TAKE_WHOLE_INPUTS = (fleet.meta_parallel.ColumnParallelLinear, fleet.meta_parallel.VocabParallelEmbedding)
 #: Fewer values may well get the same mask by chance.
 _SMALLEST_MASK = 64
-
-
-def _checksum(tensor: Any) -> int:
-    return zlib.crc32(np.ascontiguousarray(tensors.read(tensor)))
 
 
 class JobSteps(Steps):
@@ -72,7 +67,7 @@ class JobSteps(Steps):
         elif not isinstance(layer, _TAKE_WHOLE_INPUTS):
             return
         if self._has_peers and given and is_data(given[0]) and paddle.is_grad_enabled():
-            self._inputs.append((line, 0, _checksum(given[0])))
+            self._inputs.append((line, 0, tensors.checksum(given[0])))
 
     def see_op(self, entry: Entry, arguments: Arguments, options: Options) -> None:
         if not self._has_peers or not self.probes.is_outside_models or spec_of(entry.op).kind is Kind.UPDATE:
@@ -80,7 +75,7 @@ class JobSteps(Steps):
         given = [tensor for tensor in tensors_in([arguments, options]) if has_values(tensor) and tensor.ndim]
         if len(given) == 2 and not given[0].stop_gradient and given[0] not in self.parameters and is_data(given[1]):
             with self.dispatch.hidden():
-                self._inputs.append((line_of_frame(sys._getframe()), *map(_checksum, given)))  # type: ignore[arg-type]
+                self._inputs.append((line_of_frame(sys._getframe()), *map(tensors.checksum, given)))  # type: ignore[arg-type]
 
     def _drop(self, drop: Any, x: Any, *arguments: Any, **options: Any) -> Any:
         result = drop(x, *arguments, **options)

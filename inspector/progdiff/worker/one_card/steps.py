@@ -1,7 +1,6 @@
 """Follows the first steps of an eager script, in a job and on one card alike, and summarises what they compute."""
 
 import sys
-import zlib
 from collections.abc import Iterator
 from functools import partial
 from itertools import count
@@ -148,7 +147,7 @@ class Steps:
         with self.dispatch.hidden():
             if tensor.ndim:
                 self.summaries.add(Row(values.BATCH, name, self._summary(tensor)))
-                self.checksum = zlib.crc32(np.ascontiguousarray(tensors.read(tensor)), self.checksum or 0)
+                self.checksum = tensors.checksum(tensor, self.checksum or 0)
         return tensor
 
     def _enter_model(self, line: str | None, batch: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -84,6 +85,10 @@ def read(tensor: Any) -> Any:
         return np.zeros(np.maximum(tensor.shape, 0).astype(int), _numpy_dtype(tensor))
     tensor = tensor._get_tensor_from_selected_rows() if tensor.is_selected_rows() else local(tensor)
     return widened(_numpy(tensor))
+
+
+def checksum(tensor: Any, so_far: int = 0) -> int:
+    return zlib.crc32(np.ascontiguousarray(read(tensor)), so_far)
 
 
 def pieces(tensor: Any) -> Iterator[Any]:

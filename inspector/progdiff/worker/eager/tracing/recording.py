@@ -2,7 +2,6 @@
 
 import linecache
 import sys
-import zlib
 from collections.abc import Callable, Sequence
 from functools import cache
 from types import FrameType
@@ -17,7 +16,7 @@ from progdiff.worker.eager.tracing.cells import Cell, Cells
 from progdiff.worker.eager.tracing.tape import Tape
 from progdiff.worker.ops.calls import Call
 from progdiff.worker.ops.group_calls import group_with_id
-from progdiff.worker.ops.tensors import extent, has_values, read, tensors_in
+from progdiff.worker.ops.tensors import checksum, extent, has_values, tensors_in
 from progdiff.worker.source_lines import is_shown
 
 _USER_FRAMES = 3
@@ -150,7 +149,7 @@ class Recording:
 
     def _compare_draws(self, op: Op, given: Any, result: Any) -> None:
         """No op shows whether recompute has restored the generator, but the values do."""
-        before, after = (zlib.crc32(read(tensor).tobytes()) for tensor in (given, result))
+        before, after = checksum(given), checksum(result)
         if self.phase == FORWARD:
             self._draws.setdefault(before, set()).add(after)
         elif after not in self._draws.get(before, {after}):
