@@ -47,11 +47,14 @@ def _spread(rank: Rank, pieces: Iterable[Any], holders: list[int]) -> float:
     return largest
 
 
-def replica_spreads(rank: Rank, parameters: dict[str, Any], checksums: dict[str, list[int]]) -> dict[str, float]:
+def replica_spreads(
+    rank: Rank, parameters: dict[str, Any], checksums: dict[str, list[int]], is_unchanged: bool
+) -> dict[str, float]:
     """The largest difference between the copies of each parameter that has any. Each is given on one rank.
 
     Each parameter has two checksums: as it is, and as its last update left it. Copies that were equal then have not
-    drifted, whatever the script wrote to them afterwards.
+    drifted, whatever the script wrote to them afterwards. No copy is kept, so a drift has a size only if every rank's
+    parameters are unchanged since the checksums were taken.
     """
     own = {name: [*found, sum(piece.size for piece in parameters[name]())] for name, found in checksums.items()}
     holders: dict[tuple[str, int], dict[int, int]] = {}
@@ -62,6 +65,9 @@ def replica_spreads(rank: Rank, parameters: dict[str, Any], checksums: dict[str,
             holders.setdefault((name, size), {}).setdefault(checksum, other)
             as_updated.setdefault(name, set()).add(updated)
             counts[name] += 1
+    has_drifted = any(len(checksums) > 1 for checksums in as_updated.values())
+    if not all(meet_all(rank, "compares replicas", is_unchanged)) and has_drifted:
+        return {}
     spreads = {}
     for (name, _), differing in holders.items():
         ranks = list(differing.values())  # only copies that differ are sent, one of each

@@ -248,14 +248,15 @@ class Watch:
     @own_work
     def _report_measures(self, mode: Mode, is_even: bool) -> None:
         unmoved = {name: mode.why_unmoved(name) for name in self._initial if name not in self._moved}
-        # No copy is kept, so the size of a drift is known only while the script has left the parameters alone.
         settled = {name: checksums[0] for name, checksums in self._settled_checksums.items()}
         is_unchanged = checksums_in_pieces(self._settled) == settled
-        is_even = is_even and all(exchange.meet_all(self.rank, "compares replicas", is_unchanged))
+        spreads = {}
+        if is_even:
+            spreads = exchange.replica_spreads(self.rank, self._settled, self._settled_checksums, is_unchanged)
         self.rank.report(
             "measured",
             peak_memory_bytes=None if self.rank.emulated else self._peak_memory(),
-            spreads=exchange.replica_spreads(self.rank, self._settled, self._settled_checksums) if is_even else {},
+            spreads=spreads,
             unmoved={name: why for name, why in unmoved.items() if why},
         )
         self._settled, self._settled_checksums = {}, {}
