@@ -29,7 +29,7 @@ from progdiff.worker.one_card.steps import Steps
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.dispatch import Dispatch
 from progdiff.worker.ops.group_calls import Exchange
-from progdiff.worker.ops.meshes import refuse_stages, replicated_data
+from progdiff.worker.ops.meshes import replicated_data
 from progdiff.worker.source_lines import line_of_frame
 from progdiff.worker.watch import (
     Mode,
@@ -135,8 +135,6 @@ class EagerMode(Mode):
     def begins_training(self, layer: Any, batch: Any) -> None:
         if not self._is_in_charge:
             return
-        if layer is not None and self.task.device == "cpu" and not self._learners:
-            refuse_stages(layer)
         self._end_evaluation()
         if self._cycle and self._cycle.updated and not self._cycle.goes_on_with(batch):
             self._close()

@@ -17,6 +17,7 @@ from progdiff.worker.gpu.kernels import KERNELS
 from progdiff.worker.gpu.places import Places
 from progdiff.worker.gpu.process_group import ProcessGroup
 from progdiff.worker.gpu.reducer import Reducer
+from progdiff.worker.gpu.resharding import Resharding
 from progdiff.worker.ops.dispatch import Dispatch
 from progdiff.worker.rank import Rank
 from progdiff.worker.workarounds import replace_everywhere, workaround, wrap
@@ -90,6 +91,12 @@ def compute_gpu_ops_in_python(dispatch: Dispatch) -> None:
         dispatch.stand_in(op, kernel)
 
 
+@workaround
+def reshard_in_python(own: Rank, dispatch: Dispatch) -> None:
+    """CPUs lack a reduce-scatter and a send between meshes, so semi-automatic tensors make those moves in steps."""
+    Resharding(own, dispatch)
+
+
 def put_stand_ins_in_place(rank: Rank, dispatch: Dispatch | None) -> None:
     """With no `dispatch`, no eager op is watched or stood in for."""
     places = pretend_to_have_gpus(rank, rank)
@@ -98,3 +105,5 @@ def put_stand_ins_in_place(rank: Rank, dispatch: Dispatch | None) -> None:
         reduce_gradients_in_python(rank, dispatch)
         compute_gpu_ops_in_python(rank, dispatch)
         HalfPrecision(rank, dispatch)
+        if IS_PADDLE_3 and rank.has_peers:
+            reshard_in_python(rank, rank, dispatch)

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import paddle
 
-from progdiff.worker.failures import CannotRun
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.tensors import has_values
 
@@ -43,8 +42,6 @@ def offsets_on_mesh(tensor: Any, rank: int) -> list[int]:
     return offsets
 
 
-def refuse_stages(model: Any) -> None:
-    """Paddle sends a tensor to another mesh from C++, which ends the process on CPUs."""
-    meshes = {tuple(parameter.process_mesh.process_ids) for parameter in model.parameters() if parameter.is_dist()}
-    if len(meshes) > 1 and not set.intersection(*map(set, meshes)):
-        raise CannotRun("an eager semi-automatic model with stages on different meshes has no stand-in; to_static has")
+def is_on_several_ranks(tensor: Any) -> bool:
+    """Whether an op on it may involve other ranks, out of sight. On a mesh of this rank alone it is a plain tensor."""
+    return tensor.is_dist() and tensor.process_mesh.process_ids != [paddle.distributed.get_rank()]

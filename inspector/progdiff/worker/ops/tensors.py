@@ -42,7 +42,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def has_values(tensor: Any) -> bool:
-    return tensor is not None and bool(tensor._is_initialized())
+    return tensor is not None and bool(tensor._is_initialized()) and PLACEHOLDERS.get(tensor) is None
 
 
 def local(tensor: Any) -> Any:
@@ -52,7 +52,9 @@ def local(tensor: Any) -> Any:
 
 def extent(tensor: Any) -> tuple[int, int] | None:
     """The addresses at which its memory starts and ends."""
-    if not has_values(tensor) or not tensor.is_dense():
+    if not has_values(tensor):
+        return None
+    if not tensor.is_dense() and not (tensor.is_dist() and len(tensor.process_mesh.process_ids) == 1):
         return None
     start = tensor.data_ptr()
     return start, start + int(tensor._numel()) * tensor.element_size()
@@ -170,3 +172,7 @@ class ByTensor(Generic[Known]):
         for reference, known in list(self._known.values()):
             if (tensor := reference()) is not None:
                 yield tensor, known
+
+
+#: The zeros that stand for semi-automatic tensors of other stages, each with its mesh.
+PLACEHOLDERS: ByTensor[Any] = ByTensor()

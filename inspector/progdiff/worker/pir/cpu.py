@@ -7,7 +7,6 @@ import paddle
 
 from progdiff.worker import workarounds
 from progdiff.worker.compat import core
-from progdiff.worker.failures import CannotRun
 from progdiff.worker.rank import Rank
 from progdiff.worker.workarounds import workaround
 
@@ -38,28 +37,9 @@ def leave_other_stages_parameters_alone() -> None:
 
     def own_only(tensor: Any, attributes: Any) -> Any:
         is_elsewhere = paddle.distributed.get_rank() not in attributes.process_mesh.process_ids
-        if tensor.process_mesh != attributes.process_mesh and not tensor.is_leaf:
-            raise CannotRun("Paddle cannot move an eager activation to another mesh on CPUs; to_static can")
         return tensor if is_elsewhere else reshard(tensor, attributes)
 
     core.reshard = own_only
-
-
-@workaround
-def reduce_before_scattering() -> None:
-    """Reduce-scatter has no CPU kernel, so a partial tensor that is to be sharded is all-reduced first."""
-    reshard, replicated = core.reshard, paddle.distributed.Replicate()
-
-    def in_two_steps(tensor: Any, attributes: Any) -> Any:
-        is_scattered = tensor.process_mesh == attributes.process_mesh and any(
-            tensor.placements[axis].is_partial() for axis in attributes.dims_mapping if axis >= 0
-        )
-        if is_scattered:
-            whole = [replicated if found.is_partial() else found for found in tensor.placements]
-            tensor = paddle.distributed.reshard(tensor, tensor.process_mesh, whole)
-        return reshard(tensor, attributes)
-
-    core.reshard = in_two_steps
 
 
 @workaround
@@ -90,5 +70,4 @@ def prepare(rank: Rank) -> None:
     stand_in_for_pir_collectives(rank)
     build_in_float32(rank)
     receive_just_before_use(rank)
-    reduce_before_scattering(rank)
     leave_other_stages_parameters_alone(rank)

@@ -16,6 +16,7 @@ from progdiff.worker.eager.tracing.cells import Cell, Cells
 from progdiff.worker.eager.tracing.tape import Tape
 from progdiff.worker.ops.calls import Call
 from progdiff.worker.ops.group_calls import group_with_id
+from progdiff.worker.ops.meshes import is_on_several_ranks
 from progdiff.worker.ops.tensors import checksum, extent, has_values, tensors_in
 from progdiff.worker.source_lines import is_shown
 
@@ -114,7 +115,7 @@ class Recording:
         if spec_of(call.op).kind is Kind.UPDATE and self.parameters.whole_of(operands[0]) is not operands[0]:
             call.attrs["on_slice"] = True
         rooms = {id(found): self.cells.find(found) for found in filled if has_values(found)}
-        self.tape.is_global_view |= any(operand.is_dist() for operand in operands)
+        self.tape.is_global_view |= any(map(is_on_several_ranks, operands))
         cells = {slot: [self.cells.find(found) for found in given] for slot, given in call.operands.items()}
         inputs = {slot: tuple(map(self.cells.read, given)) for slot, given in call.operands.items()}
         if isinstance(ring := call.attrs.get("ring_id"), int) and ring >= 0 and "ranks" not in call.attrs:

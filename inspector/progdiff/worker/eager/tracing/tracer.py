@@ -75,6 +75,8 @@ class Tracer:
         wrap(Tensor, "detach", self._detach)
         for name in vars(Tensor).keys() & {"_use_gpudnn", "_new_shared_tensor"}:
             wrap(Tensor, name, self._rewrap)
+        for name in vars(core).keys() & {"dtensor_from_local", "dtensor_to_local"}:
+            wrap(core, name, self._rewrap)
         wrap(Tensor, "_slice", self._slice)
         wrap(Tensor, "_copy_gradient_from", self._set_gradient)
         wrap(Tensor, "reconstruct_from_", partial(self._share, True))
