@@ -52,6 +52,7 @@ picture: .venv/.ready
 .venv-paddle3/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-paddle3
 	.venv-paddle3/bin/pip install --quiet --editable '.[paddle3]'
+	.venv-paddle3/bin/pip install --quiet --upgrade --target .venv-paddle3/newest-numpy numpy
 	touch $@
 
 .venv-suites/.ready: tests/suites/requirements.txt .venv/.ready

@@ -19,7 +19,7 @@ def probe() -> None:
         for distribution in importlib.metadata.distributions(name=name):
             found = {"version": distribution.version, "cuda": name.endswith("gpu")}
     for distribution in importlib.metadata.distributions(name="numpy"):
-        found["numpy"] = distribution.version
+        found.setdefault("numpy", distribution.version)  # the first on the path is the one that is imported
     print(
         json.dumps(
             {**found, "python": sys.version_info[:2], "importable": importlib.util.find_spec("paddle") is not None}

@@ -10,6 +10,7 @@ import pytest
 from progdiff.protocol.task import free_port
 from progdiff.runner.self_test import try_job
 from tests.support.commands import PROGDIFF, progdiff, record_of
+from tests.support.paths import SCRIPTS
 
 SWAP = Path(__file__).parents[1] / "support" / "two_gpus"
 TRAIN = """
@@ -22,7 +23,12 @@ if "wrong" in sys.argv and rank == 1:
     net[2].register_forward_post_hook(lambda layer, given, output: output * helper.FACTOR)
 model, optimizer = paddle.DataParallel(net), paddle.optimizer.SGD(0.1, parameters=net.parameters())
 for step in range(5):
-    model(paddle.randn([4, 8])).square().mean().backward()
+    loss = model(paddle.randn([4, 8])).square().mean()
+    if "bfloat16" in sys.argv:
+        loss = (loss * 0 + (float("nan") if step == 2 else 1.5)).astype("bfloat16")
+    loss.backward()
+    if "noise" in sys.argv and rank == 1:
+        net[0].weight.grad.detach().scale_(1 + float(sys.argv[-1]))
     optimizer.step()
     optimizer.clear_grad()
     open("kept.txt", "w").write("overwritten")
@@ -88,6 +94,39 @@ def test_a_fault_gets_the_same_finding_as_on_the_stand_ins(project, paddle3):
         first = record["equivalence"]["first_divergence"]
         places.append((record["verdict"], first["layer"], first["phase"], first["step"], first["rank"]))
     assert places == [("diverged", "2", "forward", 1, 1)] * 2
+
+
+def test_bfloat16_is_read_as_numbers(project, paddle3):
+    record = run(project, "--python", paddle3, "--device", "gpu", script=("train.py", "bfloat16"))
+    assert (record["ranks"][0]["loss"][:2], record["measured"]["not_finite"]["step"]) == ([1.5, 1.5], 3)
+
+
+@pytest.mark.parametrize(("noise", "has_drifted"), [(1e-5, False), (1e-2, True)])
+def test_copies_may_differ_by_what_unordered_sums_explain(project, paddle3, noise, has_drifted):
+    record = run(project, "--python", paddle3, "--device", "gpu", script=("train.py", "noise", noise))
+    assert record["replica_drift"] > 0
+    assert ("drift" in record["measured"]) == has_drifted
+
+
+def test_a_numpy_that_paddle_crashes_with_is_named_on_both_devices(project, paddle3):
+    (project / "train.py").write_text(TRAIN + "    float(loss.reshape([1]))\n")
+    newest = Path(paddle3).resolve() / "newest-numpy"  # the Makefile installs it
+    variables = {"PYTHONPATH": f"{newest}{os.pathsep}{swapped()['PYTHONPATH']}"}
+    for device in ("gpu", "cpu"):
+        record = run(project, "--python", paddle3, "--device", device, **variables)
+        assert record["verdict"] == "crashed" and "pip install 'numpy<2.4'" in record["reason"]
+    assert "numpy<2.4" in progdiff("doctor", "--python", paddle3, env=swapped(**variables)).stdout
+
+
+def test_a_to_static_job_is_built_with_its_nccl_ops(project, paddle3):
+    """They have no CPU kernels, so only one rank, which needs none, can train."""
+    script = (SCRIPTS / "to_static.py",)
+    built = run(project, "--python", paddle3, "--device", "gpu", "--build-only", script=script)
+    assert (built["verdict"], built["coverage"]["verified"]) == ("ok", 4)
+    (project / "train.py").write_text(script[0].read_text().replace("[0, 1]", "[0]"))
+    alone = run(project, "--python", paddle3, "--device", "gpu", "--ranks", 1)
+    assert (alone["device"], alone["mode"], alone["verdict"]) == ("gpu", "pir", "ok")
+    assert not any("stand_in" in workaround for workaround in alone["workarounds"])
 
 
 def test_the_static_reference_gets_one_gpu_and_waits_for_nobody(project):

@@ -22,12 +22,13 @@ NOT_PADDLES += " _embedding _on_calc_stream"
 
 
 @pytest.mark.parametrize("major", [2, 3])
-def test_each_call_and_kernel_is_supplied_or_refused(tmp_path, paddle3, major):
+@pytest.mark.parametrize("script", ["gpu_machine.py", "gpu_kernels.py"])
+def test_each_call_and_kernel_is_right_or_refused(tmp_path, paddle3, major, script):
     python = paddle3 if major == 3 else sys.executable
-    done = command("run", "--python", python, "--device", "cpu", "--", SCRIPTS / "gpu_machine.py", cwd=tmp_path)
+    done = command("run", "--python", python, "--device", "cpu", "--", SCRIPTS / script, cwd=tmp_path)
     assert (folder := tmp_path / "runs" / "as-written").exists(), done.stderr
     assert record_of(folder)["status"] == "ran", record_of(folder)["reason"]
-    assert json.loads((folder / "files" / "problems.0").read_text()) == []
+    assert [json.loads((folder / "files" / f"problems.{rank}").read_text()) for rank in (0, 1)] == [[], []]
 
 
 def test_every_private_name_of_paddles_is_in_the_inventory():
@@ -53,3 +54,11 @@ def test_a_paddle_that_lacks_a_private_name_is_refused(tmp_path, paddle3):
     variables = os.environ | {"PYTHONPATH": str(tmp_path)}
     done = fresh("run", "--python", paddle3, "--", SCRIPTS / "layered.py", "dp=2", cwd=tmp_path, env=variables)
     assert done.returncode == 2 and "Paddle 3." in done.stderr and "_BatchNormBase" in done.stderr
+
+
+@pytest.mark.parametrize("form", ["stages", "schedule", "sharding", "sequence"])
+def test_eager_tensors_move_between_meshes_and_are_scattered(tmp_path, paddle3, form):
+    command("run", "--python", paddle3, "--device", "cpu", "--", SCRIPTS / "eager_meshes.py", form, cwd=tmp_path)
+    record = record_of(tmp_path / "runs" / "as-written")
+    assert (record["verdict"], record["warnings"]) == ("ok", []), record["problems"]
+    assert record["equivalence"]["equal"] or form == "schedule"  # Paddle's schedules need several ranks

@@ -69,6 +69,7 @@ IN_PADDLE_2 = {
 }
 IN_PADDLE_3 = {
     "paddle.base.core.eager.Tensor": "_new_shared_tensor",
+    "paddle.distributed.ShardingStage3": "_shard_parameter _sharding_axis",
     "paddle.distributed.Strategy": "_recompute",
     "paddle.distributed.auto_parallel.static.engine.Engine": (
         "_job_plan _pir_dense_main_progs _pir_dist_main_progs _startup_progs"

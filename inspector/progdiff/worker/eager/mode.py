@@ -87,6 +87,7 @@ class EagerMode(Mode):
         self._collectives.install(ProcessGroup if self.task.device == "cpu" else core.ProcessGroup)
         self._tracer.install()
         self._probes.install()
+        self._stages.install()
         for kind in (paddle.optimizer.Optimizer, paddle.optimizer.AdamW):  # AdamW does not call its parent's
             workarounds.wrap(kind, "__init__", self._make_optimizer)
         if self.task.trains and not self._search:

@@ -1,11 +1,15 @@
 """A pipeline that a script makes of its own sends and receives. Paddle gives each stage's parameters the same names."""
 
+import importlib
 import sys
 import traceback
+from contextlib import suppress
+from typing import Any
 
 from progdiff.worker.eager.cycles import Cycle
 from progdiff.worker.rank import Rank
 from progdiff.worker.source_lines import is_users
+from progdiff.worker.workarounds import wrap
 
 
 def _place() -> tuple[tuple[str, int], ...]:
@@ -21,7 +25,18 @@ class OwnStages:
         #: The places in the script that transfer before any model is called.
         self._openings: set[object] = set()
         self._upstream: int | None = None
+        #: The stages that the script has given to one of Paddle's semi-automatic schedules.
+        self._declared: list[int] = []
         self._has_sent = self._has_received = self._is_stage = False
+
+    def install(self) -> None:
+        with suppress(ImportError):  # only Paddle 3 has these schedules
+            module = importlib.import_module("paddle.distributed.auto_parallel.pipelining.stage")
+            wrap(module.PipelineStage, "__init__", self._make_stage)
+
+    def _make_stage(self, make: Any, stage: Any, *arguments: Any, **options: Any) -> None:
+        make(stage, *arguments, **options)
+        self._declared.append(stage.stage_index)
 
     def opens_a_step(self, cycle: Cycle | None) -> bool:
         """Asked of a transfer that the script makes outside its models."""
@@ -47,6 +62,8 @@ class OwnStages:
     def conclude(self) -> int | None:
         """This rank's stage, if it is one."""
         self._is_learning, passed, upstream = False, {self._rank.number}, self._upstream
+        if self._declared:
+            return min(self._declared)
         while self._is_stage and upstream is not None and upstream not in passed:
             passed.add(upstream)
             upstream = self._rank.channel.receive(upstream, "upstream", f"waits for rank {upstream} to send").note

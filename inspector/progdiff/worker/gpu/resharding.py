@@ -48,7 +48,7 @@ def _placeholder(tensor: Any, mesh: Any) -> Any:
     return zeros
 
 
-class _Move(paddle.autograd.PyLayer):
+class _Move(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, tensor: Any, move: Any, move_back: Any) -> Any:
         context.move_back = move_back
@@ -135,7 +135,9 @@ class Resharding:
                 return _placeholder(given, target)
             if any(old.is_partial() and new.is_shard() for old, new in zip(tensor.placements, placements)):
                 tensor = reshard(tensor, tensor.process_mesh, _summed(tensor.placements))
-            return reshard(tensor, target, placements)
+            moved = reshard(tensor, target, placements)
+            is_unmoved = tensor is given and _split_axes(given.placements) == _split_axes(placements)
+            return moved.clone() if is_unmoved else moved  # a Python layer that returns its input counts as in place
 
     def _reshard(self, reshard: Any, dist_tensor: Any, mesh: Any, placements: list[Any]) -> Any:
         source = _mesh_of(dist_tensor) if paddle.in_dynamic_mode() else None

@@ -44,4 +44,4 @@ def offsets_on_mesh(tensor: Any, rank: int) -> list[int]:
 
 def is_on_several_ranks(tensor: Any) -> bool:
     """Whether an op on it may involve other ranks, out of sight. On a mesh of this rank alone it is a plain tensor."""
-    return tensor.is_dist() and tensor.process_mesh.process_ids != [paddle.distributed.get_rank()]
+    return bool(tensor.is_dist() and tensor.process_mesh.process_ids != [paddle.distributed.get_rank()])

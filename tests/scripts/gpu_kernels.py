@@ -1,0 +1,176 @@
+"""Runs each stand-in for a GPU kernel, forward and backward, and writes which differ from their definitions."""
+
+import importlib
+import json
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import paddle.incubate.nn.functional as fused
+import paddle.nn.functional as F
+from paddle.distributed.fleet.layers.mpu import mp_ops
+from paddle.distributed.models.moe import utils as gates
+from paddle.distributed.utils import moe_utils
+
+IS_PADDLE_3 = paddle.__version__.startswith("3")
+HEADS, ROWS = (2, 4, 2, 8), (2, 3, 8)
+flash = importlib.import_module("paddle.nn.functional.flash_attention")
+group = dist.init_parallel_env()
+RANK = dist.get_rank()
+problems = []
+
+
+def compare(name, kernel, definition, *shapes, dtype="float32", own=lambda gradient: gradient):
+    """Both ranks draw the same inputs. `own` gives the part of a gradient that this rank's kernel computes."""
+    results = []
+    for function, kind in ((kernel, dtype), (definition, "float32")):
+        rng = np.random.default_rng(0)
+        given = [paddle.to_tensor(rng.standard_normal(shape, "float32"), stop_gradient=False) for shape in shapes]
+        output = paddle.utils.flatten(function(*(tensor.astype(kind) for tensor in given)))[0].astype("float32")
+        (output * paddle.to_tensor(rng.standard_normal(output.shape, "float32"))).sum().backward()
+        results.append([output.numpy(), *(own(tensor.grad.numpy()) for tensor in given)])
+    tolerance = 1e-4 if dtype == "float32" else 2e-2
+    if not all(np.allclose(*pair, tolerance, tolerance) for pair in zip(*results)):
+        problems.append(f"{name} differs from its definition")
+
+
+def expect(name, result, wanted):
+    if not np.allclose(result.numpy(), wanted, atol=1e-5):
+        problems.append(f"{name} gives {result.tolist()}")
+
+
+def causal(scores):
+    return F.softmax(scores + paddle.triu(paddle.full(scores.shape[-2:], -1e9), 1))
+
+
+def attention(q, k, v, weigh=causal):
+    q, k, v = (tensor.transpose([0, 2, 1, 3]) for tensor in (q, k, v))
+    return (weigh(paddle.matmul(q, k, transpose_y=True) / q.shape[-1] ** 0.5) @ v).transpose([0, 2, 1, 3])
+
+
+def rotary(x):
+    angles = np.arange(x.shape[1])[:, None] / 10000 ** (np.arange(0, x.shape[-1], 2) / x.shape[-1])
+    cos, sin = (paddle.to_tensor(turn(angles)[:, None].astype("float32")) for turn in (np.cos, np.sin))
+    even, odd = x[..., 0::2], x[..., 1::2]
+    return paddle.stack([even * cos - odd * sin, even * sin + odd * cos], -1).reshape(x.shape)
+
+
+def rms_norm(x, weight):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight
+
+
+def layer_norm(x, weight, bias):
+    return F.layer_norm(x, [8], weight, bias)
+
+
+def try_attention():
+    def in_half(name, kernel, definition):
+        compare(name, kernel, definition, HEADS, HEADS, HEADS, dtype="float16")
+
+    def end_to_end(*qkv):
+        starts = paddle.to_tensor([0, 4, 8], "int32")
+        flat = [tensor.reshape([8, 2, 8]) for tensor in qkv]
+        return flash.flash_attn_unpadded(*flat, starts, starts, 4, 4, 8**-0.5, causal=True)[0].reshape(HEADS)
+
+    def two_documents(*qkv):
+        ends = paddle.to_tensor([2, 2, 4, 4], "int32").reshape([1, 1, 4, 1]).tile([2, 1, 1, 1])
+        return flash.flashmask_attention(*qkv, ends, causal=True)
+
+    def apart(*qkv):
+        return paddle.concat([attention(*(tensor[:, start : start + 2] for tensor in qkv)) for start in (0, 2)], 1)
+
+    efficient = importlib.import_module("paddle.incubate.nn.memory_efficient_attention").memory_efficient_attention
+    in_half("flash", lambda *qkv: flash.flash_attention(*qkv, causal=True), attention)
+    in_half("unpadded flash", end_to_end, attention)
+    in_half("memory efficient", lambda *qkv: efficient(*qkv, scale=8**-0.5), lambda *qkv: attention(*qkv, F.softmax))
+    if IS_PADDLE_3:
+        in_half("flashmask", two_documents, apart)
+        in_half("packed", lambda *qkv: flash.flash_attn_qkvpacked(paddle.stack(qkv, 2), causal=True), attention)
+    compare("rotary", fused.fused_rotary_position_embedding, rotary, HEADS)
+    compare("upper softmax", paddle.incubate.softmax_mask_fuse_upper_triangle, causal, (1, 2, 4, 4))
+    mask = paddle.rand([1, 1, 4, 4])
+    compare(
+        "softmax", lambda x: paddle.incubate.softmax_mask_fuse(x, mask), lambda x: F.softmax(x + mask), (1, 2, 4, 4)
+    )
+
+
+def try_layers():
+    norm = (ROWS, (8,), (8,))
+    compare("linear", fused.fused_linear, F.linear, ROWS, (8, 5), (5,))
+    compare("dropout", lambda x, y: fused.fused_dropout_add(x, y, 0.5, training=False), paddle.add, ROWS, ROWS)
+    compare("rms norm", lambda x, w: fused.fused_rms_norm(x, w, None, 1e-6, 2), rms_norm, *norm[:2])
+    compare("layer norm", lambda x, w, b: fused.fused_layer_norm(x, w, b, 1e-5, begin_norm_axis=2), layer_norm, *norm)
+    compare(
+        "dropout and norm",
+        lambda x, w, b: fused.fused_bias_dropout_residual_layer_norm(x, x, b, w, b, dropout_rate=0.0),
+        lambda x, w, b: layer_norm(x + b + x, w, b),
+        *norm,
+    )
+    rows, gradient, total = paddle.rand(ROWS), paddle.rand([2, 3, 5]), paddle.ones([8, 5])
+    paddle._C_ops.fused_linear_param_grad_add(rows, gradient, total, None, True, False)
+    expect("a linear layer's gradient", total, 1 + np.einsum("abi,abj->ij", rows.numpy(), gradient.numpy()))
+    if IS_PADDLE_3:
+        compare("fast norm", lambda x, w, b: paddle._C_ops.fast_ln(x, w, b, 1e-5), layer_norm, *norm)
+        compare("fast rms norm", lambda x, w: paddle._C_ops.fast_rms_norm(x, w, 1e-6), rms_norm, *norm[:2])
+        compare("rms norm ext", lambda x, w: fused.fused_rms_norm_ext(x, w, 1e-6), rms_norm, *norm[:2])
+        compare(
+            "bias and swiglu",
+            lambda x, b: fused.fused_bias_act(x, b, act_method="swiglu"),
+            lambda x, b: F.silu((x + b)[..., :4]) * (x + b)[..., 4:],
+            *norm[:2],
+        )
+
+
+def try_experts():
+    chosen = paddle.to_tensor([1, 0, 1, 1])
+    expect("number_count", gates._number_count(chosen, 2), [1, 3])
+    expect("assign_pos", gates._assign_pos(chosen, paddle.to_tensor([1, 4])), [1, 0, 2, 3])
+    limited = gates._limit_by_capacity(paddle.to_tensor([1, 3, 2, 1]), paddle.to_tensor([2, 3]), 2)
+    expect("limit_by_capacity", limited, [1, 3, 1, 0])
+    expect("prune_gate", gates._prune_gate_by_capacity(chosen, paddle.to_tensor([1, 2]), 2, 1), [1, 0, 1, -1])
+    weights, draws = paddle.to_tensor([[0.9, 0.1], [0.6, 0.4]]), paddle.to_tensor([0.5, 0.5])
+    expect("random_routing", gates._random_routing(chosen.reshape([2, 2]), weights, draws), [[1, -1], [1, 1]])
+    sent, taken = paddle.to_tensor([1, 2]), paddle.to_tensor([RANK + 1] * 2)
+
+    def through_experts(rows):
+        return moe_utils.global_gather(moe_utils.global_scatter(rows, sent, taken) * (RANK + 2), sent, taken)
+
+    compare("experts", through_experts, lambda rows: rows * paddle.to_tensor([[2.0], [3.0], [3.0]]), (3, 8))
+
+
+def try_split_layers():
+    labels = paddle.to_tensor([[1], [6], [4]])
+
+    def columns(values):
+        return values[..., 4 * RANK : 4 * RANK + 4]
+
+    def margin(logits):
+        cosines, is_target = logits.tanh(), F.one_hot(labels.flatten(), 8)
+        return F.softmax_with_cross_entropy((cosines.acos() + 0.5 * is_target).cos() * 4, labels)
+
+    compare(
+        "split loss",
+        lambda logits: mp_ops._c_softmax_with_cross_entropy(columns(logits), labels, group),
+        lambda logits: F.softmax_with_cross_entropy(logits, labels),
+        (3, 8),
+        own=columns,
+    )
+    compare(
+        "margin loss",
+        lambda logits: F.margin_cross_entropy(columns(logits).tanh(), labels, scale=4.0, reduction=None),
+        margin,
+        (3, 8),
+        own=columns,
+    )
+    compare("join", lambda x: mp_ops._c_concat(columns(x).exp(), group), paddle.exp, ROWS, own=columns)
+    expect("split", mp_ops._c_split(paddle.arange(8.0).reshape([1, 8]), group), columns(np.arange(8)))
+    compare(
+        "copy and sum", lambda x: mp_ops._mp_allreduce(mp_ops._c_identity(x, group), group=group), lambda x: 2 * x, ROWS
+    )
+    compare("batch norm", paddle.nn.SyncBatchNorm(3), paddle.nn.BatchNorm1D(3), ROWS)
+
+
+for attempt in (try_attention, try_layers, try_experts, try_split_layers):
+    attempt()
+with open(f"problems.{RANK}", "w") as file:
+    json.dump(problems, file)
