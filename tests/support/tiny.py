@@ -13,13 +13,17 @@ from progdiff.ir.program import BACKWARD, FORWARD, LOSS, OPTIMIZE, Block, Op, Pr
 
 _OP = re.compile(r"(?:([FBO]) )?(?:(.+?) = )?([\w.]+)\((.*?)\)(.*)")
 _ROLES = {"F": FORWARD, "B": BACKWARD, "O": OPTIMIZE}
-#: The collectives whose gradient is another collective.
+#: The ops whose gradient is no gradient op.
 _MIRRORS = {
     "c_identity": "c_allreduce_sum",
     "mp_allreduce_sum": "c_identity",
     "c_allgather": "c_reducescatter",
     "c_reducescatter": "c_allgather",
     "alltoall": "alltoall",
+    "c_allreduce_sum": "c_allreduce_sum",
+    "c_split": "c_concat",
+    "c_concat": "c_split",
+    "scale": "scale",
 }
 
 
@@ -46,12 +50,12 @@ def _gradient_lines(forward, loss):
         for slot, name in targets.items():
             gradient = f"{name}@GRAD"
             outputs[f"{slot}@GRAD"] = (f"{gradient}@RENAME" if name in written else gradient,)
-            sums += [Op("sum", {"X": (gradient, f"{gradient}@RENAME")}, {"Out": (gradient,)}, {}, BACKWARD)] * (
-                name in written
-            )
+            if name in written:
+                sums.append(Op("sum", {"X": (gradient, f"{gradient}@RENAME")}, {"Out": (gradient,)}, {}, BACKWARD))
             written.add(name)
-        if outputs and (op.type in _MIRRORS or op.type == "scale"):
-            ops.append(Op(_MIRRORS.get(op.type, op.type), {"X": given}, {"Out": outputs["X@GRAD"]}, op.attrs, BACKWARD))
+        if outputs and op.type in _MIRRORS:
+            attrs = {name: value for name, value in op.attrs.items() if name != "bias"}
+            ops.append(Op(_MIRRORS[op.type], {"X": given}, {"Out": outputs["X@GRAD"]}, attrs, BACKWARD))
         elif outputs:
             ops.append(Op(f"{op.type}_grad", op.inputs | {"Out@GRAD": given}, outputs, op.attrs, BACKWARD))
         ops += sums

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from progdiff.checks.findings import Finding, Place
+from progdiff.analysis.ranks import Place
+from progdiff.checks.findings import Finding
 from progdiff.diff.align import Row
 from progdiff.diff.fold import Filter, Fold
 from progdiff.ir.program import Op, variables

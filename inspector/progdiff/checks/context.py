@@ -1,149 +1,20 @@
-"""A job as the rules see it: alike ranks grouped, and rings resolved to their members."""
+"""A job as the rules see it: its ranks, what the analysis leaves of them, and what a run has added."""
 
-from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
-from progdiff.checks.communicators import Communicators
-from progdiff.checks.findings import Place
-from progdiff.ir import operands
-from progdiff.ir.flow import Flow, flow_of
-from progdiff.ir.gradients import Gradients, Route, gradients_of
+from progdiff.analysis.interpret import interpret
+from progdiff.analysis.ranks import RankGroup, Ranks
+from progdiff.analysis.state import State
+from progdiff.ir.gradients import gradients_of
 from progdiff.ir.job import REFERENCE, Job, Request
-from progdiff.ir.kinds import SETUP, Kind
 from progdiff.ir.program import Op, Program
-from progdiff.ir.schedule import Schedule, schedules
-from progdiff.ir.traffic import is_pipeline_stage, messages_of, model_parallel_rings, rings_of
-
-if TYPE_CHECKING:
-    from progdiff.checks.placement.frame import Arrival, Frame
 
 
-@dataclass(eq=False)
-class RankGroup:
-    """Ranks whose programs differ only in their own address. They are analysed once."""
-
-    ranks: list[int]
-    main: Program
-    startup: Program | None
-
-    @property
-    def rank(self) -> int:
-        return self.ranks[0]
-
-    @cached_property
-    def flow(self) -> Flow:
-        return flow_of(self.main)
-
-    @cached_property
-    def gradients(self) -> Gradients:
-        return gradients_of(self.main)
-
-    @cached_property
-    def schedules(self) -> dict[int, Schedule]:
-        return schedules(self.main, self.startup)
-
-    @property
-    def split_rings(self) -> set[int]:
-        return model_parallel_rings(self.main)
-
-    @property
-    def is_stage(self) -> bool:
-        return is_pipeline_stage(self.main)
-
-    @property
-    def runs_by_role(self) -> bool:
-        """A static pipeline runs its ops phase by phase, whatever their order in the block."""
-        return self.is_stage and self.main.dialect == "desc"
-
-    @cached_property
-    def uses_graph_executor(self) -> bool:
-        return self.startup is not None and any(op.kind is Kind.GRAPH_COMM_INIT for op in self.startup.blocks[0].ops)
-
-    @cached_property
-    def routes_of(self) -> dict[int, list[Route]]:
-        """By update."""
-        found: dict[int, list[Route]] = {at: [] for at in self.flow.of_kind(Kind.UPDATE)}
-        for route in self.gradients.routes:
-            found[route.update].append(route)
-        return found
-
-    def gradient_of(self, arrival: "Arrival") -> str:
-        return next(route.gradient for route in self.routes_of[arrival.update] if route.parameter == arrival.parameter)
-
-    @cached_property
-    def reductions_of(self) -> dict[str, list[int]]:
-        """The reductions that carry each parameter's gradient, whether or not the update waits for them."""
-        found: dict[str, list[int]] = {}
-        for position, parameters in sorted(self.gradients.carried.items()):
-            for parameter in parameters:
-                found.setdefault(parameter, []).append(position)
-        return found
-
-    @cached_property
-    def broadcast_rings(self) -> dict[str, set[int]]:
-        """The rings over which the startup program broadcasts each variable."""
-        found: dict[str, set[int]] = {}
-        flow = flow_of(self.startup) if self.startup else None
-        for op in (flow.ops[at] for at in flow.of_kind(Kind.BROADCAST)) if flow else ():
-            for name in flow.with_members(operands.data_outputs(op)) if flow else ():
-                found.setdefault(name, set()).add(operands.ring_of(op))
-        return found
-
-    def at(self, *positions: int) -> list[Place]:
-        """These ops of the main program, on every rank of the group."""
-        return [Place(rank, "main", self.flow.ops[position]) for rank in self.ranks for position in positions]
-
-    def at_startup(self, *positions: int) -> list[Place]:
-        ops = flow_of(self.startup).ops if self.startup else []
-        return [Place(rank, "startup", ops[position]) for rank in self.ranks for position in positions]
-
-
-class _Numbers(dict[Op, int]):
-    """Equal numbers for ops that are alike but for a rank's own address."""
-
-    def __init__(self) -> None:
-        self._seen: dict[object, int] = {}
-
-    def __missing__(self, op: Op) -> int:
-        # The reader gives equal attributes one dict, so their identity stands for their content.
-        content = op.type if op.kind in SETUP else (op.type, id(op.attrs), *op.inputs.values(), *op.outputs.values())
-        self[op] = self._seen.setdefault(content, len(self._seen))
-        return self[op]
-
-
-def _startup_signature(startup: Program | None, numbers: _Numbers) -> object:
-    if startup is None:
-        return None
-    return (
-        *map(numbers.__getitem__, startup.live_ops()),
-        *((ring.id, ring.size) for ring in rings_of(startup).values()),
-    )
-
-
-class Context:
+class Context(Ranks):
     def __init__(self, job: Job, request: Request | None, whole: Job | None = None) -> None:
         """`whole` is the job as it was, if another of its programs stands in main's place."""
-        self.job, self.request, self._whole = job, request, whole or job
-        self.mains, self.startups = job.named("main"), job.named("startup")
-        groups: dict[object, RankGroup] = {}
-        numbers = _Numbers()
-        for rank, main in self.mains.items():
-            startup = self.startups.get(rank)
-            signature = _startup_signature(startup, numbers) if len(self.mains) > 1 else None
-            groups.setdefault((id(main.cache), signature), RankGroup([], main, startup)).ranks.append(rank)
-        self.groups = list(groups.values())
-        self.group_of = {rank: group for group in self.groups for rank in group.ranks}
-        self.communicators = Communicators(job)
-
-    @cached_property
-    def holders(self) -> dict[str, list[RankGroup]]:
-        """For each parameter, the groups that compute its gradient or update it."""
-        found: dict[str, list[RankGroup]] = {}
-        for group in self.groups:
-            for parameter in sorted(group.gradients.updated | group.gradients.computed.keys()):
-                found.setdefault(parameter, []).append(group)
-        return found
+        super().__init__(job, request)
+        self._whole = whole or job
 
     @cached_property
     def updated_by_other_programs(self) -> set[str]:
@@ -161,38 +32,9 @@ class Context:
         return {*equal, *measured.get("averaged", ())}
 
     @cached_property
-    def frames(self) -> "dict[RankGroup, Frame]":
-        """Each group's step, as the placement analysis leaves it."""
-        from progdiff.checks.placement.interpreter import interpret
-
+    def states(self) -> dict[RankGroup, State]:
         return interpret(self)
 
     def placements(self, program: Program, op: Op) -> dict[str, str]:
         group = self.group_of.get(program.rank)
-        return self.frames[group].placements(op) if group and op in group.flow.position else {}
-
-    @cached_property
-    def has_communication(self) -> bool:
-        return any(messages_of(group.main) for group in self.groups)
-
-    @cached_property
-    def _stages(self) -> dict[RankGroup, frozenset[int]]:
-        keys = {group: frozenset(group.gradients.computed) if group.is_stage else None for group in self.groups}
-        ranks: dict[object, list[int]] = {}
-        for group, key in keys.items():
-            ranks.setdefault(key, []).extend(group.ranks)
-        stages = {key: frozenset(found) for key, found in ranks.items()}
-        return {group: stages[key] for group, key in keys.items()}
-
-    def stage_of(self, group: RankGroup) -> frozenset[int]:
-        """The ranks that run the same layers as this group: all of them, unless it is a pipeline."""
-        return self._stages[group]
-
-    def peer_of(self, group: RankGroup, op: Op) -> RankGroup | None:
-        """The other end of a send or a receive."""
-        found, peer = self.communicators.of(group.rank, operands.ring_of(op)), operands.peer_of(op)
-        rank = found.members[peer] if found and peer is not None and 0 <= peer < len(found.members) else None
-        return None if rank is None else self.group_of.get(rank)
-
-    def setting(self, strategy: str, name: str) -> object:
-        return self.request.strategies.get(strategy, {}).get(name) if self.request else None
+        return self.states[group].placements(op) if group and op in group.flow.position else {}

@@ -2,23 +2,12 @@
 
 from collections.abc import Iterator
 
-from progdiff.checks.communicators import Communicator, messages_by_ring
+from progdiff.analysis.communicators import Communicator, messages_by_ring
 from progdiff.checks.context import Context
 from progdiff.checks.rule import ONE_RANK, Occurrence, Skipped
-from progdiff.ir.program import Op, Program
+from progdiff.ir.program import Program
 from progdiff.ir.run import RunRecord
-from progdiff.ir.traffic import Message, is_pipeline_stage
-
-_PIPELINE_PHASES = {"lr": 0, "forward": 1, "backward": 2}
-
-
-def phase_order(op: Op) -> int:
-    """When a static pipeline runs an op: schedule, forward, backward, then the optimizer."""
-    return _PIPELINE_PHASES.get(op.phase, 3)
-
-
-def runs_by_role(program: Program) -> bool:
-    return program.name == "main" and program.dialect == "desc" and is_pipeline_stage(program)
+from progdiff.ir.traffic import Message, phase_order, runs_by_role
 
 
 def on_ring(program: Program, ring: int) -> list[Message]:

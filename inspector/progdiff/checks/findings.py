@@ -3,21 +3,15 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
-from progdiff.checks.communicators import Communicators
+from progdiff.analysis.communicators import Communicators
+from progdiff.analysis.ranks import Place
 from progdiff.ir.job import Job
 from progdiff.ir.program import Op, Program
 from progdiff.ir.run import CoverageRecord
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
 MEASURED, INFERRED = "measured", "inferred"
-
-
-class Place(NamedTuple):
-    rank: int
-    program: str
-    op: Op
 
 
 @dataclass
@@ -54,6 +48,8 @@ class Coverage:
 
     parameters: int = 0
     unverified: dict[str, str] = field(default_factory=dict)
+    #: What was taken for granted, by name.
+    assumptions: dict[str, str] = field(default_factory=dict)
 
     @property
     def verified(self) -> int:
@@ -61,7 +57,13 @@ class Coverage:
 
     def as_record(self) -> CoverageRecord:
         unverified = [{"name": name, "reason": reason} for name, reason in self.unverified.items()]
-        return {"parameters": self.parameters, "verified": self.verified, "unverified": unverified}
+        assumptions = [{"name": name, "text": text} for name, text in self.assumptions.items()]
+        return {
+            "parameters": self.parameters,
+            "verified": self.verified,
+            "unverified": unverified,
+            "assumptions": assumptions,
+        }
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """What the rules about a run's measurements share."""
 
+from progdiff.analysis.ranks import Place
 from progdiff.checks.context import Context
-from progdiff.checks.findings import Place
 from progdiff.ir.run import Measured, OpPlace, RunRecord, steps_watched, updates_made
 
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from progdiff.analysis.ranks import Place
 from progdiff.checks.context import Context
-from progdiff.checks.findings import INFERRED, Place
+from progdiff.checks.findings import INFERRED
 from progdiff.ir.run import RunRecord
 
 
@@ -62,4 +63,3 @@ class Rule:
 
 NO_STARTUP = Skipped("no startup program")
 ONE_RANK = Skipped("only one rank's dump is here")
-GRAPH_EXECUTOR = Skipped("Paddle 2.4 and earlier add the gradient all-reduce at run time, outside the dump")

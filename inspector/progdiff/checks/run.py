@@ -8,6 +8,7 @@ from functools import cache
 
 import progdiff.checks.rules
 from progdiff.checks.context import Context
+from progdiff.checks.coverage import coverage_of
 from progdiff.checks.findings import INFERRED, MEASURED, SEVERITIES, CheckResult, Coverage, Finding
 from progdiff.checks.rule import Fault, Occurrence, Reports, Rule, Skipped, withdrawn
 from progdiff.errors import unknown_name
@@ -76,8 +77,6 @@ def check(
         names = sorted({name for group in context.groups for name in group.gradients.computed})
         result.coverage = Coverage(len(names), dict.fromkeys(names, obstacle))
     elif any(rule.evidence == INFERRED for rule in rules):
-        from progdiff.checks.coverage import coverage_of  # it brings in the whole analysis
-
         result.coverage, result.placements = coverage_of(context, result.findings), context.placements
     return result
 

@@ -120,14 +120,14 @@ def _stage(program: Program) -> object:
     flow = flow_of(program)
     sends = [flow.ops[at] for at in flow.of_kind(Kind.SEND, Kind.RECV)]
     return {
-        (op.kind, op.phase, op.attrs.get("op_device"), op.attrs.get("ring_id") if program.dialect == "pir" else 0)
+        (op.kind, op.phase, op.attrs.get("op_device"), op.attrs.get("ring_id") if program.traits.is_partitioned else 0)
         for op in sends
     }
 
 
 def _micro_batches(job: Job, program: Program) -> tuple[int, int]:
     """How many a step has, and how many are under way at once: under 1F1B, one for this stage and each later one."""
-    if program.dialect == "eager" or not is_pipeline_stage(program):
+    if program.traits.is_recorded or not is_pipeline_stage(program):
         return 1, 1  # a trace holds them all
     flow, stages = flow_of(program), list[object]()
     for main in job.distinct_mains(program.rank):

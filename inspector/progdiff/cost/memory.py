@@ -40,7 +40,7 @@ class Allocation:
 
 class Memory:
     def __init__(self, program: Program, counts: list[int | None], in_flight: int) -> None:
-        self._program, self._flow, self._dialect = program, flow_of(program), program.dialect
+        self._program, self._flow, self._traits = program, flow_of(program), program.traits
         dtypes = [var.dtype for var in self._flow.declarations()]
         widths = {dtype: dtype_bytes(dtype) or 0 for dtype in set(dtypes)}
         #: By value.
@@ -49,7 +49,7 @@ class Memory:
         self.allocations: list[Allocation] = []
         self._allocate(self._last_reads())
         self._add_micro_batches(in_flight)
-        for found in self.allocations if program.dialect != "eager" else ():
+        for found in self.allocations if not program.traits.is_recorded else ():
             found.end += found.end < self._last  # the executor frees on another thread, as the next op starts
 
     def _last_reads(self) -> list[int]:
@@ -75,10 +75,12 @@ class Memory:
         spec, reads = op.spec.forward or op.spec, flow.reads[position]
         if not reads or value not in flow.writes[position][:2]:
             return None
-        is_view = spec.keeps_elements and spec.only_moves_values and self._dialect != "desc"
+        is_view = spec.keeps_elements and spec.only_moves_values and self._traits.has_views
         if (op.kind is Kind.DEPEND or is_view) and value == flow.writes[position][0]:
             return holders[reads[-1 if op.spec.forward else 0]]
-        if self._dialect == "eager" or not (spec.gradient_may_overwrite if op.spec.forward else spec.may_overwrite):
+        if not self._traits.reuses_memory or not (
+            spec.gradient_may_overwrite if op.spec.forward else spec.may_overwrite
+        ):
             return None
         for read in reads:
             host, name = holders[read], flow.name[read]
@@ -87,7 +89,7 @@ class Memory:
             if op.spec.forward:
                 # The gradient of a loss takes the place of the probabilities.
                 is_offered = is_gradient(name) or spec.transfer is Transfer.NORMALISATION
-                is_offered |= read == reads[-1] and self._dialect == "pir"
+                is_offered |= read == reads[-1] and not self._traits.has_stable_names
             else:
                 is_offered = name in operands.data_inputs(op)[:1]
             if is_offered:
@@ -95,7 +97,7 @@ class Memory:
         return None
 
     def _allocate(self, last_reads: list[int]) -> None:
-        flow, is_eager = self._flow, self._dialect == "eager"
+        flow, is_eager = self._flow, self._traits.is_recorded
         # An eager parameter keeps its gradient's memory from step to step.
         lasting = flow.persistent | {gradient_name(name) for name in flow.persistent if is_eager}
         holders: list[Allocation | None] = [None] * len(flow.name)

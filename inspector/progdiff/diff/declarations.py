@@ -34,7 +34,8 @@ class Declarations:
         return [found for found in self._properties(a, b) if found[1] != found[2]]
 
     def _properties(self, a: Var, b: Var) -> Iterator[_Difference]:
-        if not (a.name and b.name) and self._a.program.dialect == self._b.program.dialect != "pir":
+        traits = self._a.program.traits
+        if not (a.name and b.name) and traits.declares_variables and traits is self._b.program.traits:
             yield "declared", bool(a.name), bool(b.name)
             return
         if bool(a.dtype) != bool(b.dtype) and not (a.traits and b.traits and self._is_one_format):

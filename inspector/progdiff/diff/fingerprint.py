@@ -91,7 +91,7 @@ class Side:
         found = dict(gradients.carried)
         for route in gradients.routes:
             found.setdefault(route.update, []).append(route.parameter)
-        if self.program.dialect == "eager":
+        if self.program.traits.is_recorded:
             # Once parameters are fused, so are the ops that scale and clip their gradients.
             for route in gradients.routes:
                 steps = [

@@ -69,7 +69,7 @@ def filtered(diff: Diff, keep: Filter) -> Diff:
 def constant_users(program: Program) -> dict[Op, Op]:
     """In PIR, each op that only supplies a constant, with its first user."""
     flow = flow_of(program)
-    constants = flow.of_kind(Kind.CONSTANT) if program.dialect == "pir" else []
+    constants = flow.of_kind(Kind.CONSTANT) if program.traits.has_constant_operands else []
     return {flow.ops[at]: flow.ops[users[0]] for at in constants if (users := flow.users(at))}
 
 

@@ -103,7 +103,7 @@ class InputComparer:
                     change := self._compare_slot(slot, values_a, values_b, op.kind not in UNORDERED)
                 ):
                     changes.append(change)
-        if op.kind in CONTROL and self.a.program.dialect == "desc" and not changes:
+        if op.kind in CONTROL and self.a.program.traits.lists_block_operands and not changes:
             changes += self._compare_names(op, flow_b.ops[in_b])
         elif not self.pairing.has_unordered_list(in_a):
             changes += self._compare_targets(in_a, in_b, zip(flow_a.writes[in_a], flow_b.writes[in_b]))

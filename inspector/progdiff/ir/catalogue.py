@@ -60,6 +60,8 @@ _USUAL_OPERANDS: Mapping[str, tuple[str, ...]] = {
     "value": ("ValueTensor",),
     "reader": ("Reader",),
     "split": (),
+    "table": ("W", "1"),
+    "axis": (),
 }
 #: The same for outputs. Hollow ones have a shape but no values.
 RESULTS: Mapping[str, tuple[str, ...]] = {
@@ -125,6 +127,14 @@ class OpSpec:
     gradient_may_overwrite: bool = False
     #: How it multiplies: matrix, flattened, convolution, transposed, or `inside` if that is not counted.
     product: str | None = None
+    #: How the dimensions of its results follow from those of its operands; see dimensions.py.
+    dimensions: str | None = None
+    #: How it combines the elements along the dimensions that it reduces: sum, mean, max or min.
+    combines: str | None = None
+    #: Whether it multiplies two operands, or else the two halves of one.
+    is_gated: bool = False
+    #: Whether it masks the columns after each row's own.
+    is_causal: bool = False
 
     def slots(self, meaning: str) -> tuple[str, ...]:
         return self.operands.get(meaning) or _USUAL_OPERANDS[meaning]
@@ -321,6 +331,40 @@ _define(
     "numel full_like empty_like set_value set_value_with_tensor",
     only_moves_values=True,
 )
+
+# Dimensions. tests/analysis/test_families.py holds each of these ops to its kernel.
+_define(
+    "abs cos elu erf exp gelu leaky_relu log mish pow relu rsqrt sigmoid silu sin softplus sqrt square swish tanh "
+    "assign cast clip dropout scale add add_n divide maximum minimum multiply subtract where fused_dropout_add sum "
+    "elementwise_add elementwise_div elementwise_max elementwise_min elementwise_mul elementwise_pow elementwise_sub "
+    "equal greater_equal greater_than less_equal less_than not_equal",
+    dimensions="elementwise",
+)
+_define("matmul matmul_v2 bmm linear fused_gemm_epilogue", dimensions="product")
+_define("mul", dimensions="flattened product")
+_define("lookup_table_v2 embedding c_embedding", dimensions="lookup")
+_define("reduce_sum pd_op.sum", dimensions="reduction", combines="sum")
+_define("reduce_mean mean mean_all", dimensions="reduction", combines="mean")
+_define("reduce_max max", dimensions="reduction", combines="max")
+_define("reduce_min min", dimensions="reduction", combines="min")
+_define("p_norm logsumexp", dimensions="reduction")
+_define(
+    "softmax log_softmax softmax_with_cross_entropy cross_entropy_with_softmax cumsum fused_softmax_mask "
+    "fused_softmax_mask_upper_triangle fused_rms_norm_ext fused_rms_norm_quant fast_rms_norm fast_ln rms_norm "
+    "layer_norm fused_bias_residual_layernorm",
+    dimensions="along an axis",
+)
+_define("flash_attn flashmask_attention memory_efficient_attention fused_rotary_position_embedding", dimensions="heads")
+_define("transpose transpose2", dimensions="permutation")
+_define("reshape reshape2 flatten flatten_contiguous_range", dimensions="reshape")
+_define("squeeze squeeze2 unsqueeze unsqueeze2", dimensions="unit dimensions")
+_define("slice strided_slice split split_with_num concat expand expand_v2 tile repeat_interleave", dimensions="pieces")
+_define("swiglu", dimensions="pieces", is_gated=True)
+_define("fused_softmax_mask_upper_triangle", is_causal=True)
+_define("c_embedding", operands={"split": ("W", "0"), "table": ("W", "0")})
+_define("pd_op.sum max min cumsum concat split_with_num squeeze unsqueeze mean", operands={"axis": ("1",)})
+_define("split", operands={"axis": ("2",)})
+_define("stack unbind unstack", dimensions="stack")
 
 # Cost
 _define("matmul matmul_v2 bmm linear linear_v2 fused_gemm_epilogue", product="matrix")

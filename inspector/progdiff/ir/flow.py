@@ -39,7 +39,7 @@ class Flow:
         self.members: dict[str, tuple[str, ...]] = {}
         self.buffer_of: dict[str, str] = {}
         self.persistent = {name for name, var in self.vars.items() if var.persistable}
-        self._lists_are_summaries = program.dialect == "desc"
+        self._lists_are_summaries = program.traits.lists_block_operands
         self._order(program, 0, ())
         self._connect()
 

@@ -17,6 +17,7 @@ from progdiff.ir.names import (
     has_origin,
     is_borrowed,
     is_gradient,
+    snapshot_name,
 )
 from progdiff.ir.program import BACKWARD, LOSS, OPTIMIZE, Program, derived
 
@@ -36,13 +37,9 @@ class Branch(NamedTuple):
     name: str
     #: The ops it then passes, in execution order.
     steps: tuple[int, ...] = ()
-    #: The product of the constant factors on the way, or None if one is not constant.
-    factor: float | None = 1.0
     accumulator: str | None = None
     #: The step that adds it to the accumulator.
     accumulation: int | None = None
-    #: False if the way leads through an op whose effect on gradients is unknown.
-    understood: bool = True
 
 
 @dataclass(slots=True)
@@ -113,7 +110,7 @@ class Gradients:
             branch = Branch(ENTRY, gradient, (writer, *branch.steps), *branch[3:])
             pending += [(earlier, writer, member, branch) for earlier in reversed(inputs)]
         else:
-            route.branches = [Branch(ENTRY, gradient, understood=False)]
+            route.branches = [Branch(ENTRY, gradient)]
         route.steps = sorted({step for branch in route.branches for step in branch.steps})
         return route
 
@@ -155,13 +152,11 @@ class Gradients:
         if kind is Kind.SCALE and data:
             if (op.role or 0) & BACKWARD and name not in data:
                 return None  # the gradient of a forward scale
-            return [data[0]], member, _scaled(branch, flow.scale_factor(position))
+            return [data[0]], member, branch
         if kind in (Kind.MULTIPLY, Kind.DIVIDE) and data and (op.role or 0) & OPTIMIZE:
-            # A factor that is not constant is the clipping coefficient, which is no part of the net scale.
-            factor = flow.constant(operands.second_input(op), position) or 1.0
-            return [data[0]], member, _scaled(branch, factor if kind is Kind.MULTIPLY else 1 / factor)
+            return [data[0]], member, branch
         if data and kind not in (Kind.CONSTANT, Kind.FILL) and not (op.role or 0) & BACKWARD:
-            return [data[0]], member, branch._replace(factor=None, understood=False)
+            return [data[0]], member, branch
         return None
 
     def _outlives_the_step(self, name: str) -> bool:
@@ -269,10 +264,6 @@ class Gradients:
         return op.kind is Kind.UNSCALE or (op.kind is Kind.DIVIDE and operands.second_input(op) == scale)
 
 
-def _scaled(branch: Branch, factor: float | None) -> Branch:
-    return branch._replace(factor=None if factor is None or branch.factor is None else branch.factor * factor)
-
-
 @derived
 def gradients_of(program: Program) -> Gradients:
     return Gradients(program)
@@ -280,3 +271,17 @@ def gradients_of(program: Program) -> Gradients:
 
 def steps_of_kind(flow: Flow, steps: tuple[int, ...] | list[int], *kinds: Kind) -> list[int]:
     return [step for step in steps if flow.ops[step].kind in kinds]
+
+
+@derived
+def averaging_blocks(program: Program) -> dict[int, set[str]]:
+    """The blocks that average parameters over ranks, with the parameters that each one writes."""
+    flow, gradients = flow_of(program), gradients_of(program)
+    blocks: dict[int, set[str]] = {}
+    for route in gradients.routes:
+        for writer in flow.writers.get(route.parameter, ()):
+            op = flow.ops[writer]
+            from_snapshot = op.kind is Kind.SUBTRACT and snapshot_name(route.parameter) in op.input_names
+            if writer > route.update and (op.kind is Kind.ALL_REDUCE or from_snapshot):
+                blocks.setdefault(op.block, set()).add(route.parameter)
+    return blocks

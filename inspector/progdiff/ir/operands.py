@@ -30,6 +30,14 @@ def data_inputs(op: Op) -> tuple[str, ...]:
     return operand(op, "data")
 
 
+def in_order(op: Op) -> list[str]:
+    """All inputs: the data, the second operand, then the rest. A dump may list its slots in any order."""
+    leading = [
+        next((slot for slot in op.spec.slots(meaning) if op.inputs.get(slot)), "") for meaning in ("data", "second")
+    ]
+    return [name for slot in dict.fromkeys((*leading, *op.inputs)) for name in op.inputs.get(slot, ())]
+
+
 def data_outputs(op: Op) -> tuple[str, ...]:
     return result(op, "data")
 

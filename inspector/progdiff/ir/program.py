@@ -7,6 +7,7 @@ from math import prod
 from typing import Any, TypeVar
 
 from progdiff.ir.catalogue import OpSpec, spec_of
+from progdiff.ir.dialects import TRAITS, Traits
 from progdiff.ir.kinds import Kind
 
 Slots = dict[str, tuple[str, ...]]
@@ -160,6 +161,10 @@ class Program:
     def dialect(self) -> str:
         """`desc` (ProgramDesc), `pir` or `eager`."""
         return {"pir-text": "pir", "pir-json": "pir", "trace": "eager"}.get(self.format, "desc")
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS[self.dialect]
 
     def live_ops(self) -> Iterator[Op]:
         for block in self.blocks:

@@ -237,9 +237,11 @@ class Measured(TypedDict, total=False):
     hang: Hang
 
 
-class CoverageRecord(TypedDict):
+class CoverageRecord(TypedDict, total=False):
     parameters: int
     verified: int
+    #: Each with its `name` and `text`.
+    assumptions: list[dict[str, str]]
     #: Each with its `name` and `reason`.
     unverified: list[dict[str, str]]
 

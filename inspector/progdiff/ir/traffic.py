@@ -133,3 +133,13 @@ def is_pipeline_stage(main: Program) -> bool:
     if main.dialect == "eager" and flow.of_kind(Kind.UPDATE):
         return "backward" in phases  # a script may also swap samples or metrics
     return bool(phases)
+
+
+def runs_by_role(program: Program) -> bool:
+    """A static pipeline runs its ops phase by phase, whatever their order in the block."""
+    return program.name == "main" and program.traits.is_reordered and is_pipeline_stage(program)
+
+
+def phase_order(op: Op) -> int:
+    """When such a pipeline runs an op: schedule, forward, backward, then the optimizer."""
+    return {"lr": 0, "forward": 1, "backward": 2}.get(op.phase, 3)

@@ -121,6 +121,9 @@ def add_limits(document: Document, result: CheckResult) -> None:
         within = " in the checks that could be made" * bool(result.skipped)
         document.add("", line(("No faults found", "ok"), f"{within}; {verified_count(coverage)}."))
     document.add("Not verified", *unverified_lines(coverage))
+    document.add(
+        "Assumed", *(line(text, (f" ({name})", "dim"), hang=2) for name, text in result.coverage.assumptions.items())
+    )
     document.add("Not checked", *skipped_lines(result))
 
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 from rich.cells import set_cell_size
 
-from progdiff.checks.communicators import Communicators
-from progdiff.checks.findings import CheckResult, Finding, Place, rank_list
+from progdiff.analysis.communicators import Communicators
+from progdiff.analysis.ranks import Place
+from progdiff.checks.findings import CheckResult, Finding, rank_list
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.job import Job

@@ -32,8 +32,8 @@ def bytes_communicated(job: Job | None, settings: Settings, rank: int, steps: li
     averagings = sum(bool(step.get("averaged")) for step in steps)
     # A trace holds every micro-batch; a program holds one.
     parts = settings.get("pipeline", {}).get("accumulate_steps", 1) if is_pipeline_stage(main) else 1
-    merged = settings.get("gradient_merge", {}).get("k_steps", 1) if main.dialect == "pir" else 1
-    parts = 1 if main.dialect == "eager" else parts * merged
+    merged = settings.get("gradient_merge", {}).get("k_steps", 1) if main.traits.is_partitioned else 1
+    parts = 1 if main.traits.is_recorded else parts * merged
     unknown_blocks = [
         block
         for block in dict.fromkeys(message.op.block for message in messages_of(main))

@@ -12,7 +12,7 @@ from progdiff.strategies.base import Claim, Strategy
 def _passes(program: Program) -> list[int]:
     """Where each backward pass before the first update begins. A pipeline's micro-batches are the pipeline's."""
     flow = flow_of(program)
-    if program.dialect != "eager" or flow.of_kind(Kind.SEND, Kind.RECV):
+    if not program.traits.is_recorded or flow.of_kind(Kind.SEND, Kind.RECV):
         return []
     end = next(iter(flow.of_kind(Kind.UPDATE)), 0)
     return [at for at in range(end) if flow.ops[at].role == BACKWARD | LOSS]

@@ -28,7 +28,7 @@ class DataParallel(Strategy):
         flow, gradients = flow_of(program), gradients_of(program)
         for position in gradients.seed_steps[1:]:
             yield position, "the loss gradient divided by the number of ranks"
-        if program.dialect == "eager":
+        if program.traits.is_recorded:
             for route in gradients.routes:
                 for position in steps_of_kind(flow, route.steps, Kind.SCALE):
                     yield position, "gradients divided by the number of ranks"

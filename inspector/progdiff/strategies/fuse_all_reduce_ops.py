@@ -22,7 +22,7 @@ class FuseAllReduce(Strategy):
 
     def claims(self, program: Program) -> Iterator[Claim]:
         flow = flow_of(program)
-        for buffer in _reduced_buffers(program) if program.dialect == "desc" else ():
+        for buffer in _reduced_buffers(program) if program.traits.has_stable_names else ():
             yield flow.writers[buffer][0], "buffers for fused all-reduce"
 
     def also_claims(self, program: Program) -> Iterator[Claim]:

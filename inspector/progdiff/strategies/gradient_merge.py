@@ -1,11 +1,12 @@
 """Gradient merge: gradients add up over k steps, and the optimizer runs on the k-th."""
 
 from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 from progdiff.ir.catalogue import has_dialect
 from progdiff.ir.flow import flow_of
-from progdiff.ir.gradients import gradients_of
+from progdiff.ir.gradients import gradients_of, steps_of_kind
 from progdiff.ir.kinds import SYNCS, Kind
 from progdiff.ir.names import (
     Origin,
@@ -51,12 +52,13 @@ class GradientMerge(Strategy):
     def settings(self, main: Program, startup: Program | None) -> dict[str, Any]:
         flow, route = flow_of(main), gradients_of(main).routes[0]
         branch = gradients_of(main).accumulators[merge_accumulators(main)[0]]
-        averaged = any(flow.ops[step].kind is Kind.SCALE for step in branch.steps)
+        scales = steps_of_kind(flow, branch.steps, Kind.SCALE)
         if block := flow.ops[route.update].block:
             k_steps = schedules(main, startup)[block].period
         else:  # PIR splits each batch, and only the average tells into how many parts
-            k_steps = round(1 / branch.factor) if branch.factor and 1e-9 < branch.factor < 1 else None
-        return {"k_steps": k_steps, "avg": None if averaged else False}
+            share = prod(flow.scale_factor(step) or 0 for step in scales)
+            k_steps = round(1 / share) if 1e-9 < share < 1 else None
+        return {"k_steps": k_steps, "avg": None if scales else False}
 
     def explains_change(self, aspect: str, subject: str, op: Op) -> bool:
         if subject == "shape":

@@ -4,29 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from progdiff.ir.flow import flow_of
-from progdiff.ir.gradients import gradients_of
+from progdiff.ir.gradients import averaging_blocks
 from progdiff.ir.kinds import Kind
 from progdiff.ir.names import (
     Origin,
-    snapshot_name,
 )
 from progdiff.ir.program import Program, derived
 from progdiff.ir.schedule import condition_ops, initial_values, schedules
 from progdiff.strategies.base import Claim, Strategy
-
-
-@derived
-def averaging_blocks(program: Program) -> dict[int, set[str]]:
-    """The blocks that average parameters over ranks, with the parameters that each one writes."""
-    flow, gradients = flow_of(program), gradients_of(program)
-    blocks: dict[int, set[str]] = {}
-    for route in gradients.routes:
-        for writer in flow.writers.get(route.parameter, ()):
-            op = flow.ops[writer]
-            from_snapshot = op.kind is Kind.SUBTRACT and snapshot_name(route.parameter) in op.input_names
-            if writer > route.update and (op.kind is Kind.ALL_REDUCE or from_snapshot):
-                blocks.setdefault(op.block, set()).add(route.parameter)
-    return blocks
 
 
 @derived

@@ -15,7 +15,7 @@ class SequenceParallel(Strategy):
     def claims(self, program: Program) -> Iterator[Claim]:
         flow = flow_of(program)
         scatters = [at for at in flow.of_kind(Kind.REDUCE_SCATTER) if flow.ops[at].phase == "forward"]
-        rings = {operands.ring_of(flow.ops[at]) for at in scatters} if program.dialect == "eager" else set()
+        rings = {operands.ring_of(flow.ops[at]) for at in scatters} if program.traits.is_recorded else set()
         for position in flow.of_kind(Kind.REDUCE_SCATTER, Kind.ALL_GATHER):
             if operands.ring_of(flow.ops[position]) in rings:
                 yield position, "the sequence gathered before split layers and scattered after them"

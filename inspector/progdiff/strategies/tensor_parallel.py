@@ -47,7 +47,7 @@ class TensorParallel(Strategy):
 
     def also_claims(self, program: Program) -> Iterator[Claim]:
         flow = flow_of(program)
-        if program.dialect != "eager":
+        if not program.traits.is_recorded:
             return
         for position, op in enumerate(flow.ops):
             if (op.spec.forward or op.spec).kind in (Kind.SPLIT_LAYER, Kind.SPLIT_LOSS):

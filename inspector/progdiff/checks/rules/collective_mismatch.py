@@ -2,22 +2,22 @@
 
 from itertools import zip_longest
 
+from progdiff.analysis.ranks import Place
 from progdiff.checks.context import Context
 from progdiff.checks.exchanges import (
     describe,
     dtypes_differ,
     exchanges,
     on_ring,
-    runs_by_role,
     sizes_differ,
     was_outrun,
 )
-from progdiff.checks.findings import ERROR, Place, rank_list
+from progdiff.checks.findings import ERROR, rank_list
 from progdiff.checks.rule import Fault, Occurrence, Reports, Rule, Skipped
 from progdiff.ir import operands
 from progdiff.ir.kinds import COLLECTIVES, Kind
 from progdiff.ir.program import Program, variables
-from progdiff.ir.traffic import Message, parameters_in
+from progdiff.ir.traffic import Message, parameters_in, runs_by_role
 
 _FIX = (
     "Build the same model with the same strategy on every rank; `progdiff diff JOB --ranks {first} "

@@ -1,8 +1,8 @@
 """A collective may stand under a condition only if every rank computes the same answer."""
 
+from progdiff.analysis.domain import REPLICATED
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR
-from progdiff.checks.placement.values import REPLICATED
 from progdiff.checks.rule import Fault, Reports, Rule
 from progdiff.ir import operands
 from progdiff.ir.kinds import COLLECTIVES
@@ -16,14 +16,14 @@ RANK_LOCAL = Fault(
 
 
 def check(context: Context) -> Reports:
-    for group, frame in context.frames.items():
+    for group, state in context.states.items():
         flow, told = group.flow, set[int]()
         for position in flow.of_kind(*COLLECTIVES):
             for guard in set(flow.guards_of(position)) - told:
-                condition = frame.outcome.conditions.get(guard)
-                if condition is None or condition.doubt:
+                condition = state.conditions.get(guard)
+                if condition is None or condition.unproven:
                     continue
-                if any(condition.places[axis] is not REPLICATED for axis in frame.axes_of(flow.ops[position])):
+                if any(condition.places[axis] != REPLICATED for axis in state.axes_of(flow.ops[position])):
                     told.add(guard)
                     name, source = (
                         next(iter(operands.conditions(flow.ops[guard])), None),

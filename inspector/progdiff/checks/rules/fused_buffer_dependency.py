@@ -17,7 +17,7 @@ UNLINKED = Fault(
 def check(context: Context) -> Reports:
     for group in context.groups:
         flow = group.flow
-        if group.main.dialect != "desc" or group.main.legacy or group.runs_by_role:
+        if not group.main.traits.is_reordered or group.main.legacy or group.runs_by_role:
             continue  # these run in program order
         for position in flow.of_kind(*REDUCTIONS):
             op = flow.ops[position]

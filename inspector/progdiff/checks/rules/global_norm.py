@@ -1,13 +1,13 @@
 """The global norm for clipping counts every gradient of the whole model exactly once."""
 
-from progdiff.checks.context import Context, RankGroup
+from progdiff.analysis.assume.loss import is_close
+from progdiff.analysis.domain import Summary
+from progdiff.analysis.ranks import RankGroup
+from progdiff.analysis.tally import Tally, read_early
+from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR
-from progdiff.checks.placement.factors import is_close
-from progdiff.checks.placement.summaries import Tally, read_early
-from progdiff.checks.placement.values import Summary
 from progdiff.checks.rule import Fault, Reports, Rule, Skipped
 from progdiff.ir import operands
-from progdiff.strategies.localsgd import averaging_blocks
 
 NOT_REDUCED = Fault(
     ERROR,
@@ -46,19 +46,19 @@ LEFT_OUT = Fault(
 
 def _check_norm(context: Context, norms: dict[RankGroup, tuple[int, Summary]]) -> Reports:
     """`norms` has one norm of the job as each group computes it."""
-    tally = Tally(context, context.frames, {group: summary for group, (_, summary) in norms.items()})
+    tally = Tally(context, context.states, {group: summary for group, (_, summary) in norms.items()})
     clipped = {
-        term.owner or arrival.parameter  # the update may be of a slice
+        term.owner or update.parameter  # the update may be of a slice
         for group, (root, _) in norms.items()
-        for arrival in context.frames[group].outcome.arrivals
-        for term in arrival.terms
+        for update in context.states[group].updates
+        for term in update.terms
         if term.clipped_by == root
     }
-    counted = {part.parameter for _, summary in norms.values() for part in summary.parts}
+    counted = {part.parameter for _, summary in norms.values() for part in summary.shares}
     if len(counted) < 2 or not clipped:
         return  # a tensor's own norm, or one that is only logged
     for group, (root, summary) in norms.items():
-        reductions = sorted({at for part in summary.parts for at in part.reductions})
+        reductions = sorted({at for part in summary.shares for at in part.reductions})
         wrong = [at for at in reductions if operands.reduction_of(group.flow.ops[at]) != "sum"]
         if early := read_early(summary):
             if any(group.reductions_of.get(part.parameter, [-1])[-1] > part.reader for part in early):
@@ -74,7 +74,7 @@ def _check_norm(context: Context, norms: dict[RankGroup, tuple[int, Summary]]) -
                 is_reduced = (
                     has_all_slices
                     and count
-                    and any(part.reductions for _, found in norms.values() for part in found.parts)
+                    and any(part.reductions for _, found in norms.values() for part in found.shares)
                 )
                 yield (LEFT_OUT if is_reduced else NOT_REDUCED).at(group.at(root, *reductions), parameter)
         for parameter in sorted(clipped - counted):
@@ -83,16 +83,16 @@ def _check_norm(context: Context, norms: dict[RankGroup, tuple[int, Summary]]) -
 
 def check(context: Context) -> Reports:
     turns: dict[int, dict[RankGroup, tuple[int, Summary]]] = {}
-    for group, frame in context.frames.items():
-        for turn, found in enumerate(frame.outcome.norms.items() if not averaging_blocks(group.main) else ()):
+    for group, state in context.states.items():
+        for turn, found in enumerate(state.norms.items() if not group.is_local_sgd else ()):
             turns.setdefault(turn, {})[group] = found
     for norms in turns.values():
         if any(summary.is_incomplete for _, summary in norms.values()):
             yield Skipped("part of a norm was not followed")
-        elif any(group.flow.ops[at].attrs.get("on_slice") for group in norms for at in context.frames[group].updates):
+        elif any(group.flow.ops[at].attrs.get("on_slice") for group in norms for at in group.routes_of):
             yield Skipped("the trace does not show which values of a gradient each of sharding's slices holds")
         elif not context.communicators.is_whole_job and any(
-            part.reductions for _, found in norms.values() for part in found.parts
+            part.reductions for _, found in norms.values() for part in found.shares
         ):
             yield Skipped("a norm is reduced over ranks whose dumps are absent")
         else:

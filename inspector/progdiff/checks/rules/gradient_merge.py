@@ -1,9 +1,10 @@
 """Accumulated gradients are added in full precision, applied once and then reset."""
 
-from progdiff.checks.context import Context, RankGroup
+from progdiff.analysis.domain import Term
+from progdiff.analysis.ranks import RankGroup
+from progdiff.analysis.state import Update
+from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, WARNING
-from progdiff.checks.placement.frame import Arrival
-from progdiff.checks.placement.values import Term
 from progdiff.checks.rule import Fault, Reports, Rule
 from progdiff.ir.kinds import REDUCTIONS, Kind
 from progdiff.ir.program import HALF_DTYPES
@@ -73,10 +74,10 @@ def _check_reset(group: RankGroup, update: int, accumulator: str, accumulation: 
         yield RESET_WRONGLY.at(group.at(*wrong, update), accumulator)
 
 
-def _check_accumulation(group: RankGroup, arrival: Arrival, term: Term) -> Reports:
+def _check_accumulation(group: RankGroup, update: Update, term: Term) -> Reports:
     flow = group.flow
     for accumulation, accumulator in term.accumulations[-1:]:
-        yield from _check_reset(group, arrival.update, accumulator, accumulation)
+        yield from _check_reset(group, update.position, accumulator, accumulation)
         if (dtype := flow.var(accumulator).dtype) in HALF_DTYPES:
             yield HALF_PRECISION.at(group.at(accumulation), accumulator, dtype=dtype)
         for step in term.trail:
@@ -84,28 +85,28 @@ def _check_accumulation(group: RankGroup, arrival: Arrival, term: Term) -> Repor
             if group.runs_by_role:
                 per_micro_step = op.phase in ("forward", "backward") and not op.block
             else:
-                per_micro_step = flow.ops[arrival.update].block != 0 and not op.block
+                per_micro_step = flow.ops[update.position].block != 0 and not op.block
             changes_the_sum = step > accumulation and accumulator in op.output_names
             if per_micro_step and op.kind is Kind.ALL_REDUCE:
-                yield (SUMMED_AGAIN if changes_the_sum else EVERY_STEP).at(group.at(step), arrival.parameter)
+                yield (SUMMED_AGAIN if changes_the_sum else EVERY_STEP).at(group.at(step), update.parameter)
             elif per_micro_step and op.kind is Kind.SCALE and changes_the_sum:
-                yield SCALED_AGAIN.at(group.at(step), arrival.parameter)
+                yield SCALED_AGAIN.at(group.at(step), update.parameter)
 
 
 def check(context: Context) -> Reports:
-    for group, frame in context.frames.items():
+    for group, state in context.states.items():
         flow = group.flow
-        if group.main.dialect == "eager":
+        if group.main.traits.is_recorded:
             continue  # a trace holds one update's steps, and gradients are cleared outside it
         adding = (flow.ops[at] for at in flow.of_kind(Kind.ADD) if flow.ops[at].phase == "backward")
         merges = any(name in flow.persistent and name in op.input_names for op in adding for name in op.output_names)
-        for arrival in frame.outcome.arrivals:
-            period = group.schedules[flow.ops[arrival.update].block].period
-            for term in arrival.terms:
-                yield from _check_accumulation(group, arrival, term)
+        for update in state.updates:
+            period = group.schedules[flow.ops[update.position].block].period
+            for term in update.terms:
+                yield from _check_accumulation(group, update, term)
                 if term.owner and not term.accumulations and (merges or (period or 1) > 1):
                     reductions = (at for at in term.trail if flow.ops[at].kind in REDUCTIONS)
-                    yield UNMERGED.at(group.at(arrival.update, *reductions), arrival.parameter)
+                    yield UNMERGED.at(group.at(update.position, *reductions), update.parameter)
 
 
 RULE = Rule("gradient-merge", check)

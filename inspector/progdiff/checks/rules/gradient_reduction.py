@@ -1,14 +1,15 @@
 """A gradient is summed over each set of ranks once, and lands on the rank that applies it."""
 
-from progdiff.checks.context import Context, RankGroup
+from progdiff.analysis.domain import OWNED, Term
+from progdiff.analysis.ranks import RankGroup
+from progdiff.analysis.state import State, Update
+from progdiff.analysis.updates import earlier_reductions, is_repeat, is_summed_again
+from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, WARNING
-from progdiff.checks.placement.factors import net_of
-from progdiff.checks.placement.frame import Arrival, Frame
-from progdiff.checks.placement.values import OWNED, Term
 from progdiff.checks.rule import Fault, Reports, Rule
-from progdiff.checks.rules.placement import occurrence_of
+from progdiff.checks.violations import occurrence_of
 from progdiff.ir import operands
-from progdiff.ir.kinds import REDUCTIONS, Kind
+from progdiff.ir.kinds import Kind
 from progdiff.ir.names import base_name, is_borrowed
 
 TWICE = Fault(
@@ -26,6 +27,12 @@ WRONG_OWNER = Fault(
     "A gradient is reduced to another rank than the one that applies it",
     "The parameter is trained on one rank's data alone.",
     "Make the root the place, within the ring, of the rank that updates the parameter.",
+)
+NOT_SENT_BACK = Fault(
+    ERROR,
+    "A gradient is reduced to one rank, and the others update without being sent the sum",
+    "Only that rank trains on all the data, so the replicas drift apart.",
+    "Broadcast the gradient from that rank, or use an all-reduce.",
 )
 EMPTY_ROOT = Fault(
     ERROR,
@@ -62,58 +69,34 @@ def _check_borrowing(context: Context, group: RankGroup) -> Reports:
                 yield NEVER_FILLED.at(group.at(user), base_name(name))
 
 
-def earlier_reductions(frame: Frame, term: Term) -> list[int]:
-    return [at for at in term.trail if at < (term.repeated or 0) and frame.flow.ops[at].kind in REDUCTIONS]
-
-
-def is_summed_again(frame: Frame, arrival: Arrival, term: Term) -> bool:
-    """Whether a repeated sum, which a scale could have made up for, leaves the gradient too large."""
-    if term.repeated is None or term.flaw or (term.doubt and term.doubt.is_total):
-        return False
-    net, ops = net_of(frame, arrival, term), frame.flow.ops
-    if net and net.is_certain and net.passes:
-        return not net.is_right and net.total > 1
-    is_scaled_after = any(
-        at > term.repeated and ops[at].kind in (Kind.SCALE, Kind.DIVIDE, Kind.MULTIPLY) for at in term.trail
-    )
-    is_sum = operands.reduction_of(ops[term.repeated]) == "sum"
-    is_repeat = any(
-        frame.axes_of(ops[at]) == frame.axes_of(ops[term.repeated]) for at in earlier_reductions(frame, term)
-    )
-    return (
-        is_sum
-        and (is_repeat or term.repeated not in term.trail)
-        and (not is_scaled_after or frame.group.main.dialect != "eager")
-    )
-
-
-def _check_term(context: Context, frame: Frame, arrival: Arrival, term: Term) -> Reports:
-    group, parameter = frame.group, arrival.parameter
-    if term.flaw:
-        if term.flaw.is_of_parameter:
-            yield occurrence_of(term.flaw, parameter)
+def _check_term(context: Context, state: State, update: Update, term: Term) -> Reports:
+    group, parameter = state.group, update.parameter
+    if term.violation:
+        if term.violation.is_of_parameter:
+            yield occurrence_of(term.violation, parameter)
         return
     if term.repeated is not None:
-        earlier = earlier_reductions(frame, term)
+        earlier = earlier_reductions(state, term)
         places = group.at(term.repeated, *earlier[-1:])
-        if is_summed_again(frame, arrival, term):
+        if is_summed_again(state, update, term):
             yield (TWICE if earlier else ALREADY_WHOLE).at(places, parameter)
-        elif group.main.dialect != "eager" and any(
-            frame.axes_of(group.flow.ops[at]) == frame.axes_of(group.flow.ops[term.repeated]) for at in earlier
-        ):
+        elif not group.main.traits.is_recorded and is_repeat(state, term):
             yield WASTED.at(places, parameter)
     if OWNED in term.places and term.reduced_to is not None:
         for rank in dict.fromkeys((group.ranks[0], group.ranks[-1])):
             is_known, root = _root_rank(context, group, term.reduced_to, rank)
             if is_known and root != rank:
-                yield WRONG_OWNER.at(group.at(term.reduced_to, arrival.update), parameter)
+                is_replicated = len(context.holders[parameter]) == 1 and len(group.ranks) > 1
+                yield (NOT_SENT_BACK if is_replicated else WRONG_OWNER).at(
+                    group.at(term.reduced_to, update.position), parameter
+                )
 
 
 def check(context: Context) -> Reports:
-    for group, frame in context.frames.items():
-        for arrival in frame.outcome.arrivals:
-            for term in arrival.terms:
-                yield from _check_term(context, frame, arrival, term)
+    for group, state in context.states.items():
+        for update in state.updates:
+            for term in update.terms:
+                yield from _check_term(context, state, update, term)
         yield from _check_borrowing(context, group)
 
 

@@ -1,9 +1,9 @@
 """A gradient must be complete before it is reduced, also when it is part of a fused buffer."""
 
+from progdiff.analysis.updates import early_reductions, partial_terms
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR
 from progdiff.checks.rule import Fault, Reports, Rule
-from progdiff.checks.rules.gradient_not_synchronised import early_reductions, partial_terms
 
 EARLY = Fault(
     ERROR,
@@ -14,8 +14,8 @@ EARLY = Fault(
 
 
 def check(context: Context) -> Reports:
-    for group, frame in context.frames.items():
-        for arrival in frame.outcome.arrivals:
+    for group, frame in context.states.items():
+        for arrival in frame.updates:
             for term in partial_terms(frame, arrival)[:1]:
                 for reduction in early_reductions(frame, arrival, term)[:1]:
                     yield EARLY.at(group.at(reduction, term.source), arrival.parameter)

@@ -1,15 +1,14 @@
 """LocalSGD replaces the per-step all-reduce with an average of every parameter."""
 
-from collections import Counter
-from math import isclose
-
-from progdiff.checks.context import Context, RankGroup
+from progdiff.analysis.assume.loss import is_close
+from progdiff.analysis.domain import PARTIAL, UNKNOWN, Gradient, Value
+from progdiff.analysis.state import State
+from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, WARNING
 from progdiff.checks.rule import NO_STARTUP, Fault, Reports, Rule
-from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
-from progdiff.ir.kinds import MARKERS, Kind
-from progdiff.strategies.localsgd import averaging_blocks
+from progdiff.ir.gradients import averaging_blocks
+from progdiff.ir.kinds import Kind
 
 PER_STEP = Fault(
     WARNING,
@@ -42,75 +41,38 @@ NO_SNAPSHOT = Fault(
     "Assign each parameter to its snapshot after the startup broadcast.",
 )
 
-#: A tensor as weights on (this rank's parameter, the mean parameter, the snapshot).
-_Mix = tuple[float, float, float]
-_LOCAL, _MEAN, _SNAPSHOT = (1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0)
+
+def _is_the_mean(value: Value | None) -> bool | None:
+    """Whether the updated copies have become their mean, with nothing left of the snapshot. None if not followed."""
+    if not isinstance(value, Gradient) or any(term.factor is None or UNKNOWN in term.places for term in value.terms):
+        return None
+    is_mean = all(PARTIAL not in term.places and is_close(term.factor or 0, 1) for term in value.terms)
+    return is_mean and all(abs(addend.factor or 0) < 1e-4 for addend in value.addends)
 
 
-def _evaluate(group: RankGroup, position: int, given: list[_Mix], ranks: float) -> _Mix | None:
-    op = group.flow.ops[position]
-    (a, b, c), factor = given[0], group.flow.scale_factor(position) if op.kind is Kind.SCALE else None
-    if op.kind is Kind.COPY:
-        return given[0]
-    if factor is not None:
-        return a * factor, b * factor, c * factor
-    if op.kind in (Kind.ADD, Kind.SUBTRACT) and len(given) == 2:
-        sign = 1 if op.kind is Kind.ADD else -1
-        return a + sign * given[1][0], b + sign * given[1][1], c + sign * given[1][2]
-    if op.kind is Kind.ALL_REDUCE:
-        count = {"sum": ranks, "avg": 1}.get(operands.reduction_of(op) or "", 0)
-        return 0, (a + b) * count, c * count
-    return None
+def _check_block(state: State, block: int, snapshots: dict[str, str]) -> Reports:
+    group, flow = state.group, state.flow
 
+    def writers_of(name: str | None) -> list[int]:
+        return [at for at in flow.writers.get(name or "", ()) if flow.ops[at].block == block]
 
-def _ring_size(context: Context, group: RankGroup, positions: list[int]) -> float:
-    """As the startup program states it, else as most of the block's 1/N factors do."""
-    flow = group.flow
-    rings = (operands.ring_of(flow.ops[at]) for at in positions if flow.ops[at].kind is Kind.ALL_REDUCE)
-    factors = Counter(flow.scale_factor(at) for at in positions if flow.ops[at].kind is Kind.SCALE)
-    usual = next((factor for factor, _ in factors.most_common(1)), None)
-    return context.communicators.size(group.rank, next(rings, -1)) or 1 / (usual or 1)
-
-
-def _is(mix: _Mix | None, wanted: _Mix) -> bool:
-    return mix is not None and all(isclose(own, other, abs_tol=1e-4) for own, other in zip(mix, wanted))
-
-
-def _check_block(context: Context, group: RankGroup, block: int, snapshots: dict[str, str]) -> Reports:
-    flow = group.flow
-    positions = [flow.position[op] for op in group.main.blocks[block].ops if op.kind not in MARKERS]
-    ranks = _ring_size(context, group, positions)
-    state: dict[str, _Mix | None] = dict.fromkeys(group.gradients.updated, _LOCAL)
-    state.update(dict.fromkeys(snapshots.values(), _SNAPSHOT))
-    for position in positions:
-        op = flow.ops[position]
-        if op.kind is not Kind.UPDATE and (given := [state.get(name) for name in op.input_names]):
-            known = [mix for mix in given if mix is not None]
-            state.update(
-                dict.fromkeys(
-                    op.output_names, _evaluate(group, position, known, ranks) if len(known) == len(given) else None
-                )
-            )
-    for route in group.gradients.routes:
-        name = route.parameter
-        writers = (
-            [at for at in flow.writers[name] if flow.ops[at].block == block and at > route.update]
-            if name in flow.writers
-            else []
-        )
+    for update in state.updates:
+        name, writers = update.parameter, [at for at in writers_of(update.parameter) if at > update.position]
         if not any(flow.ops[at].kind is Kind.ALL_REDUCE for at in writers):
-            yield NEVER_AVERAGED.at(group.at(*writers, route.update), name)
-        elif state[name] is not None and not _is(state[name], _MEAN):
+            yield NEVER_AVERAGED.at(group.at(*writers, update.position), name)
+        elif _is_the_mean(state.results[writers[-1]][name]) is False and state.mesh.is_certain:
             yield NOT_THE_MEAN.at(group.at(*writers), name)
-        elif name in snapshots and state[snapshots[name]] is not None and not _is(state[snapshots[name]], _MEAN):
-            differs_by_rank = (state[snapshots[name]] or _MEAN)[0] != 0
-            yield (STALE_SNAPSHOT.graded(ERROR) if differs_by_rank else STALE_SNAPSHOT).at(group.at(writers[-1]), name)
-        elif state[name] is None and any(other not in state for at in writers for other in flow.ops[at].input_names):
-            yield NOT_THE_MEAN.at(group.at(*writers), name)
+        elif name in snapshots:
+            taken = [state.results[at][snapshots[name]] for at in writers_of(snapshots[name])]
+            if not taken or (_is_the_mean(taken[-1]) is False and state.mesh.is_certain):
+                differs = any(
+                    PARTIAL in term.places for own in taken[-1:] if isinstance(own, Gradient) for term in own.terms
+                )
+                yield STALE_SNAPSHOT.graded(ERROR if differs else WARNING).at(group.at(writers[-1]), name)
 
 
 def check(context: Context) -> Reports:
-    for group in context.groups:
+    for group, state in context.states.items():
         flow, blocks = group.flow, averaging_blocks(group.main)
         if not blocks:
             continue
@@ -124,7 +86,7 @@ def check(context: Context) -> Reports:
             if len(names) == 2 and names[1] in group.gradients.updated and names[0] in flow.persistent
         }
         for block in blocks:
-            yield from _check_block(context, group, block, snapshots)
+            yield from _check_block(state, block, snapshots)
         if all(
             group.schedules[block].period is None
             and group.schedules[block].steps is not None

@@ -1,9 +1,10 @@
 """Every parameter with a gradient is updated, once, from that gradient."""
 
-from progdiff.checks.context import Context, RankGroup
+from progdiff.analysis.domain import Tensor
+from progdiff.analysis.ranks import RankGroup
+from progdiff.analysis.state import State
+from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, WARNING
-from progdiff.checks.placement.frame import Frame
-from progdiff.checks.placement.values import Tensor
 from progdiff.checks.rule import Fault, Reports, Rule, Skipped
 from progdiff.ir.flow import ENTRY
 from progdiff.ir.kinds import Kind
@@ -40,35 +41,35 @@ NEVER_RUNS = Fault(
 )
 
 
-def _check_arrivals(frame: Frame) -> Reports:
-    group, flow = frame.group, frame.flow
+def _check_updates(state: State) -> Reports:
+    group, flow = state.group, state.flow
     first_update: dict[tuple[str, str, int], int] = {}
-    for arrival in frame.outcome.arrivals:
-        parameter, block, gradient = arrival.parameter, flow.ops[arrival.update].block, group.gradient_of(arrival)
+    for update in state.updates:
+        parameter, block, gradient = update.parameter, flow.ops[update.position].block, update.gradient
         if group.schedules[block].steps == ():
-            yield NEVER_RUNS.at(group.at(flow.guards_of(arrival.update)[-1]), parameter)
-        earlier = first_update.setdefault((parameter, gradient, block), arrival.update)
-        if earlier != arrival.update:
-            yield TWICE.at(group.at(arrival.update, earlier), parameter)
+            yield NEVER_RUNS.at(group.at(flow.guards_of(update.position)[-1]), parameter)
+        earlier = first_update.setdefault((parameter, gradient, block), update.position)
+        if earlier != update.position:
+            yield TWICE.at(group.at(update.position, earlier), parameter)
         if parameter not in group.gradients.computed:
             continue
-        owners, writer = {term.owner for term in arrival.terms}, flow.last_writer(gradient, arrival.update)
+        owners, writer = {term.owner for term in update.terms}, flow.last_writer(gradient, update.position)
         if (
-            isinstance(arrival.given, Tensor)
-            and not arrival.given.doubt
-            and not (arrival.given.has_weights and writer != ENTRY)
+            isinstance(update.given, Tensor)
+            and not update.given.unproven
+            and not (update.given.has_weights and writer != ENTRY)
         ):
             is_constant = writer != ENTRY and flow.ops[writer].kind in (Kind.CONSTANT, Kind.FILL)
             found = "a constant" if is_constant else "a variable that backward has not written"
-            yield NO_GRADIENT.at(group.at(arrival.update, *[writer] * is_constant), parameter, found=found)
+            yield NO_GRADIENT.at(group.at(update.position, *[writer] * is_constant), parameter, found=found)
         elif owners and None not in owners and parameter not in owners:
-            yield WRONG_GRADIENT.at(group.at(arrival.update), parameter)
+            yield WRONG_GRADIENT.at(group.at(update.position), parameter)
 
 
 def _is_updated_in_another_step(context: Context, group: RankGroup, parameter: str) -> bool:
     """A trace shows one step, and a script need not call each optimizer in all of them."""
     moved = (context.job.run or {}).get("measured", {}).get("equal_throughout", ())
-    return parameter in context.updated_by_other_programs or (group.main.dialect == "eager" and parameter in moved)
+    return parameter in context.updated_by_other_programs or (group.main.traits.is_recorded and parameter in moved)
 
 
 def check(context: Context) -> Reports:
@@ -76,8 +77,8 @@ def check(context: Context) -> Reports:
         if any(group.flow.of_kind(Kind.GRADIENT) for group in context.groups):
             yield Skipped("the program has a backward pass but no optimizer op")
         return
-    for group, frame in context.frames.items():
-        yield from _check_arrivals(frame)
+    for group, state in context.states.items():
+        yield from _check_updates(state)
         flow = group.flow
         if any(
             flow.ops[route.update].kind is Kind.UPDATE and route.parameter not in flow.persistent

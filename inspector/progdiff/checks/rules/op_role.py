@@ -1,12 +1,13 @@
 """Passes, pipelines and `clone(for_test=True)` all go by op_role, so it must say what the op does."""
 
-from progdiff.checks.context import Context, RankGroup
-from progdiff.checks.exchanges import phase_order
+from progdiff.analysis.ranks import RankGroup
+from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, WARNING
 from progdiff.checks.rule import Fault, Reports, Rule
 from progdiff.ir.kinds import COMMUNICATION, MARKERS, Kind
 from progdiff.ir.lineage import lineage_of
 from progdiff.ir.program import LOSS
+from progdiff.ir.traffic import phase_order
 
 _FIX = "Give the op the role of the phase that it belongs to."
 WRONG_ROLE = Fault(
@@ -75,7 +76,7 @@ def _misplaced(group: RankGroup) -> dict[int, str]:
 
 def check(context: Context) -> Reports:
     for group in context.groups:
-        flow, wrong = group.flow, _misplaced(group) if group.main.dialect != "eager" else {}
+        flow, wrong = group.flow, _misplaced(group) if not group.main.traits.is_recorded else {}
         for position, kind in wrong.items():
             op = flow.ops[position]
             fault = MISSCHEDULED if group.is_stage else WRONG_ROLE

@@ -1,11 +1,10 @@
 """Ranks that hold different gradients must agree on whether the step overflowed."""
 
+from progdiff.analysis.tally import Tally, read_early
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR
-from progdiff.checks.placement.summaries import Tally, read_early
 from progdiff.checks.rule import Fault, Reports, Rule
 from progdiff.ir import operands
-from progdiff.strategies.localsgd import averaging_blocks
 
 _EFFECT = "After an overflow, some ranks skip the step and lower the loss scale while others do not."
 NOT_REDUCED = Fault(
@@ -32,14 +31,14 @@ CHECKED_EARLY = Fault(
 def check(context: Context) -> Reports:
     readers = {
         group: (reader, flag)
-        for group, frame in context.frames.items()
-        for reader, flag in reversed(frame.outcome.flags.items())
-        if not flag.is_incomplete and not averaging_blocks(group.main)
+        for group, state in context.states.items()
+        for reader, flag in reversed(state.flags.items())
+        if not flag.is_incomplete and not group.is_local_sgd
     }
-    tally = Tally(context, context.frames, {group: flag for group, (_, flag) in readers.items()})
+    tally = Tally(context, context.states, {group: flag for group, (_, flag) in readers.items()})
     for group, (reader, flag) in readers.items():
         ops, name = group.flow.ops, next(iter(operands.operand(group.flow.ops[reader], "overflow")), None)
-        for position in sorted({at for part in flag.parts for at in part.reductions}):
+        for position in sorted({at for part in flag.shares for at in part.reductions}):
             if (reduction := operands.reduction_of(ops[position])) not in ("max", "sum"):
                 yield WRONG_REDUCTION.at(group.at(position), name, reduction=reduction)
         if early := [part for part in read_early(flag) if not part.reductions]:
@@ -47,7 +46,7 @@ def check(context: Context) -> Reports:
                 for reduction_at in [at for at in group.reductions_of.get(part.parameter, ()) if at > part.reader][:1]:
                     yield CHECKED_EARLY.at(group.at(part.reader, reduction_at), part.parameter)
         elif any(not (count and has_all_slices) for _, count, _, has_all_slices in tally.counts(group)):
-            yield NOT_REDUCED.at(group.at(reader, *(part.reader for part in flag.parts[-1:])), name)
+            yield NOT_REDUCED.at(group.at(reader, *(part.reader for part in flag.shares[-1:])), name)
 
 
 RULE = Rule("overflow-flag", check)

@@ -1,6 +1,7 @@
 """A temporary must be written before it is read."""
 
-from progdiff.checks.context import Context, RankGroup
+from progdiff.analysis.ranks import RankGroup
+from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR
 from progdiff.checks.rule import Fault, Reports, Rule
 from progdiff.ir.kinds import MARKERS, Kind
@@ -28,7 +29,7 @@ def _problem(group: RankGroup, name: str, readers: list[int]) -> str | None:
         is_fed_then_changed = flow.writers[name][0] == readers[0] and flow.ops[readers[0]].phase == "forward"
         return None if is_fed_then_changed and not has_origin(name, Origin.GENERATED) else "only written later"
     has_gradient = gradient_name(name) in flow.writers
-    if group.gradients.routes or group.main.dialect == "pir" or flow.of_kind(Kind.FEED):
+    if group.gradients.routes or not group.main.traits.declares_variables or flow.of_kind(Kind.FEED):
         return (
             "never written"
             if has_origin(name, Origin.GENERATED) or name not in flow.vars or (has_gradient and group.is_stage)
@@ -40,7 +41,7 @@ def _problem(group: RankGroup, name: str, readers: list[int]) -> str | None:
 def check(context: Context) -> Reports:
     for group in context.groups:
         flow = group.flow
-        if group.main.dialect == "eager":
+        if group.main.traits.is_recorded:
             continue  # it ran, so whatever it read existed
         for name, value in flow.entry.items():
             var = flow.var(name)

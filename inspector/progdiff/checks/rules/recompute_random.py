@@ -1,6 +1,7 @@
 """A recomputed op must draw the same random numbers as its original."""
 
-from progdiff.checks.context import Context, RankGroup
+from progdiff.analysis.ranks import RankGroup
+from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR
 from progdiff.checks.rule import Fault, Reports, Rule
 from progdiff.ir import operands
@@ -34,7 +35,7 @@ def _seed(group: RankGroup, position: int) -> object:
 
 def check(context: Context) -> Reports:
     for group in context.groups:
-        if group.main.dialect == "eager":
+        if group.main.traits.is_recorded:
             for at, op in enumerate(group.flow.ops):
                 if op.attrs.get("draws_anew"):
                     yield NOT_RESTORED.at(group.at(at), op.output_names[0])

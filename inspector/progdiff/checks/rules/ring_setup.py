@@ -1,8 +1,9 @@
 """Every ring in use must be created first, by all of its members alike."""
 
-from progdiff.checks.communicators import Communicator
+from progdiff.analysis.communicators import Communicator
+from progdiff.analysis.ranks import Place
 from progdiff.checks.context import Context
-from progdiff.checks.findings import ERROR, Place
+from progdiff.checks.findings import ERROR
 from progdiff.checks.rule import NO_STARTUP, Fault, Reports, Rule
 from progdiff.ir import operands
 from progdiff.ir.kinds import COMMUNICATION, Kind
@@ -56,7 +57,7 @@ def check(context: Context) -> Reports:
     agreed: set[Communicator | None] = set()
     for rank in context.job.ranks:
         main, startup = context.mains.get(rank), context.startups.get(rank)
-        if any(program and program.dialect != "desc" for program in (main, startup)):
+        if any(program and not program.traits.is_set_up_by_startup for program in (main, startup)):
             continue  # PIR and eager mode create their process groups in Python
         if startup is None:
             if main and _first_uses(main):

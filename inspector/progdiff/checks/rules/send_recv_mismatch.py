@@ -2,9 +2,10 @@
 
 from itertools import zip_longest
 
+from progdiff.analysis.ranks import Place
 from progdiff.checks.context import Context
 from progdiff.checks.exchanges import describe, dtypes_differ, exchanges, on_ring, sizes_differ, was_outrun
-from progdiff.checks.findings import ERROR, Place
+from progdiff.checks.findings import ERROR
 from progdiff.checks.rule import Fault, Occurrence, Reports, Rule, Skipped
 from progdiff.ir import operands
 from progdiff.ir.kinds import TRANSFERS, Kind
@@ -36,7 +37,7 @@ def _first_mismatch(
     words = {"ring": ring, "source": sender.rank, "target": receiver.rank}
     # Fleet gives a tensor the same name on both stages.
     sent_names, received_names = {send.tensor for send in sends}, {receive.tensor for receive in receives}
-    names_tell = sender.dialect == "desc" and (sent_names <= received_names or received_names <= sent_names)
+    names_tell = sender.traits.has_stable_names and (sent_names <= received_names or received_names <= sent_names)
     for send, receive in zip_longest(sends, receives):
         places = [
             Place(program.rank, program.name, message.op)

@@ -1,6 +1,7 @@
 """Where a program manages streams by hand, the compute and communication streams must wait for each other."""
 
-from progdiff.checks.context import Context, RankGroup
+from progdiff.analysis.ranks import RankGroup
+from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR
 from progdiff.checks.rule import Fault, Reports, Rule
 from progdiff.ir import operands
@@ -48,8 +49,8 @@ def _changes_its_tensor(group: RankGroup, op: Op) -> bool:
 
 def check(context: Context) -> Reports:
     for group in context.groups:
-        flow, is_eager = group.flow, group.main.dialect == "eager"
-        if group.main.dialect == "pir" or not any(
+        flow, is_eager = group.flow, group.main.traits.is_recorded
+        if not group.main.traits.shows_stream_syncs or not any(
             operands.is_asynchronous(flow.ops[at]) for at in flow.of_kind(*COMMUNICATION)
         ):
             continue

@@ -19,7 +19,7 @@ def check(context: Context) -> Reports:
     for group in context.groups:
         flow = group.flow
         if group.startup is None:
-            if flow.persistent and group.main.dialect != "eager":
+            if flow.persistent and not group.main.traits.is_recorded:
                 yield NO_STARTUP
             continue
         startup = flow_of(group.startup)

@@ -1,13 +1,13 @@
 """Ranks that hold one parameter must update it in the same way."""
 
-from progdiff.checks.context import Context, RankGroup
+from progdiff.analysis.assume.loss import is_close
+from progdiff.analysis.domain import BATCH, REPLICATED, VARYING, Tensor
+from progdiff.analysis.ranks import RankGroup
+from progdiff.analysis.state import State, Update
+from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR
-from progdiff.checks.placement.factors import is_close
-from progdiff.checks.placement.frame import Arrival, Frame
-from progdiff.checks.placement.values import REPLICATED, Tensor
 from progdiff.checks.rule import Fault, Reports, Rule
 from progdiff.ir.kinds import Kind
-from progdiff.strategies.localsgd import averaging_blocks
 
 _DRIFT = "The same gradient moves each copy differently, so the replicas drift apart."
 DIFFERS = Fault(
@@ -30,32 +30,33 @@ OWN_CONDITION = Fault(
 )
 DRAWN_ANEW = Fault(
     ERROR,
-    "A parameter is filled with each rank's own random numbers in every step",
-    "What was learnt is lost, and the replicas differ.",
-    "Move its initialiser into the startup program.",
+    "Each rank changes a parameter by its own random numbers or data, outside its update",
+    "The replicas drift apart.",
+    "Move an initialiser into the startup program, or broadcast the parameter afterwards.",
 )
+SUMMED = Fault(ERROR, "A parameter's copies are summed", "It grows in every step.", "Divide by the number of ranks.")
 
 
-def _own_condition(frame: Frame, arrival: Arrival) -> int | None:
-    copies = [axis for axis, place in enumerate(frame.places_of(arrival.parameter)) if place is REPLICATED]
-    for guard in frame.flow.guards_of(arrival.update):
-        condition = frame.outcome.conditions.get(guard)
-        if condition and not condition.doubt and any(condition.places[axis] is not REPLICATED for axis in copies):
+def _own_condition(state: State, update: Update) -> int | None:
+    copies = [axis for axis, place in enumerate(state.places_of(update.parameter)) if place == REPLICATED]
+    for guard in state.flow.guards_of(update.position):
+        condition = state.conditions.get(guard)
+        if condition and not condition.unproven and any(condition.places[axis] != REPLICATED for axis in copies):
             return guard
     return None
 
 
-def _settings(group: RankGroup, arrival: Arrival) -> dict[str, float | str]:
-    op, flow, rate = group.flow.ops[arrival.update], group.flow, arrival.rate
+def _settings(group: RankGroup, update: Update) -> dict[str, float | str]:
+    op, flow, rate = group.flow.ops[update.position], group.flow, update.rate
     found: dict[str, float | str] = {"optimizer": op.spec.name}
     found |= {f"optimizer's {name}": value for name, value in op.attrs.items() if isinstance(value, float)}
     if isinstance(rate, Tensor) and rate.constant is not None:
         found["learning rate"] = rate.constant
     decays = (
-        at for at in flow.consumers.get(flow.entry.get(arrival.parameter, -1), ()) if flow.ops[at].phase == "optimize"
+        at for at in flow.consumers.get(flow.entry.get(update.parameter, -1), ()) if flow.ops[at].phase == "optimize"
     )
     for at in decays:
-        if flow.ops[at].kind is Kind.SCALE and at < arrival.update:
+        if flow.ops[at].kind is Kind.SCALE and at < update.position:
             found["weight decay"] = flow.scale_factor(at) or 0
     return found
 
@@ -65,26 +66,30 @@ def _shown(value: float | str) -> str:
 
 
 def check(context: Context) -> Reports:
-    first: dict[tuple[str, int], tuple[RankGroup, Arrival]] = {}
-    for group, frame in context.frames.items():
+    first: dict[tuple[str, int], tuple[RankGroup, Update]] = {}
+    for group, state in context.states.items():
         turns: dict[str, int] = {}
-        for parameter, position in frame.outcome.drawn_anew.items():
-            yield DRAWN_ANEW.at(group.at(position), parameter)
-        for arrival in frame.outcome.arrivals:
-            rate, turns[arrival.parameter] = arrival.rate, turns.get(arrival.parameter, 0) + 1
-            is_own = isinstance(rate, Tensor) and rate.has_data and not rate.doubt and rate.places != frame.whole
-            if is_own and not averaging_blocks(group.main):
-                yield OWN_RATE.at(group.at(arrival.update), arrival.parameter)
-            if (guard := _own_condition(frame, arrival)) is not None:
-                yield OWN_CONDITION.at(group.at(arrival.update, guard), arrival.parameter)
-            other, theirs = first.setdefault((arrival.parameter, turns[arrival.parameter]), (group, arrival))
-            own, usual = (_settings(group, arrival), _settings(other, theirs)) if other is not group else ({}, {})
+        for parameter, position in state.changed_by.items():
+            left = state.read(parameter)
+            if isinstance(left, Tensor) and left.excess:
+                yield SUMMED.at(group.at(position), parameter)
+            elif isinstance(left, Tensor) and not left.unproven and not {BATCH, VARYING}.isdisjoint(left.places):
+                yield DRAWN_ANEW.at(group.at(position), parameter)
+        for update in state.updates:
+            rate, turns[update.parameter] = update.rate, turns.get(update.parameter, 0) + 1
+            is_own = isinstance(rate, Tensor) and rate.has_data and not rate.unproven and rate.places != state.whole
+            if is_own and not group.is_local_sgd:
+                yield OWN_RATE.at(group.at(update.position), update.parameter)
+            if (guard := _own_condition(state, update)) is not None:
+                yield OWN_CONDITION.at(group.at(update.position, guard), update.parameter)
+            other, theirs = first.setdefault((update.parameter, turns[update.parameter]), (group, update))
+            own, usual = (_settings(group, update), _settings(other, theirs)) if other is not group else ({}, {})
             for name in [name for name in own if name in usual and own[name] != usual[name]][:1]:
                 if not (isinstance(a := own[name], float) and isinstance(b := usual[name], float) and is_close(a, b)):
-                    places = group.at(arrival.update) + other.at(theirs.update)
+                    places = group.at(update.position) + other.at(theirs.position)
                     yield DIFFERS.at(
                         places,
-                        arrival.parameter,
+                        update.parameter,
                         setting=name,
                         own=_shown(a),
                         usual=_shown(usual[name]),

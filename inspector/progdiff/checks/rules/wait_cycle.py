@@ -4,14 +4,16 @@ from collections import Counter
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
+from progdiff.analysis.ranks import Place
 from progdiff.checks.context import Context
-from progdiff.checks.exchanges import phase_order, runs_by_role, was_outrun
-from progdiff.checks.findings import ERROR, Place
+from progdiff.checks.exchanges import was_outrun
+from progdiff.checks.findings import ERROR
 from progdiff.checks.rule import ONE_RANK, Fault, Reports, Rule
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.kinds import COMMUNICATION, MARKERS, TRANSFERS, Kind
 from progdiff.ir.program import Op, Program, derived
+from progdiff.ir.traffic import phase_order, runs_by_role
 
 CYCLE = Fault(
     ERROR,

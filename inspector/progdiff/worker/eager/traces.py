@@ -2,8 +2,8 @@
 
 import json
 
+from progdiff.analysis.assume.splits import split_by_use
 from progdiff.ir.kinds import Kind
-from progdiff.ir.splits import split_by_use
 from progdiff.readers import trace
 from progdiff.worker.eager.cycles import Cycle, Learner
 from progdiff.worker.eager.tracing.tape import Tape

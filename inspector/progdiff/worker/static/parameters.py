@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from progdiff.analysis.assume.splits import split_by_use
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of
@@ -12,7 +13,6 @@ from progdiff.ir.kinds import Kind
 from progdiff.ir.names import (
     base_name,
 )
-from progdiff.ir.splits import split_by_use
 from progdiff.worker.scopes import tensor_in, widened
 from progdiff.worker.static.programs import ScriptProgram
 from progdiff.worker.watch import Arrays

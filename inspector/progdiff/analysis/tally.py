@@ -3,22 +3,22 @@
 from collections.abc import Iterator
 from functools import cache
 
-from progdiff.checks.context import Context, RankGroup
-from progdiff.checks.placement.frame import Frame
-from progdiff.checks.placement.values import OWNED, PARTIAL, REPLICATED, Part, Summary
+from progdiff.analysis.domain import OWNED, PARTIAL, REPLICATED, Share, Summary
+from progdiff.analysis.ranks import RankGroup, Ranks
+from progdiff.analysis.state import State
 from progdiff.ir import operands
 
 
 class Tally:
     """`summaries` has the same summary as each group computes it."""
 
-    def __init__(self, context: Context, frames: dict[RankGroup, Frame], summaries: dict[RankGroup, Summary]) -> None:
-        self._context, self._frames, self._summaries = context, frames, summaries
+    def __init__(self, ranks: Ranks, states: dict[RankGroup, State], summaries: dict[RankGroup, Summary]) -> None:
+        self._ranks, self._states, self._summaries = ranks, states, summaries
         self._senders = cache(self._count_senders)
         self._members = cache(self._members_of)
 
     def _members_of(self, rank: int, ring: int) -> frozenset[int] | None:
-        found = self._context.communicators.of(rank, ring)
+        found = self._ranks.communicators.of(rank, ring)
         return None if found is None or None in found.members else found.as_set
 
     def _count_senders(self, group: RankGroup, rings: tuple[int, ...], receiver: int) -> int | None:
@@ -36,7 +36,7 @@ class Tally:
 
     def _ring_for(self, rank: int, sender: RankGroup, position: int) -> frozenset[int] | None:
         """Another rank's part of the same all-reduce may have another ring id, so it is found by its turn."""
-        own = self._context.group_of[rank]
+        own = self._ranks.group_of[rank]
         turn = self._turns(sender).index(position)
         turns = self._turns(own)
         at = turns[turn] if len(turns) == len(self._turns(sender)) else None
@@ -44,21 +44,21 @@ class Tally:
         return self._members(rank, operands.ring_of(op))
 
     def _turns(self, group: RankGroup) -> list[int]:
-        parts = self._summaries[group].parts if group in self._summaries else ()
+        parts = self._summaries[group].shares if group in self._summaries else ()
         return sorted({at for part in parts for at in part.reductions})
 
     def counts(self, receiver: RankGroup) -> Iterator[tuple[str, float, int, bool]]:
         """For each parameter: how often it counts, how often it should, and whether every slice of it is there."""
-        shares: dict[str, list[tuple[RankGroup, Part]]] = {}
+        shares: dict[str, list[tuple[RankGroup, Share]]] = {}
         for group, summary in self._summaries.items():
-            for part in summary.parts:
+            for part in summary.shares:
                 shares.setdefault(part.parameter, []).append((group, part))
         for parameter, found in shares.items():
             senders = [self._senders(group, part.reductions, receiver.rank) for group, part in found]
             if None in senders or any(part.factor is None for _, part in found):
                 continue
             group, part = found[0]
-            mesh = self._frames[group].mesh
+            mesh = self._states[group].mesh
             sliced = tuple(axis for axis, place in enumerate(part.places) if place not in (REPLICATED, OWNED))
             spanned = {
                 axis for at in part.reductions for axis in mesh.spans.get(operands.ring_of(group.flow.ops[at]), ())
@@ -67,5 +67,5 @@ class Tally:
             yield parameter, total, mesh.size_of(sliced), spanned.issuperset(sliced)
 
 
-def read_early(summary: Summary) -> list[Part]:
-    return [part for part in summary.parts if PARTIAL in part.places]
+def read_early(summary: Summary) -> list[Share]:
+    return [part for part in summary.shares if PARTIAL in part.places]

@@ -71,8 +71,8 @@ class Communicators:
         if len(self.mains) == 1:
             return not any(messages_of(main) for main in self.mains.values())
         # A pipeline whose last stage is absent has no loss.
-        is_desc_pipeline = any(is_pipeline_stage(main) and main.dialect == "desc" for main in self.mains.values())
-        return not is_desc_pipeline or any(
+        marks_its_loss = any(is_pipeline_stage(main) and main.traits.is_reordered for main in self.mains.values())
+        return not marks_its_loss or any(
             (op.role or 0) & LOSS for main in self.mains.values() for op in main.live_ops()
         )
 
@@ -140,7 +140,7 @@ class Communicators:
     def _without_replicas(self, rank: int, found: Communicator) -> Communicator:
         """PIR's ranks may give one id to each replica's ring of a split. Its ranks have one place among replicas."""
         main = self.mains[rank]
-        if main.dialect != "pir" or found.ring not in model_parallel_rings(main):
+        if not main.traits.is_partitioned or found.ring not in model_parallel_rings(main):
             return found
         places = {user: self._place_among_replicas(user, found) for user in found.ranks}
         members = tuple(user for user in found.ranks if places[user] == places[rank])

@@ -22,7 +22,7 @@ _OPENS_ON_A_WHOLE_BATCH = (Kind.SPLIT_INPUT, Kind.SPLIT_LAYER, Kind.SPLIT_LOSS, 
 
 @dataclass
 class Use:
-    """Of one axis."""
+    """What one axis of the mesh is for."""
 
     has_own_batches: bool = True
     split: set[str] = field(default_factory=set)
@@ -69,7 +69,7 @@ class _Forward:
 
     def spread(self, values: Iterable[int], whole: set[str]) -> set[str]:
         """The parameters around these activations, whose features are split: from the layer before to the one after."""
-        flow, found, pending = self.flow, set[str](), list(values)
+        flow, matches, pending = self.flow, set[str](), list(values)
         seen = set(pending)
         while pending:
             value, new = pending.pop(), []
@@ -79,15 +79,15 @@ class _Forward:
                     continue
                 is_producer = at == flow.producer[value]
                 if self.is_weighted(at):
-                    found |= self.met(at) if is_producer else self._matrices(at)
+                    matches |= self.met(at) if is_producer else self._matrices(at)
                 elif op.spec.transfer not in (Transfer.SHAPE, Transfer.SLICE if is_producer else None):
-                    found |= self.met(at)
+                    matches |= self.met(at)
                     size = flow.var(flow.name[value]).elements or 0
                     peers = [other for other in flow.reads[at] if (flow.var(flow.name[other]).elements or size) >= size]
                     new += [*flow.writes[at], *(peers if not self.met(at) & whole else ())]
             pending += [value for value in new if value in self.learned and value not in seen]
             seen.update(new)
-        return found
+        return matches
 
     def _back_to_weight(self, value: int) -> int | None:
         """The weighted op whose result reaches a value with no more than a bias or a change of shape."""
@@ -109,24 +109,24 @@ class _Forward:
 
     def after_whole(self, value: int, whole: set[str]) -> set[str]:
         """Each rank takes a whole input through a layer that is split by columns."""
-        found: set[str] = set()
+        matches: set[str] = set()
         for at in self.flow.consumers.get(value, ()):
             if self.is_weighted(at):
-                found |= self.spread(self.flow.writes[at], whole)
+                matches |= self.spread(self.flow.writes[at], whole)
             elif self.flow.ops[at].spec.transfer in (Transfer.LINEAR, Transfer.RESHAPE) and self.flow.writes[at]:
-                found |= (
+                matches |= (
                     self.after_whole(self.flow.writes[at][0], whole) if self.flow.ops[at].phase == "forward" else set()
                 )
-        return found
+        return matches
 
     def between(self, exchanges: list[int]) -> set[str]:
         """The parameters that samples meet after one all-to-all and before the next."""
-        flow, away, found = self.flow, set[int](), set[str]()
+        flow, away, matches = self.flow, set[int](), set[str]()
         for at in self.positions:
             is_away = not away.isdisjoint(flow.reads[at]) and flow.ops[at].spec.transfer is not Transfer.SHAPE
-            found |= self.met(at) if is_away else set()
+            matches |= self.met(at) if is_away else set()
             away.update(flow.writes[at] if is_away != (at in exchanges) else ())
-        return found
+        return matches
 
     def differentiated_by(self, value: int) -> set[str]:
         """The weights of the layers whose input has this gradient."""
@@ -146,7 +146,7 @@ def _forward_of(main: Program) -> _Forward:
 def exchanges_on(main: Program, rings: set[int]) -> list[int]:
     """The ops on these rings that move more than a number, and neither a weight nor its gradient."""
     flow, gradients, root = flow_of(main), gradients_of(main), lineage_of(main).root
-    found = []
+    matches = []
     for at in flow.of_kind(Kind.SPLIT_INPUT, Kind.SPLIT_LAYER, *COLLECTIVES - {Kind.BROADCAST, Kind.BARRIER}):
         op, names = flow.ops[at], [flow.name[root[value]] for value in flow.reads[at]]
         is_on_ring = (
@@ -159,16 +159,17 @@ def exchanges_on(main: Program, rings: set[int]) -> list[int]:
         is_of_a_layer = op.phase in ("forward", "backward") and not operands.completes_transfer(op)
         # PIR gathers the losses of all samples, only to tell their mean's gradient how many there are.
         is_counted = op.kind is Kind.ALL_GATHER and {flow.ops[user].spec.transfer for user in flow.users(at)} <= _POOLS
-        if is_on_ring and at not in gradients.carried and is_of_a_layer and not (is_counted and op.phase == "backward"):
-            found += [at] * bool(is_activation or op.kind in _OPENS_ON_A_WHOLE_BATCH)
-    return found
+        is_of_a_layer &= at not in gradients.carried and not (is_counted and op.phase == "backward")
+        if is_on_ring and is_of_a_layer and (is_activation or op.kind in _OPENS_ON_A_WHOLE_BATCH):
+            matches.append(at)
+    return matches
 
 
 def _gathers_features(main: Program, gather: int) -> bool:
     """PIR stacks the parts, cuts them apart, and joins them along the dimension that is meant."""
     flow = flow_of(main)
     joins = [join for cut in flow.users(gather) for join in flow.users(cut) if flow.writes[join]]
-    if main.dialect != "pir" or not joins:
+    if not main.traits.is_partitioned or not joins:
         return True
     part, whole = (flow.var(flow.name[value]) for value in (flow.reads[gather][0], flow.writes[joins[0]][0]))
     is_join = whole.shape and part.shape and len(whole.shape) == len(part.shape) and whole.shape[0] == part.shape[0]
@@ -237,7 +238,7 @@ def _rings_of_own_sums(main: Program) -> Iterator[int]:
     """Those on which a script completes a layer. One whose gradient is reduced too is a replica, and only logged."""
     forward, flow = _forward_of(main), flow_of(main)
     reduced = {
-        (operands.ring_of(flow.ops[at]), name) for at, found in forward.gradients.carried.items() for name in found
+        (operands.ring_of(flow.ops[at]), name) for at, matches in forward.gradients.carried.items() for name in matches
     }
     for at in flow.of_kind(Kind.ALL_REDUCE):
         if flow.ops[at].phase == "forward" and flow.reads[at] and flow.reads[at][0] in forward.learned:
@@ -250,5 +251,5 @@ def split_by_use(main: Program) -> set[str]:
     """The parameters that differ by design between the ranks that one program's collectives join."""
     flow = flow_of(main)
     rings = model_parallel_rings(main) | {operands.ring_of(flow.ops[at]) for at in flow.of_kind(Kind.ALL_TO_ALL)}
-    rings |= set(_rings_of_own_sums(main)) if main.dialect == "eager" else set()
+    rings |= set(_rings_of_own_sums(main)) if main.traits.is_recorded else set()
     return use_in(main, exchanges_on(main, rings), set()).split if rings else set()

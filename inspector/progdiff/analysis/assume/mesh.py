@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from math import prod
 
-from progdiff.checks.communicators import messages_by_ring
-from progdiff.checks.context import Context, RankGroup
+from progdiff.analysis.communicators import messages_by_ring
+from progdiff.analysis.ranks import RankGroup, Ranks
 from progdiff.ir import operands
 from progdiff.ir.kinds import TRANSFERS, Kind
 from progdiff.ir.traffic import rings_of
@@ -27,6 +27,8 @@ class Mesh:
     axes: list[Axis] = field(default_factory=list)
     spans: dict[int, tuple[int, ...]] = field(default_factory=dict)
     across_stages: set[int] = field(default_factory=set)
+    #: Whether the members of some ring are taken from who uses it.
+    is_assumed: bool = False
 
     @property
     def is_certain(self) -> bool:
@@ -62,8 +64,8 @@ def _stated_size(group: RankGroup, ring: int) -> int | None:
     return next(filter(None, sizes), None)
 
 
-def _members(context: Context, group: RankGroup, ring: int) -> tuple[frozenset[object], bool] | None:
-    found = context.communicators.of(group.rank, ring)
+def _members(ranks: Ranks, group: RankGroup, ring: int) -> tuple[frozenset[object], bool] | None:
+    found = ranks.communicators.of(group.rank, ring)
     created = rings_of(group.startup).get(ring) if group.startup else None
     if found is None:
         return None
@@ -71,26 +73,31 @@ def _members(context: Context, group: RankGroup, ring: int) -> tuple[frozenset[o
         names = created.endpoints if created and created.endpoints else [(ring, at) for at in range(len(found.members))]
         return frozenset(name if rank is None else rank for rank, name in zip(found.members, names)), True
     # A static ring id serves several communicators, and PIR's mostly one.
-    is_exact = len(context.mains) == 2 and group.is_stage
-    if not is_exact and (group.main.dialect == "desc" or _stated_size(group, ring) not in (None, len(found.members))):
+    is_exact = len(ranks.mains) == 2 and group.is_stage
+    if not is_exact and (
+        group.main.traits.is_set_up_by_startup or _stated_size(group, ring) not in (None, len(found.members))
+    ):
         return None
-    is_stated = _stated_size(group, ring) or (context.job.run or {}).get("world_size")
+    is_stated = _stated_size(group, ring) or (ranks.job.run or {}).get("world_size")
     return frozenset(found.ranks), bool(is_stated)
 
 
-def mesh_of(context: Context, group: RankGroup) -> Mesh:
-    mesh, stage = Mesh(), context.stage_of(group)
+def mesh_of(ranks: Ranks, group: RankGroup) -> Mesh:
+    mesh, stage = Mesh(), ranks.stage_of(group)
     used = {
         ring for ring, found in messages_by_ring(group.main).items() if any(m.op.kind not in TRANSFERS for m in found)
     }
     rings = used | group.split_rings | (rings_of(group.startup).keys() if group.startup else set())
     known, unknown = [], []
     for ring in sorted(rings):
-        if (found := _members(context, group, ring)) is None:
-            unknown += [ring] * (ring in used or ring in group.split_rings)
+        communicator = ranks.communicators.of(group.rank, ring)
+        mesh.is_assumed |= ring in used and (communicator is None or communicator.assumed)
+        if (found := _members(ranks, group, ring)) is None:
+            if ring in used or ring in group.split_rings:
+                unknown.append(ring)
             continue
         members, is_certain = found
-        has_absent = not all(member in context.mains for member in members)
+        has_absent = not all(member in ranks.mains for member in members)
         own = members if has_absent and _purpose(group, ring) else members & stage if group.is_stage else members
         if own != members:
             mesh.across_stages.add(ring)
@@ -102,13 +109,14 @@ def mesh_of(context: Context, group: RankGroup) -> Mesh:
     for ring, purpose in purposes.items():
         if purpose and purpose not in guessed:
             alone = len(stage) if len(set(purposes.values()) - {None}) == 1 and not mesh.axes else 2
-            stated = _stated_size(group, ring) or context.communicators.size(group.rank, ring)
+            stated = _stated_size(group, ring) or ranks.communicators.size(group.rank, ring)
             guessed[purpose] = len(mesh.axes)
             mesh.axes.append(Axis(f"ring {ring}", stated or max(alone, 2), stated is not None))
     for ring, purpose in purposes.items():
         mesh.spans[ring] = (guessed[purpose],) if purpose else tuple(guessed.values())
-        mesh.across_stages.update([ring] * (group.is_stage and not purpose))
+        if group.is_stage and not purpose:
+            mesh.across_stages.add(ring)
     unjoined = len(stage) // mesh.size_of(tuple(range(len(mesh.axes))))
     if unjoined > 1 and not guessed:
-        mesh.axes.append(Axis("no ring", unjoined, context.communicators.is_whole_job, frozenset(stage)))
+        mesh.axes.append(Axis("no ring", unjoined, ranks.communicators.is_whole_job, frozenset(stage)))
     return mesh
