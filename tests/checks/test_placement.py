@@ -48,6 +48,12 @@ DATA_PARALLEL = """
     update w
 """
 ALL_REDUCE = "w@GRAD = c_allreduce_sum(w@GRAD) ring_id=0"
+SPELLED_NORM = """one_mean = reduce_mean(up) dim=[0,1]
+    one_inverse = rsqrt(one_mean)
+    act = elementwise_mul(up, one_inverse)"""
+SPELLED_SOFTMAX = """one_most = reduce_max(up) dim=[0,1]
+    lower = elementwise_sub(up, one_most)
+    act = exp(lower)"""
 SPLITS = {SPLIT_MLP: "w1 w2", SEQUENCE: "w1 w2", EXPERTS: "w1", DATA_PARALLEL: ""}
 
 
@@ -63,7 +69,16 @@ def placements(result):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (SPLIT_MLP, {"h": "replicated", "up": "split", "act": "split", "part": "partial", "total": "replicated"}),
+        (
+            SPLIT_MLP,
+            {
+                "h": "replicated",
+                "up": "split (dim 1)",
+                "act": "split (dim 1)",
+                "part": "partial",
+                "total": "replicated",
+            },
+        ),
         (SPLIT_MLP, {"i@GRAD": "partial", "h@GRAD": "replicated", "w1@GRAD": "split", "b2@GRAD": "replicated"}),
         (SEQUENCE, {"h": "sharded by sample", "all": "replicated", "own": "sharded by sample", "all@GRAD": "partial"}),
         (EXPERTS, {"sent": "sharded by expert", "home": "sharded by sample", "w1@GRAD": "split"}),
@@ -88,10 +103,9 @@ def test_sound_layouts_are_followed_and_verified(text, expected):
         ("reduce_sum(part)", "partial"),
         ("reduce_mean(part)", "partial"),
         ("shape(part)", "replicated"),
-        ("reduce_max(w1)", "varying"),
-        ("c_embedding(Ids=x, W=w1)", "partial"),
+        ("reduce_max(w1)", "partial max"),
         ("c_concat(act) ring_id=0", "replicated"),
-        ("c_split(h) ring_id=0", "split"),
+        ("c_split(h) ring_id=0", "sliced (dim 1)"),
         ("my_own_op(part)", "unknown"),
     ],
 )
@@ -107,6 +121,24 @@ def test_transfer_functions(op, placed):
         (SPLIT_MLP, "mp_allreduce_sum", "c_allreduce_max", "combined with max", "c_allreduce_max"),
         (SPLIT_MLP, "elementwise_add(total, b2)", "mp_allreduce_sum(total) ring_id=0", "again", "mp_allreduce_sum"),
         (SPLIT_MLP, "relu(up)", "softmax(up)", "needs a whole input", "softmax"),
+        (SPLIT_MLP, "relu(up)", "cumsum(up) axis=1", "needs a whole input", "cumsum"),
+        (SPLIT_MLP, "act = relu(up)", SPELLED_NORM, "only its part of this sum", "reduce_mean"),
+        (SPLIT_MLP, "act = relu(up)", SPELLED_SOFTMAX, "only its part of this sum", "reduce_max"),
+        (DATA_PARALLEL, "update", "O w@GRAD = sum(w@GRAD x)\n    update", "by its own data", "sum"),
+        (
+            DATA_PARALLEL,
+            "c_allreduce_sum(w@GRAD)",
+            "c_reduce_sum(w@GRAD)",
+            "without being sent the sum",
+            "c_reduce_sum",
+        ),
+        (
+            DATA_PARALLEL,
+            "update w",
+            "update w\n    w = c_allreduce_sum(w) ring_id=0",
+            "not leave a parameter at the mean",
+            "c_allreduce_sum",
+        ),
         (
             SPLIT_MLP,
             "part = matmul_v2(act, w2)",
@@ -170,8 +202,34 @@ def test_an_all_reduce_over_the_wrong_group_of_a_hybrid():
 def test_an_unknown_op_on_a_gradient_is_named_and_is_no_error():
     result = checked(DATA_PARALLEL, "update", "O w@GRAD = my_own_op(w@GRAD)\n    update")
     assert result.findings == []
-    assert progdiff.to_json(result)["coverage"] == {
+    coverage = progdiff.to_json(result)["coverage"]
+    assert [assumption["name"] for assumption in coverage.pop("assumptions")] == ["own-batches"]
+    assert coverage == {
         "parameters": 1,
         "verified": 0,
         "unverified": [{"name": "w", "reason": "its gradient passes my_own_op, an op that progdiff does not know"}],
     }
+
+
+def test_what_a_run_has_recorded_is_no_assumption():
+    run = {"measured": {"data": {"batches": [[0], [1]]}}}
+    assert list(progdiff.check(job(DATA_PARALLEL)).coverage.assumptions) == ["own-batches"]
+    assert progdiff.check(job(DATA_PARALLEL, run=run)).coverage.assumptions == {}
+
+
+def test_a_constant_on_the_loss_is_reported_as_an_assumption():
+    result = checked(DATA_PARALLEL, "loss = mean(h)", "one_mean = mean(h)\n    loss = scale(one_mean) scale=0.3")
+    assert (result.coverage.verified, list(result.coverage.assumptions)) == (1, ["own-batches", "loss-weight"])
+
+
+def test_an_op_with_no_rule_makes_a_shard_unknown():
+    result = checked(SPLIT_MLP, "relu(up)", "cumprod(up) dim=1")
+    assert (result.findings, placements(result)["act"], result.coverage.verified) == ([], "unknown", 0)
+    assert "no rule for cumprod" in result.coverage.unverified["w1"]
+
+
+@pytest.mark.parametrize(("axes", "placed"), [("[0]", "sliced (dim 0)"), ("[0,1]", "varying")])
+def test_ranks_that_slice_at_different_places(axes, placed):
+    probe = f"    probe = slice(h) axes={axes} starts=[{{rank}}]\n    total ="
+    texts = [edited(SPLIT_MLP, "    total =", probe)]
+    assert placements(progdiff.check(job(*texts, split={0: "w1 w2"})))["probe"] == placed

@@ -1,5 +1,6 @@
 import ast
 import json
+import re
 import subprocess
 import sys
 
@@ -75,3 +76,8 @@ def test_every_op_that_matters_is_in_the_table(registry):
         [],
         set(),
     )
+
+
+def test_only_ir_and_the_readers_test_the_dialect():
+    others = [path for path in SOURCE if {"ir", "readers"}.isdisjoint(path.parts)]
+    assert [path.name for path in others if re.search(r"dialect\b", path.read_text())] == []

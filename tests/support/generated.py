@@ -17,8 +17,9 @@ _COUNTER = "O s_step = increment(s_step)\none_left = elementwise_mod(s_step, s_k
 
 
 class Case:
-    def __init__(self, random, is_wrong_inside=False):
+    def __init__(self, random, is_wrong_inside=False, may_clip=True):
         """`is_wrong_inside` puts an op that needs whole features on split ones, if the job has any."""
+        self._extra = random.choice([None, None, "decay", "clip" if may_clip else None])
         self.random, self._is_wrong_inside = random, is_wrong_inside
         self.replicas, self.splits = random.choice([(2, 1), (3, 1), (1, 2), (2, 2), (2, 2)])
         self.ranks = range(self.replicas * self.splits)
@@ -175,7 +176,6 @@ class Case:
         way = self.random.choice(
             [*ways, "scatter"] if self.replicas == 2 and WORDS not in sum(self.shapes.values(), ()) else ways
         )
-        self._extra = self.random.choice([None, None, "decay", "clip"])
         self._line(
             f"backward {loss} {1 if way in ('average', 'before', 'after') else 1 / self.replicas}", f"backward {loss}"
         )

@@ -1,4 +1,4 @@
-"""The ops of tiny.py's programs in numpy. Each gives its result, and what turns the result's gradient into its operands'."""
+"""The ops of tiny.py's programs in numpy. Each gives its result, and the function that is its backward pass."""
 
 import numpy as np
 
@@ -93,8 +93,10 @@ def _without_gradient(function):
 
 KERNELS = {
     kernel.__name__: kernel
-    for kernel in (elementwise_add, elementwise_sub, elementwise_mul, matmul_v2, c_embedding, softmax, cumsum, mean)
-    + (fused_rms_norm_ext, reduce_sum, reduce_mean, reshape2, transpose2, flash_attn)
+    for kernel in (
+        *(elementwise_add, elementwise_sub, elementwise_mul, matmul_v2, c_embedding, softmax, cumsum, mean),
+        *(fused_rms_norm_ext, reduce_sum, reduce_mean, reshape2, transpose2, flash_attn),
+    )
 } | {
     "lookup_table_v2": c_embedding,
     "mul": matmul_v2,

@@ -36,7 +36,7 @@ def _unequal(case, ranks, alone):
     def is_equal(name, rank):
         whole, dim = alone.values[name], case.split_dims.get(name)
         part = whole if dim is None else np.split(whole, case.splits, dim)[rank % case.splits]
-        return np.allclose(ranks[rank].values[name], part, rtol=0, atol=1e-10)
+        return np.abs(ranks[rank].values[name] - part).max() < 1e-10
 
     return {name for name in case.shapes if not all(is_equal(name, rank) for rank in case.ranks)}
 
@@ -69,8 +69,10 @@ def trial(seed):
     """None if the edit has no place, or gives a job that cannot run."""
     chooser = random.Random(seed)
     edit = chooser.choice([None] * 12 + ["split features"] * 4 + mutations.NAMES)
-    case = Case(chooser, is_wrong_inside=edit == "split features")
+    case = Case(chooser, is_wrong_inside=edit == "split features", may_clip=edit is None)  # clipping can hide a factor
     job = case.job()
+    if edit == "updated by its own data" and case.replicas == 1:
+        return None  # ranks that share a batch decide alike, as one process with that condition would
     if edit in mutations.NAMES and not mutations.mutate(job, edit, chooser):
         return None
     try:

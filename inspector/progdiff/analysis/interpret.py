@@ -101,6 +101,8 @@ def _run(state: State, sent: dict[_Channel, Value]) -> Generator[_Channel, None,
         for name, value in results.items():
             _write(state, position, name, value)
         state.results[position] = results
+        if op.phase == "backward" and any(isinstance(value, Gradient) for value in results.values()):
+            backward.note_if_dropped(state, position)
     branches.go_to(0)
 
 

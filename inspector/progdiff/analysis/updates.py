@@ -3,7 +3,7 @@
 from math import prod
 
 from progdiff.analysis.assume.loss import Scale, is_close, scale_of
-from progdiff.analysis.domain import PARTIAL, UNKNOWN, Term
+from progdiff.analysis.domain import OWNED, PARTIAL, REPLICATED, UNKNOWN, Term
 from progdiff.analysis.state import State, Update
 from progdiff.ir import operands
 from progdiff.ir.kinds import REDUCTIONS, Kind
@@ -25,6 +25,19 @@ def why_not_checkable(state: State) -> str | None:
     if len(ranks.mains) == 1 and not state.mesh.axes and (ranks.job.run or {}).get("world_size") != 1:
         return "only one rank's dump is here, and one process needs no all-reduce"
     return None
+
+
+def copied_on(state: State, update: Update) -> list[int]:
+    """The axes on which other ranks keep a copy of the parameter. A shard may be alone in having it."""
+    return [
+        axis
+        for axis, place in enumerate(state.places_of(update.parameter))
+        if place == REPLICATED
+        and (
+            all(term.places[axis] != OWNED for term in update.terms)
+            or any(update.parameter in peer.flow.persistent for peer in state.layout.peers[axis])
+        )
+    ]
 
 
 def partial_terms(state: State, update: Update) -> list[Term]:

@@ -5,9 +5,10 @@ from progdiff.analysis.assume.loss import is_close, scale_of
 from progdiff.analysis.domain import DIFFERING, REPLICATED, UNKNOWN, Gradient, Tensor
 from progdiff.analysis.ops.forward import UNTRACED
 from progdiff.analysis.state import State, Update
-from progdiff.analysis.updates import is_averaged_twice, is_summed_expert, partial_terms, why_not_checkable
+from progdiff.analysis.updates import copied_on, is_averaged_twice, is_summed_expert, partial_terms, why_not_checkable
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, Coverage, Finding
+from progdiff.checks.measured import started_equal
 
 
 def _why_not_its_gradient(state: State, update: Update) -> str | None:
@@ -37,11 +38,16 @@ def _why_not_its_gradient(state: State, update: Update) -> str | None:
 def _why_not(state: State, update: Update) -> str | None:
     if reason := why_not_checkable(state) or _why_not_its_gradient(state, update):
         return reason
-    copies = [axis for axis, place in enumerate(state.places_of(update.parameter)) if place == REPLICATED]
     for addend in update.given.addends if isinstance(update.given, Gradient) else ():
-        is_own = any(addend.places[axis] in DIFFERING for axis in copies) and not state.group.is_local_sgd
+        is_own = (
+            any(addend.places[axis] in DIFFERING for axis in copied_on(state, update)) and not state.group.is_local_sgd
+        )
         if is_own or addend.unproven or not is_close(abs(addend.factor or 0), 1):
             return "what is added to its gradient is not what one process would add"
+    start = state.start.get(update.parameter)
+    may_differ = isinstance(start, Tensor) and any(start.places[at] != REPLICATED for at in copied_on(state, update))
+    if may_differ and update.parameter not in started_equal(state.ranks.job.run or {}):
+        return "its copies may start from different values"
     guards = [state.conditions.get(guard) for guard in state.flow.guards_of(update.position)]
     if any(
         isinstance(value, Tensor) and value.has_data and value.places != state.whole for value in (update.rate, *guards)

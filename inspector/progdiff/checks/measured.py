@@ -40,3 +40,8 @@ def updates_of(context: Context, parameter: str, ranks: list[int]) -> list[Place
         for place in group.at(route.update)
         if place.rank in ranks
     ]
+
+
+def started_equal(run: RunRecord) -> list[str]:
+    """A built-in model's weights are loaded, so only a script's own start proves anything."""
+    return run.get("measured", {}).get("equal_at_start", []) if run.get("script") else []

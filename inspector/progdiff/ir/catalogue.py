@@ -410,7 +410,7 @@ def plain_name(op_type: str) -> str:
     return op_type.rpartition(".")[2].rstrip("_")
 
 
-def has_dialect(op_type: str) -> bool:
+def is_namespaced(op_type: str) -> bool:
     """True in PIR and in traces."""
     return "." in op_type
 

@@ -90,11 +90,11 @@ def _flattened_product(given: Application) -> Equation | None:
 
 def _lookup(given: Application) -> Equation | None:
     """Only the split form knows which rows of the table it has, and gives zeros for the others."""
-    ids, table = _numbered(given.result[:-1]), (_INNER, _COLUMNS)
+    ids, table = _numbered(given.result[:-1]), (_INNER, None if given.op.kind is Kind.SPLIT_LAYER else _COLUMNS)
     is_table = [name in operands.operand(given.op, "table") for name in operands.in_order(given.op)]
     inputs: list[Labels] = [table if has_rows else ids for has_rows in is_table]
     if given.op.kind is Kind.SPLIT_LAYER:
-        return Equation(inputs, (*ids, _COLUMNS), {_INNER: "sum"}, needs_whole={_COLUMNS})
+        return Equation(inputs, (*ids, None), {_INNER: "sum"})
     return Equation(inputs, (*ids, _COLUMNS))
 
 
@@ -126,17 +126,18 @@ def _along_an_axis(given: Application) -> Equation | None:
 
 
 def _heads(given: Application) -> Equation | None:
-    """Batch, position, head and feature. Masks and tables of angles have no label."""
+    """Batch, position, head and feature. Positions, masks and tables of angles have no label."""
     if len(given.result) != 4 or given.op.attrs.get("time_major"):
         return None
     is_of_heads = [
         at < 3 and len(shape) == 4 and shape[-1] == given.result[-1] for at, shape in enumerate(given.shapes)
     ]
     inputs = [
-        _aligned(shape, (0, 1, 2, 3), given.result) if has_heads else (None,) * len(shape)
+        _aligned(shape, (0, None, 2, 3), given.result) if has_heads else (None,) * len(shape)
         for shape, has_heads in zip(given.shapes, is_of_heads)
     ]
-    return Equation(inputs, (0, 1, 2, 3), needs_whole={1, 3})
+    inputs[2:3] = [(*labels[:-1], None) for labels in inputs[2:3]]  # the values' features are not the keys'
+    return Equation(inputs, (0, None, 2, 3), needs_whole={3})
 
 
 def _permutation(given: Application) -> Equation | None:

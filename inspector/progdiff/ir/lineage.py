@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from dataclasses import dataclass, field
 
-from progdiff.ir.catalogue import has_dialect
+from progdiff.ir.catalogue import is_namespaced
 from progdiff.ir.flow import ENTRY, Flow, flow_of
 from progdiff.ir.kinds import CARRIERS, COMMUNICATION, CONTROL, MARKERS, Kind
 from progdiff.ir.names import (
@@ -90,7 +90,7 @@ class _Tracer:
             # A split layer's forward collective is recomputed with the rest of its segment.
             return (
                 op.kind in (Kind.ALL_REDUCE, Kind.ALL_GATHER)
-                and not has_dialect(op.type)
+                and not is_namespaced(op.type)
                 and data_inputs(op) != data_outputs(op)
             )
         return op.role is None or not op.role & 0xFE

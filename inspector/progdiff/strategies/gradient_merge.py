@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from progdiff.ir.catalogue import has_dialect
+from progdiff.ir.catalogue import is_namespaced
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of, steps_of_kind
 from progdiff.ir.kinds import SYNCS, Kind
@@ -62,7 +62,7 @@ class GradientMerge(Strategy):
 
     def explains_change(self, aspect: str, subject: str, op: Op) -> bool:
         if subject == "shape":
-            return has_dialect(op.type)  # in PIR it splits each batch
+            return is_namespaced(op.type)  # in PIR it splits each batch
         return aspect == "fusion" and op.kind is Kind.ALL_REDUCE and op.block != 0
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from progdiff.ir.catalogue import has_dialect
+from progdiff.ir.catalogue import is_namespaced
 from progdiff.ir.kinds import COMMUNICATION, Kind
 from progdiff.ir.program import Op
 from progdiff.ir.run import OpPlace
@@ -48,7 +48,7 @@ class Origins:
             if np.isfinite(values).all():
                 self.of.pop(name, None)
                 continue
-            is_eager = has_dialect(op.type)
+            is_eager = is_namespaced(op.type)
             verb, line = "receives" if op.kind in COMMUNICATION else "makes", line_of_op(op)
             description = f"{op.spec.name if is_eager else op.type} {verb} {_what(values)}"
             description += f" in {name}" * (not is_eager) + f" in step {self.step}" + f", at {line}" * bool(line)

@@ -162,7 +162,7 @@ def _incoming(state: State, position: int, values: list[Value], tensors: list[Te
 
 
 def differentiate(state: State, position: int) -> dict[str, Value]:
-    flow, op = state.flow, state.flow.ops[position]
+    op = state.flow.ops[position]
     values = flattened([state.read(name) for name in op.input_names])
     tensors = [value for value in values if isinstance(value, Tensor)]
     terms = _incoming(state, position, values, tensors)
@@ -173,12 +173,25 @@ def differentiate(state: State, position: int) -> dict[str, Value]:
         own = target if isinstance(target, Tensor) else None
         return as_summand([_step(state, position, term, tensors, own) for term in terms], summand)
 
-    results, written = {}, {flow.name[value]: value for value in flow.writes[position]}
-    for slot, names in op.outputs.items():
-        for index, name in enumerate(names):
-            target = _target(state, position, slot, index, name)
-            results[name] = gradient_of(target, (position, name))
-            is_unread = name in written and written[name] not in flow.consumers and name not in flow.buffer_of
-            if is_unread and is_gradient(name) and isinstance(target, Tensor) and target.has_weights:
-                state.dropped.append((position, target.parameter))
-    return results
+    return {
+        name: gradient_of(_target(state, position, slot, index, name), (position, name))
+        for slot, names in op.outputs.items()
+        for index, name in enumerate(names)
+    }
+
+
+def note_if_dropped(state: State, position: int) -> None:
+    """A gradient that nothing reads is missing from its parameter's, or from those of all earlier layers."""
+    flow = state.flow
+    for value in flow.writes[position]:
+        name, forward_name = flow.name[value], differentiated(flow.name[value])
+        if value in flow.consumers or name == forward_name or name in flow.buffer_of or name in state.members:
+            continue
+        target = state.values.get(forward_name)
+        # A finished gradient may go on by way of its memory, as sharding's slices do.
+        if (
+            isinstance(target, Tensor)
+            and target.has_weights
+            and (flow.ops[position].spec.forward or not target.parameter)
+        ):
+            state.dropped.append((position, target.parameter))

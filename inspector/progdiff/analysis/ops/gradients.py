@@ -102,13 +102,12 @@ def _added(state: State, position: int, output: str, inputs: list[Value]) -> Gra
     accumulates = op.kind is Kind.ADD and is_kept and bool({output, flow.buffer_of.get(output)} & set(op.input_names))
     terms, addends, others = list[Term](), list[Term](), list[Tensor]()
     for at, (name, value) in enumerate(zip([*operands.in_order(op), *[output] * len(inputs)], inputs)):
-        is_old_content = (accumulates or is_gradient(name)) and isinstance(value, Tensor) and not value.has_weights
-        if isinstance(value, Tensor) and value.constant != 0 and not is_old_content:
+        is_old_content = name in (output, flow.buffer_of.get(output)) or is_gradient(name)
+        if isinstance(value, Tensor) and value.constant != 0 and (value.has_weights or not is_old_content):
             others.append(value)
-            places = tuple(place.bare for place in value.places)
-            value = Gradient(
-                (), (Term(places, 1.0, None, (name, flow.last_writer(name, position)), unproven=value.unproven),)
-            )
+            is_decay = value.has_weights and not value.has_data and not value.unproven
+            places, summand = tuple(place.bare for place in value.places), (name, flow.last_writer(name, position))
+            value = Gradient((), (Term(places, 1.0, None, summand, unproven=None if is_decay else "it is no decay"),))
         if isinstance(value, Gradient):
             value = scaled(state, value, position, -1) if at and op.kind is Kind.SUBTRACT else value
             terms, addends = terms + list(value.terms), addends + list(value.addends)

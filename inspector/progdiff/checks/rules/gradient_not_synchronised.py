@@ -7,7 +7,7 @@ from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, WARNING
 from progdiff.checks.rule import Fault, Occurrence, Reports, Rule, Skipped, withdrawn
 from progdiff.checks.violations import occurrence_of
-from progdiff.ir.kinds import Kind
+from progdiff.ir.kinds import COLLECTIVES, Kind
 from progdiff.strategies.fp16_allreduce import round_trips
 
 _DRIFT = "Each rank trains on its own gradient, so the replicas drift apart."
@@ -108,7 +108,8 @@ def _check_update(context: Context, state: State, update: Update) -> Reports:
         for holder in holders:
             is_kept = parameter in holder.flow.persistent and parameter not in holder.gradients.updated
             is_read = holder.flow.entry.get(parameter) in holder.flow.consumers
-            if is_kept and is_read and parameter not in holder.flow.writers and holder.main.traits.has_stable_names:
+            is_sent = any(holder.flow.ops[at].kind in COLLECTIVES for at in holder.flow.writers.get(parameter, ()))
+            if is_kept and is_read and not is_sent and holder.main.traits.has_stable_names:
                 yield NOT_SHARED_OUT.at(group.at(update.position), parameter)
     elif not reductions and round_trips(group.main):
         yield POINTLESS_CAST.at(group.at(update.position), parameter)

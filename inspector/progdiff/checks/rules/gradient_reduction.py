@@ -34,6 +34,12 @@ NOT_SENT_BACK = Fault(
     "Only that rank trains on all the data, so the replicas drift apart.",
     "Broadcast the gradient from that rank, or use an all-reduce.",
 )
+OVERWRITTEN = Fault(
+    ERROR,
+    "An updated parameter is overwritten by a broadcast from a rank that has not updated it",
+    "The parameter does not learn.",
+    "Make the root the place, within the ring, of the rank that updates the parameter.",
+)
 EMPTY_ROOT = Fault(
     ERROR,
     "A parameter is broadcast from a rank that only has a placeholder for it",
@@ -86,10 +92,14 @@ def _check_term(context: Context, state: State, update: Update, term: Term) -> R
         for rank in dict.fromkeys((group.ranks[0], group.ranks[-1])):
             is_known, root = _root_rank(context, group, term.reduced_to, rank)
             if is_known and root != rank:
-                is_replicated = len(context.holders[parameter]) == 1 and len(group.ranks) > 1
+                is_replicated = root in context.group_of and parameter in context.group_of[root].gradients.updated
                 yield (NOT_SENT_BACK if is_replicated else WRONG_OWNER).at(
                     group.at(term.reduced_to, update.position), parameter
                 )
+            for at in group.flow.writers.get(parameter, ()):
+                is_handed_out = at > update.position and group.flow.ops[at].kind is Kind.BROADCAST
+                if is_handed_out and _root_rank(context, group, at, rank) not in ((False, None), (True, rank)):
+                    yield OVERWRITTEN.at(group.at(at, update.position), parameter)
 
 
 def check(context: Context) -> Reports:

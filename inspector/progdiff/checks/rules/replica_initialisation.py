@@ -1,14 +1,15 @@
 """Copies of a parameter must start equal: broadcast at startup, and left alone afterwards."""
 
-from progdiff.analysis.domain import OWNED, REPLICATED, Tensor
+from progdiff.analysis.domain import REPLICATED, Tensor
 from progdiff.analysis.state import State
+from progdiff.analysis.updates import copied_on
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, WARNING
-from progdiff.checks.rule import NO_STARTUP, Fault, Occurrence, Reports, Rule
+from progdiff.checks.measured import started_equal
+from progdiff.checks.rule import NO_STARTUP, Fault, Reports, Rule
 from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.kinds import Kind
-from progdiff.ir.run import RunRecord
 
 _RANDOM = "Unless every rank is given the same seed, the replicas start from different values and never meet."
 _CONSTANT = "Its initial value is the same everywhere, but one loaded on a single rank would not be shared."
@@ -64,14 +65,8 @@ def check(context: Context) -> Reports:
                 yield NO_STARTUP
             continue
         for update in state.updates:
-            for axis, place in enumerate(state.places_of(update.parameter)):
-                if place == REPLICATED and not any(t.places[axis] == OWNED or t.violation for t in update.terms):
-                    yield from _check_parameter(context, state, update.parameter, axis)
+            for axis in copied_on(state, update) if not any(term.violation for term in update.terms) else ():
+                yield from _check_parameter(context, state, update.parameter, axis)
 
 
-def _started_equal(run: RunRecord, occurrence: Occurrence) -> bool:
-    """A built-in model's weights are loaded, so only a script's own start proves anything."""
-    return bool(run.get("script")) and occurrence.variable in run.get("measured", {}).get("equal_at_start", ())
-
-
-RULE = Rule("replica-initialisation", check, is_refuted=_started_equal)
+RULE = Rule("replica-initialisation", check, is_refuted=lambda run, found: found.variable in started_equal(run))

@@ -4,6 +4,7 @@ from progdiff.analysis.assume.loss import is_close
 from progdiff.analysis.domain import BATCH, REPLICATED, VARYING, Tensor
 from progdiff.analysis.ranks import RankGroup
 from progdiff.analysis.state import State, Update
+from progdiff.analysis.updates import copied_on
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR
 from progdiff.checks.rule import Fault, Reports, Rule
@@ -34,11 +35,10 @@ DRAWN_ANEW = Fault(
     "The replicas drift apart.",
     "Move an initialiser into the startup program, or broadcast the parameter afterwards.",
 )
-SUMMED = Fault(ERROR, "A parameter's copies are summed", "It grows in every step.", "Divide by the number of ranks.")
 
 
 def _own_condition(state: State, update: Update) -> int | None:
-    copies = [axis for axis, place in enumerate(state.places_of(update.parameter)) if place == REPLICATED]
+    copies = copied_on(state, update)
     for guard in state.flow.guards_of(update.position):
         condition = state.conditions.get(guard)
         if condition and not condition.unproven and any(condition.places[axis] != REPLICATED for axis in copies):
@@ -71,9 +71,7 @@ def check(context: Context) -> Reports:
         turns: dict[str, int] = {}
         for parameter, position in state.changed_by.items():
             left = state.read(parameter)
-            if isinstance(left, Tensor) and left.excess:
-                yield SUMMED.at(group.at(position), parameter)
-            elif isinstance(left, Tensor) and not left.unproven and not {BATCH, VARYING}.isdisjoint(left.places):
+            if isinstance(left, Tensor) and not left.unproven and not {BATCH, VARYING}.isdisjoint(left.places):
                 yield DRAWN_ANEW.at(group.at(position), parameter)
         for update in state.updates:
             rate, turns[update.parameter] = update.rate, turns.get(update.parameter, 0) + 1
