@@ -39,8 +39,8 @@ def main() -> None:
     assert spec is not None and spec.loader is not None
     sys.modules["progdiff"] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    entry = "progdiff.sandbox.guard" if sys.argv[1] in ("guard", "guarded") else "progdiff.worker.main"
-    importlib.import_module(entry).main(sys.argv[1:])
+    entries = {"guard": "sandbox.guard", "guarded": "sandbox.guard", "hollow": "worker.hollow.native"}
+    importlib.import_module(f"progdiff.{entries.get(sys.argv[1], 'worker.main')}").main(sys.argv[1:])
 
 
 if __name__ == "__main__":

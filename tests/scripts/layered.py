@@ -15,7 +15,8 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils as sequences
 from paddle.distributed.sharding import group_sharded_parallel
 
 FORM = {name: value for name, _, value in (argument.partition("=") for argument in sys.argv[1:])}
-WIDTH, BLOCKS, RANKS = 32, 4, dist.get_world_size()
+WIDTH, BLOCKS, RANKS = int(FORM.get("width", 32)), 4, dist.get_world_size()
+LENGTH = int(FORM.get("length", 4))
 parallel = fleet.meta_parallel
 LAYER, PHASE, KIND, RANK = FORM.get("plant", ",,,-1").split(",")
 IS_PLANTED = RANKS > 1 and dist.get_rank() == int(RANK)
@@ -113,7 +114,9 @@ if "resumes" in FORM and os.path.exists("saved.pdparams"):
 replica = groups.get_data_parallel_rank() * int(FORM.get("sharding", 1)) + groups.get_sharding_parallel_rank()
 replica = dist.get_rank() if "by_global_rank" in FORM else 0 if "same_batches" in FORM else replica
 for step in range(first, int(FORM.get("steps", 6))):
-    values = np.random.default_rng([int(FORM.get("seed", 0)), step, replica]).standard_normal((8, 4, WIDTH), "float32")
+    values = np.random.default_rng([int(FORM.get("seed", 0)), step, replica]).standard_normal(
+        (8, LENGTH, WIDTH), "float32"
+    )
     samples, target = paddle.to_tensor(values), paddle.to_tensor(np.tanh(values[..., ::-1]))
     with paddle.amp.auto_cast("bf16" in FORM, dtype="bfloat16"):
         if "pp" in FORM:

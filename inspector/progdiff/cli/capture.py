@@ -33,6 +33,6 @@ def command(script: tuple[str, ...], out: str, output_format: str | None, **chos
     else:
         job.run = None  # nothing was measured
         output.print_documents(
-            output_format, [run_document([record], []), *([show_document(job)] if job.programs else [])]
+            output_format, [run_document([record], [job]), *([show_document(job)] if job.programs else [])]
         )
     return int(record["status"] != "built")

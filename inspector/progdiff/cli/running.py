@@ -55,6 +55,17 @@ def _complete_model(context: click.Context, parameter: click.Parameter, incomple
     return [name for name in MODELS if name.startswith(incomplete)]
 
 
+def _size(context: click.Context, parameter: click.Parameter, text: str | None) -> int | None:
+    """A GPU that is sold as 80 GB has 80 GiB."""
+    if text is None:
+        return None
+    if not (given := re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(?:i?B)?", text.strip(), re.IGNORECASE)) or not float(
+        given[1]
+    ):
+        raise click.BadParameter(f"'{text}' is no size; give it with its unit, as in 80G or 512M")
+    return int(float(given[1]) * 1024 ** ("MGT".index(given[2].upper()) + 2))
+
+
 rank_options: Callable[[Any], Any] = output.options(
     click.option("--ranks", type=_POSITIVE, help=f"Ranks in all. [default: the launcher's, or {USUAL_RANKS}]"),
     click.option(
@@ -67,6 +78,10 @@ rank_options: Callable[[Any], Any] = output.options(
         default=Options.timeout,
         show_default=True,
         help="Seconds without progress after which ranks count as hung.",
+    ),
+    click.option("--shapes-only", is_flag=True, help="Step an eager script at its real size, with no real values."),
+    click.option(
+        "--gpu-memory", metavar="SIZE", callback=_size, help="Say whether it fits a GPU of this size, as in 80G."
     ),
     click.option("--overwrite", is_flag=True, help="Replace job folders that progdiff wrote before."),
     click.option("--in-place", is_flag=True, help="Let the script change your files, as it would on its own."),

@@ -261,6 +261,16 @@ class CostRecord(TypedDict):
     uncounted_ops: list[str]
 
 
+class Fit(TypedDict):
+    """Whether the rank with the highest peak fits a GPU of a given size."""
+
+    gpu_memory_bytes: int
+    peak_bytes: int
+    #: Otherwise the peak is the allocator's own count.
+    is_estimated: bool
+    fits: bool
+
+
 class Problem(TypedDict):
     verdict: str
     key: str
@@ -312,6 +322,9 @@ class RunRecord(TypedDict, total=False):
     coverage: CoverageRecord
     #: Of the rank with the highest peak.
     cost: CostRecord
+    #: Present if kernels only allocated their results, so that no value was real.
+    shapes_only: bool
+    fit: Fit
     notes: list[str]
     strategies: Strategies
     ranks: list[RankRecord]

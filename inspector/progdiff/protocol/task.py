@@ -55,6 +55,8 @@ class Task:
     password: str = field(default="", repr=False)
     #: The port of Paddle's own store, on CPUs. It is opened only for what Paddle exchanges from C++.
     store_port: int | None = None
+    #: Under `--shapes-only`, the path of the library that makes Paddle's kernels compute nothing.
+    hollow_kernels: str | None = None
     device: str = "cpu"
     timeout: float = 180
     profile: bool = True

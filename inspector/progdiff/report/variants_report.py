@@ -11,7 +11,7 @@ from progdiff.ir.inventory import MEMORY_KINDS, memory_table, role_counts
 from progdiff.ir.job import Job
 from progdiff.ir.program import ROLE_NAMES
 from progdiff.ir.run import Problem, RunRecord, steps_watched
-from progdiff.report import check_report, cost_report, program_report, stats, words
+from progdiff.report import check_report, cost_report, fit_report, program_report, stats, words
 from progdiff.report.document import Document, Line, Span, Table, line
 
 
@@ -75,7 +75,7 @@ def requested_in(record: RunRecord) -> list[str]:
 def verdict_span(record: RunRecord) -> Span:
     verdict = str(record.get("verdict", "ok"))
     if verdict == "ok" and (record.get("status") in ("built", "built, not run") or not record.get("device")):
-        return "ok (built, not run)", "ok"
+        return "ok (shapes only)" if record.get("shapes_only") else "ok (built, not run)", "ok"
     return verdict + " (emulated)" * bool(record.get("emulated")), stats.VERDICT_STYLES.get(verdict, "error")
 
 
@@ -149,6 +149,8 @@ def _verdict_lines(record: RunRecord) -> list[Line]:
         add(("data", "dim"), _data_line(batches))
     if (coverage := record.get("coverage")) and coverage["parameters"]:
         add(("coverage", "dim"), check_report.coverage_line(coverage).text)
+    if fit := record.get("fit"):
+        add(("fits", "ok") if fit["fits"] else ("too large", "error"), fit_report.fit_text(fit))
     for reason in record.get("not_judged", ()):
         add(("not judged", "dim"), reason)
     for told in _written_lines(record):
@@ -165,6 +167,10 @@ def run_document(records: Sequence[RunRecord], jobs: Sequence[Job]) -> Document:
     )
     document.add("", *(found for record in records for found in _verdict_lines(record)))
     stats.add_runtime(document, jobs)
+    for record, job in zip(records, jobs):
+        if record["status"] == "built":
+            fit_report.add_ranks(document, record, job)
+    fit_report.add_ranking(document, records)
     if not any(section.is_heading for section in document.sections):
         document.add("", line(), stats.device_line(records))
     return document
@@ -251,6 +257,7 @@ def matrix_document(records: Sequence[RunRecord], folder: str) -> Document:
         document.add("", line((told, "note")))
     notes = dict.fromkeys(note for record in records for note in record.get("notes", ()))
     document.add("", *(line((f"Note: {note}", "dim"), hang=2) for note in notes))
+    fit_report.add_ranking(document, records)
     if failed:
         document.heading("Smallest failing sets")
     for record in failed:

@@ -9,6 +9,7 @@ from progdiff.ir.run import RunRecord
 from progdiff.protocol.digests import file_digest, variable_digest
 from progdiff.readers.folder import FAILED_SUFFIX
 from progdiff.runner import job_folder
+from progdiff.runner.fit import add_fit
 from progdiff.runner.plan import Plan
 from progdiff.runner.session import Session, plan_digest, session
 from progdiff.runner.variant import AS_WRITTEN, Variant
@@ -62,6 +63,7 @@ def _reusable(started: Session, variant: Variant, progress: Progress) -> RunReco
     if change := _what_changed(plan, variant, record):
         progress(variant.name, {"kind": "outdated", "reason": change})
         return None
+    add_fit(record, plan.options.gpu_memory)
     return record | RunRecord(folder=str(folder), reused=True)
 
 

@@ -50,6 +50,9 @@ class Options:
     timeout: float = 180
     python: str | None = None
     build_only: bool = False
+    shapes_only: bool = False
+    #: In bytes, of one GPU.
+    gpu_memory: int | None = None
     is_capture: bool = False
     overwrite: bool = False
     in_place: bool = False
@@ -133,6 +136,7 @@ class Plan:
                 words += [f"--{name.replace('_', '-')}", str(getattr(options, name))]
         words += options.setting_flags + ["--build-only"] * (options.build_only if build_only is None else build_only)
         words += ["--in-place"] if options.in_place else []
+        words += ["--shapes-only"] if options.shapes_only else []
         return self.secrets.as_command(words + (["--", *options.script] if options.script else []))
 
 
@@ -216,6 +220,10 @@ def make_plan(options: Options, variants: list[Variant]) -> Plan:
                 raise ValueError("it takes a script's arguments, so name the script after --")
         except ValueError as error:
             raise ProgdiffError(f"--{name.replace('_', '-')}: {error}") from None
+    if options.shapes_only:
+        if options.mode not in (None, "eager") or options.device == "gpu" or options.cluster.nodes > 1:
+            raise ProgdiffError("--shapes-only runs an eager script on this machine's CPUs, whatever its ranks")
+        options = replace(options, build_only=True, mode="eager", device="cpu")
     scratch = tempfile.TemporaryDirectory(prefix="progdiff-")
     command, files_from = _command(options, Path(scratch.name).resolve()) if options.script else (Command([]), None)
     options = replace(

@@ -168,6 +168,9 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Event) -> RunR
         "other_programs": facts["other_programs"],
         "python_rings": rings,
     }
+    if options.shapes_only:
+        record["shapes_only"] = True
+        record["measured"] = {"unused_collectives": unused} if (unused := measured.get("unused_collectives")) else {}
     if outcome.hang and outcome.status:
         record["measured"]["hang"] = outcome.hang
     if record["status"] == "ran":

@@ -29,7 +29,7 @@ def survey(workers: Workers, switches: Switches) -> Written | None:
     """Run the script as far as Fleet's `minimize`, or for two eager steps. None if it fails, as each run will show."""
     plan = workers.plan
     task = plan.task("survey", workers.new_folder(), Variant(AS_WRITTEN, keeps_written=True, switches=switches), {})
-    (outcome,) = workers.alone([task], [0])
+    (outcome,) = [workers.together(task)] if plan.options.shapes_only else workers.alone([task], [0])
     if outcome.reader.of_kind("needs peers"):
         outcome = workers.together(replace(task, folder=str(workers.new_folder())))
     for event in outcome.reader.of_kind("surveyed"):

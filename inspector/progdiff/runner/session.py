@@ -15,6 +15,7 @@ from progdiff.protocol.digests import digest
 from progdiff.protocol.events import EventReader
 from progdiff.protocol.task import Task
 from progdiff.runner import job_folder, private_files, resolution
+from progdiff.runner.fit import add_fit
 from progdiff.runner.measurements import origin_in
 from progdiff.runner.one_card.judge import compare_with_one_card
 from progdiff.runner.plan import Plan
@@ -116,6 +117,7 @@ class Session:
         if job and not any(program.partial for program in job.programs) and (cost := largest_cost(job)):
             record["cost"] = cost.as_record()
         record["ranks"] = rank_records(outcome.reader, job, strategies["settings"])
+        add_fit(record, plan.options.gpu_memory)
         if self.is_matrix:
             files, variables = dict(facts["files"]), dict(facts["variables"])
             record["inputs"] = {"salt": self._salt, "plan": plan_digest(plan, variant, self._salt)}

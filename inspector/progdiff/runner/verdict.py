@@ -7,6 +7,7 @@ from progdiff.checks.measured import why_no_update
 from progdiff.checks.run import check
 from progdiff.ir.job import Job
 from progdiff.ir.run import FAILURES, Problem, RunRecord
+from progdiff.runner import shapes_only
 
 #: From worst to best. A run's verdict is that of its worst problem.
 VERDICTS = (*FAILURES, "faulty", "dropped", "diverged", "inconclusive", "ok")
@@ -59,6 +60,8 @@ def judge(record: RunRecord, job: Job | None, was_asked_to_train: bool) -> None:
     if result is not None:
         record["coverage"] = result.coverage.as_record()
         record["not_judged"] = [f"{reason} ({', '.join(rules)})" for reason, rules in result.skipped.items()]
+    if record.get("shapes_only"):
+        record.setdefault("not_judged", []).append(shapes_only.NOT_CHECKED)
     for finding in result.findings if result else ():
         message = f"{finding.what} ({finding.rule})"
         if finding.severity == ERROR:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from progdiff.errors import OwnFailure
 from progdiff.protocol.events import Event
 from progdiff.protocol.task import Task
-from progdiff.runner import private_files
+from progdiff.runner import private_files, shapes_only
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.devices import list_gpus
 from progdiff.runner.fork_server import ForkServer
@@ -44,11 +44,20 @@ class Workers:
     def together(self, task: Task, variant: str | None = None) -> Outcome:
         """Run all ranks at once. Their events are shown if they are a variant's."""
         cluster = self.plan.options.cluster
+        if self.plan.options.shapes_only:
+            return self._in_turns(task, variant)
         if task.device != "cpu" or cluster.nodes > 1:
             return self._launch(task, cluster, variant)
         with guarded(on_one_machine(task), self._claim.job_folders) as (task, guard):
             outcome = self._server.run_together(task, guard, self._watcher(variant))
         return _settled(task, outcome)
+
+    def _in_turns(self, task: Task, variant: str | None) -> Outcome:
+        task = replace(task, hollow_kernels=shapes_only.hollow_kernels(self.plan.environment))
+        with guarded(task, self._claim.job_folders) as (task, guard):
+            ranks = [replace(task, rank=rank) for rank in range(task.ranks)]
+            (outcome,) = self._server.run_alone([ranks], [guard], self._watcher(variant))
+        return _settled(task, shapes_only.with_calls_compared(outcome))
 
     def alone(self, tasks: list[Task], ranks: list[int], variant: str | None = None) -> list[Outcome]:
         """Run these ranks of each task on CPUs, with no peers."""

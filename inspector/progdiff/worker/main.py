@@ -17,6 +17,7 @@ from progdiff.protocol.lifetime import end_with_parent
 from progdiff.protocol.task import STACK_SIGNAL, Task, work_folder
 from progdiff.sandbox import guard
 from progdiff.worker import shutdown
+from progdiff.worker.hollow.turns import run_in_turns
 from progdiff.worker.rank import Rank
 
 #: Every other action runs the script.
@@ -61,9 +62,12 @@ def _join_guard(task: Task) -> None:
 def _start_threads(rank: Rank) -> None:
     from progdiff.worker.channel import Channel
     from progdiff.worker.compat import core
+    from progdiff.worker.hollow.mailbox import Mailbox
     from progdiff.worker.watchdog import Watchdog
 
-    if rank.has_peers:
+    if rank.task.hollow_kernels:
+        vars(rank)["channel"] = Mailbox(rank)
+    elif rank.has_peers:
         store = None if rank.is_on_one_machine else core.create_or_get_global_tcp_store()
         rank.channel = Channel(rank.task, rank.number, store)
     Watchdog(rank).start()
@@ -109,6 +113,21 @@ def _fork(task: Task) -> int:
     _perform(task)
 
 
+def _run(tasks: list[Task]) -> list[int | None]:
+    """The exit statuses. Ranks that need no peers run a few at a time."""
+    waiting, running = list(enumerate(tasks)), dict[int, int]()
+    at_once = min(os.cpu_count() or 1, 16) if tasks[0].is_alone and not tasks[0].is_one_card else len(waiting)
+    statuses: list[int | None] = [None] * len(waiting)
+    while waiting or running:
+        while waiting and len(running) < at_once:
+            index, task = waiting.pop(0)
+            running[_fork(task)] = index
+        pid, status = os.wait()
+        if pid in running:
+            statuses[running.pop(pid)] = os.waitstatus_to_exitcode(status)
+    return statuses
+
+
 def _serve() -> None:
     """Fleet keeps global state, so each task gets a process. Forking after one import saves seconds on each."""
     replies = os.fdopen(os.dup(1), "w")
@@ -121,18 +140,8 @@ def _serve() -> None:
     gc.freeze()  # a rank that looks for open files need not look through Paddle
     print("ready", file=replies, flush=True)
     for request in sys.stdin:
-        waiting = list(enumerate(Task(**fields) for fields in json.loads(request)))
-        first = waiting[0][1]
-        at_once = min(os.cpu_count() or 1, 16) if first.is_alone and not first.is_one_card else len(waiting)
-        running: dict[int, int] = {}
-        statuses: list[int | None] = [None] * len(waiting)
-        while waiting or running:
-            while waiting and len(running) < at_once:
-                index, task = waiting.pop(0)
-                running[_fork(task)] = index
-            pid, status = os.wait()
-            if pid in running:
-                statuses[running.pop(pid)] = os.waitstatus_to_exitcode(status)
+        tasks = [Task(**fields) for fields in json.loads(request)]
+        statuses = run_in_turns(tasks, _fork) if tasks[0].hollow_kernels else _run(tasks)
         print(json.dumps(statuses), file=replies, flush=True)
 
 

@@ -98,7 +98,8 @@ class Rank:
         self.reporting.acquire()  # this stays the last report
         shutdown.flush_open_files()
         self.report(kind, sent=self.channel.sent if hasattr(self, "channel") else {}, **details)
-        while not self.task.is_alone and not self.is_forked:  # its peers may still need it; the runner ends it
+        is_needed = not (self.task.is_alone or self.task.hollow_kernels or self.is_forked)
+        while is_needed:  # its peers may still need it; the runner ends it
             time.sleep(1)
         os._exit(int(kind == "failed"))
 

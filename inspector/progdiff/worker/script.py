@@ -13,12 +13,15 @@ from typing import Any
 import paddle
 
 from progdiff.errors import ProgdiffError
-from progdiff.worker import exchange, hints, inputs, paddle_api, shutdown, workarounds
+from progdiff.worker import exchange, hints, inputs, paddle_api, room, shutdown, workarounds
 from progdiff.worker.compat import IS_PADDLE_2_4, IS_PADDLE_3
 from progdiff.worker.eager.mode import EagerMode
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.gpu import flags, transfers
+from progdiff.worker.gpu.process_group import ProcessGroup
 from progdiff.worker.gpu.setup import put_stand_ins_in_place
+from progdiff.worker.hollow.groups import HollowGroup
+from progdiff.worker.hollow.setup import step_on_shapes_alone
 from progdiff.worker.one_card.summaries import NotComparable
 from progdiff.worker.ops.dispatch import Dispatch
 from progdiff.worker.pir.mode import PirMode
@@ -110,7 +113,11 @@ def perform(rank: Rank) -> None:
     if dispatch is not None:
         dispatch.install()
     if task.device == "cpu":
-        put_stand_ins_in_place(rank, dispatch)
+        put_stand_ins_in_place(rank, dispatch, HollowGroup if task.hollow_kernels else ProcessGroup)
+    if task.hollow_kernels and dispatch:
+        step_on_shapes_alone(rank, rank, dispatch)
+    elif task.device == "cpu" and not task.is_alone and not IS_PADDLE_2_4:
+        room.refuse_what_cannot_fit()
     if task.directory and IS_PADDLE_2_4:
         workarounds.run_scripts_written_for_paddle_1(rank)
     modes = _modes(watch, dispatch)

@@ -57,3 +57,10 @@ def line_of_frame(frame: FrameType | None) -> str | None:
 def line_of_op(op: Op) -> str | None:
     found = (re.search(r'File "(.*)", line (\d+)', line) for line in op.callstack)
     return innermost((place[1], int(place[2])) for place in found if place)
+
+
+def current_line() -> str | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not is_shown(frame.f_code.co_filename):
+        frame = frame.f_back
+    return innermost([(frame.f_code.co_filename, frame.f_lineno)]) if frame else None

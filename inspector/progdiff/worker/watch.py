@@ -225,7 +225,9 @@ class Watch:
         yield
         self.rank.progress = progress
 
-    def _peak_memory(self) -> int:
+    def peak_memory(self) -> int | None:
+        if self.rank.emulated:
+            return None
         if self.task.device == "gpu":
             return int(paddle.device.cuda.max_memory_allocated(self.place))
         return int(core.host_memory_stat_peak_value("Allocated", 0))
@@ -255,7 +257,7 @@ class Watch:
             spreads = exchange.replica_spreads(self.rank, self._settled, self._settled_checksums, is_unchanged)
         self.rank.report(
             "measured",
-            peak_memory_bytes=None if self.rank.emulated else self._peak_memory(),
+            peak_memory_bytes=self.peak_memory(),
             spreads=spreads,
             unmoved={name: why for name, why in unmoved.items() if why},
         )

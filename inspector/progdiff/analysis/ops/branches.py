@@ -39,6 +39,11 @@ class Branches:
             return before  # that ranks hold the mean is a case of their holding its terms
         if isinstance(before, Gradient) and isinstance(after, Tensor) and after.constant == 0 and condition is None:
             return before  # it is zeroed after an overflow, as in one process
+        if isinstance(after, Gradient) and state.flow.ops[state.flow.guards[block][-1]].spec.forward:
+            # The gradient of a branch adds nothing on the steps that skip it, as in one process.
+            return Gradient(
+                tuple(dict.fromkeys((*(before.terms if isinstance(before, Gradient) else ()), *after.terms)))
+            )
         is_certain = before is None or (not state.is_startup and state.group.schedules[block].period == 1)
         value = after if before is None or is_certain else join(before, after)
         if isinstance(value, Tensor) and condition and not value.parameter:

@@ -354,13 +354,15 @@ class EagerMode(Mode):
         if self._main:  # a long wait may have put a partial trace in its place
             self._traces.write(self._main, "")
         self._overrides.report()
+        if self.task.action == "build":
+            self.rank.report("measured", peak_memory_bytes=self.watch.peak_memory(), spreads={}, unmoved={})
         for learner in filter(self._is_reference, self._learners):
             checksums = [tensors.checksum(found) for found in learner.parameters if not found.stop_gradient]
             self.rank.report("trained alone", line=learner.line, updates=learner.cycles, checksums=checksums)
         self.watch.built(self.name)
 
     def parameters(self) -> Values:
-        return values_of(self._tracked)
+        return {} if self.task.hollow_kernels else values_of(self._tracked)
 
     def parts_drawn_at_random(self, values: Values) -> dict[str, int]:
         split = {key: read for key, read in values.items() if self._parameters.known(self._tracked[key]).distributed}

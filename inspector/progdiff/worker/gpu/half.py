@@ -15,6 +15,7 @@ from progdiff.ir.kinds import COMMUNICATION, Kind
 from progdiff.worker import workarounds
 from progdiff.worker.compat import base, core
 from progdiff.worker.gpu.half_kernels import WITHOUT_GPU_KERNEL
+from progdiff.worker.gpu.kernels import KERNELS
 from progdiff.worker.ops import calls, tensors
 from progdiff.worker.ops.dispatch import Arguments, Dispatch, Entry, Options
 from progdiff.worker.ops.tensors import HALF, mapped, tensors_in
@@ -132,7 +133,7 @@ class HalfPrecision:
         return cast
 
     def _note_emulation(self) -> None:
-        if not self._rank.emulated:
+        if not self._rank.emulated and not self._rank.task.hollow_kernels:
             workarounds.emulate_half_precision(self._rank)
             self._rank.note_emulation()
 
@@ -157,6 +158,8 @@ class HalfPrecision:
             halves = [found for found in given if found.dtype in HALF and tensors.has_values(found)]
             if halves or entry.op.startswith("flash"):
                 self._refuse_as_a_gpu_would(entry.op, given)
+            if self._rank.task.hollow_kernels and entry.op not in KERNELS:  # they take half precision
+                return entry.run(*arguments, **options)
             if not given and entry.op in _MAKE_FROM_NOTHING and (half := _half_among(arguments)):
                 return _cast(entry.run(*(_float32_for(value) for value in arguments), **options), half)
             if not halves or not computes(entry.op):

@@ -30,7 +30,7 @@ def _fill(parts: list[Any], values: Any) -> None:
         tensors.write(part, piece)
 
 
-def _load(parts: list[Any], share: int = 1) -> str:
+def load_of(parts: list[Any], share: int = 1) -> str:
     """How much is exchanged, as in `64 float32`."""
     count = sum(int(np.prod(part.shape)) for part in parts) // share
     return f"{count:,} {tensors.dtype_name(parts[0].dtype)}" if parts else "nothing"
@@ -88,7 +88,7 @@ class ProcessGroup:
             _fill(exchange.result, self.ring.reduce(values, exchange.root, *how))
 
     def _from_root(self, exchange: Exchange, kind: Kind) -> None:
-        call = f"{exchange.op} from place {exchange.root} of {_load(exchange.result)}"
+        call = f"{exchange.op} from place {exchange.root} of {load_of(exchange.result)}"
         parts: list[Any] = []
         if exchange.root == self._place:
             values = _flat(exchange.given)
@@ -122,7 +122,7 @@ class ProcessGroup:
             _fill(exchange.result, np.concatenate(parts))
 
         ring, batch = self.ring, ProcessGroup._batch
-        peer, load = ring.members[exchange.peer or 0], _load(exchange.given or exchange.result, exchange.parts)
+        peer, load = ring.members[exchange.peer or 0], load_of(exchange.given or exchange.result, exchange.parts)
         values = np.split(_flat(exchange.given), exchange.parts)[exchange.part] if exchange.given else None
         doing = f"send {load} to" if exchange.given else f"receive {load} from"
         doing = f"waits to {doing} rank {peer} on ring {ring.id}" + ("" if batch is None else ", in a batch")

@@ -8,7 +8,7 @@ import paddle
 
 from progdiff.worker.compat import core
 from progdiff.worker.failures import CannotRun
-from progdiff.worker.gpu.process_group import ProcessGroup
+from progdiff.worker.gpu.process_group import ProcessGroup, load_of
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.dispatch import Dispatch
 
@@ -87,6 +87,9 @@ class Reducer:
         self._finish()
 
     def _average(self, members: list[Any]) -> list[Any]:
+        if any(map(tensors.is_hollow, members)):
+            self._group.ring.barrier(f"all_reduce (sum) of {load_of(members)}")
+            return [tensors.read(own) for own in members]
         parts = [
             tensors.read(own.grad).ravel() if tensors.has_values(own.grad) else np.zeros_like(tensors.read(own).ravel())
             for own in members

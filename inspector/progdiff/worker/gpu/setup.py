@@ -42,7 +42,7 @@ def pretend_to_have_gpus(own: Rank) -> Places:
 
 
 @workaround
-def stand_in_for_nccl(own: Rank, places: Places) -> None:
+def stand_in_for_nccl(own: Rank, places: Places, group_class: type[ProcessGroup]) -> None:
     """Every process group is one written in Python, which needs no store and opens no port."""
     # Paddle is told to use Gloo, so what the script itself asked for is noted here.
     asked = {"default": "nccl", "next": "nccl"}
@@ -50,7 +50,7 @@ def stand_in_for_nccl(own: Rank, places: Places) -> None:
     def make(
         backend: str, store: Any, place: int, size: int, name: str, pg_options: Any, group_id: int = 0, **others: Any
     ) -> ProcessGroup:
-        return ProcessGroup(own, None if asked["next"] == "gloo" else places, place, size, group_id)
+        return group_class(own, None if asked["next"] == "gloo" else places, place, size, group_id)
 
     def init_parallel_env(initialise: Any, *arguments: Any, **options: Any) -> Any:
         asked["default"] = asked["next"] = os.environ.get(_BACKEND, "nccl")
@@ -97,11 +97,11 @@ def reshard_in_python(own: Rank, dispatch: Dispatch) -> None:
     Resharding(own, dispatch)
 
 
-def put_stand_ins_in_place(rank: Rank, dispatch: Dispatch | None) -> None:
+def put_stand_ins_in_place(rank: Rank, dispatch: Dispatch | None, group_class: type[ProcessGroup]) -> None:
     """With no `dispatch`, no eager op is watched or stood in for."""
     places = pretend_to_have_gpus(rank, rank)
     if dispatch is not None:
-        stand_in_for_nccl(rank, rank, places)
+        stand_in_for_nccl(rank, rank, places, group_class)
         reduce_gradients_in_python(rank, dispatch)
         compute_gpu_ops_in_python(rank, dispatch)
         HalfPrecision(rank, dispatch)

@@ -89,5 +89,5 @@ def transfers_of(rank: Rank) -> Transfers:
 
 
 def synchronise(rank: Rank) -> None:
-    if rank.has_peers and rank.task.device == "cpu":
+    if rank.has_peers and rank.task.device == "cpu" and not rank.task.hollow_kernels:
         transfers_of(rank).wait_for_all()

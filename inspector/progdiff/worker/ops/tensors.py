@@ -4,6 +4,7 @@ import ctypes
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
+from math import prod
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -17,6 +18,8 @@ HALF = (paddle.float16, paddle.bfloat16)
 Known = TypeVar("Known")
 _numpy, _place = Tensor.numpy, Tensor.place.__get__
 _PIECE = 2**20
+#: Under `--shapes-only`, a tensor of floats with more elements has memory and no values.
+most_real_elements: int | None = None
 
 
 def tensors_in(value: Any) -> list[Any]:
@@ -43,6 +46,15 @@ def dtype_name(dtype: Any) -> str:
 
 def has_values(tensor: Any) -> bool:
     return tensor is not None and bool(tensor._is_initialized()) and PLACEHOLDERS.get(tensor) is None
+
+
+def is_hollow(tensor: Any) -> bool:
+    return most_real_elements is not None and tensor.is_floating_point() and prod(tensor.shape) > most_real_elements
+
+
+def is_too_large(values: Any) -> bool:
+    """Whether a tensor of this array would be hollow."""
+    return most_real_elements is not None and values.dtype.kind == "f" and values.size > most_real_elements
 
 
 def local(tensor: Any) -> Any:
@@ -83,6 +95,8 @@ def nodes_behind(outputs: list[Any]) -> set[int]:
 
 def read(tensor: Any) -> Any:
     """A copy of its values. numpy has no bfloat16, so that comes as float32."""
+    if is_hollow(tensor):
+        return np.broadcast_to(np.ones((), _numpy_dtype(tensor)), tensor.shape)
     if not has_values(tensor):
         return np.zeros(np.maximum(tensor.shape, 0).astype(int), _numpy_dtype(tensor))
     tensor = tensor._get_tensor_from_selected_rows() if tensor.is_selected_rows() else local(tensor)
@@ -90,11 +104,15 @@ def read(tensor: Any) -> Any:
 
 
 def checksum(tensor: Any, so_far: int = 0) -> int:
-    return zlib.crc32(np.ascontiguousarray(read(tensor)), so_far)
+    for piece in pieces(tensor):
+        so_far = zlib.crc32(piece, so_far)
+    return so_far
 
 
 def pieces(tensor: Any) -> Iterator[Any]:
     """Its values, flat and a piece at a time. A piece may be its very memory, so it is to be used at once."""
+    if is_hollow(tensor):
+        return
     tensor = local(tensor) if has_values(tensor) else tensor
     if not has_values(tensor) or not tensor.is_dense() or not tensor.is_contiguous() or not tensor._numel():
         yield read(tensor).reshape(-1)
@@ -114,6 +132,8 @@ def _numpy_dtype(tensor: Any) -> str:
 
 def write(tensor: Any, values: Any) -> None:
     """Into its memory, as NCCL does, so that the views of a fused buffer see it."""
+    if is_hollow(tensor) and has_values(tensor):
+        return
     with np.errstate(over="ignore", invalid="ignore"):
         values = np.ascontiguousarray(values, _numpy_dtype(tensor))
     if tensor.dtype == paddle.bfloat16:
@@ -137,6 +157,8 @@ def write(tensor: Any, values: Any) -> None:
 
 
 def made_of(values: Any, dtype: Any) -> Any:
+    if is_too_large(np.asarray(values)):
+        return paddle.empty(np.shape(values), dtype)
     tensor = Tensor(np.ascontiguousarray(values).reshape(np.shape(values)), core.CPUPlace(), False, False)
     return tensor if tensor.dtype == dtype else core.eager.ops.cast(tensor, dtype)
 

@@ -25,7 +25,7 @@ def _softmax(scores: Any, hidden: Any) -> Any:
     return paddle.nn.functional.softmax(scores * seen + (1 - seen) * _VERY_LOW) * seen
 
 
-def _attend(q: Any, k: Any, v: Any, hidden: Any, bias: Any, dropout: float, scale: float | None) -> tuple[Any, ...]:
+def attend(q: Any, k: Any, v: Any, hidden: Any, bias: Any, dropout: float, scale: float | None) -> tuple[Any, ...]:
     """The result, the weights, and the logarithm of their sums. Several query heads may share a key head."""
     shared = q.shape[2] // k.shape[2]
     q, k, v = (
@@ -43,7 +43,7 @@ def flash_attn(
     q: Any, k: Any, v: Any, seed: Any, mask: Any, dropout: float, causal: bool, is_test: bool, **others: Any
 ) -> tuple[Any, ...]:
     hidden = _future(q.shape[1], k.shape[1]) if causal else None
-    return *_attend(q, k, v, hidden, mask, 0 if is_test else dropout, None), made_of([0, 0], paddle.int64)
+    return *attend(q, k, v, hidden, mask, 0 if is_test else dropout, None), made_of([0, 0], paddle.int64)
 
 
 def _unpacked(qkv: Any) -> tuple[Any, Any, Any]:
@@ -77,7 +77,7 @@ def flash_attn_unpadded(
         hidden[top:bottom, left:right] = _future(bottom - top, right - left) if causal else False
     if mask is not None:
         raise CannotRun("flash_attn_unpadded has no stand-in that takes a mask")
-    return _attend(q[None], k[None], v[None], hidden, None, 0 if is_test else dropout, scale)[0][0], None
+    return attend(q[None], k[None], v[None], hidden, None, 0 if is_test else dropout, scale)[0][0], None
 
 
 def flashmask_attention(
@@ -89,7 +89,7 @@ def flashmask_attention(
     below = (rows >= ends[0]) & (rows < ends[1] if has_ends else True)
     above = _future(q.shape[1], k.shape[1]) if causal else (rows < ends[-1]) & (rows >= ends[2] if has_ends else True)
     hidden = np.repeat(below | above, q.shape[2] // bounds.shape[1], 1)
-    return *_attend(q, k, v, hidden, None, 0 if is_test else dropout, None), made_of([0, 0], paddle.int64)
+    return *attend(q, k, v, hidden, None, 0 if is_test else dropout, None), made_of([0, 0], paddle.int64)
 
 
 def memory_efficient_attention(
@@ -107,7 +107,7 @@ def memory_efficient_attention(
     if any(found is not None for found in lengths):
         raise CannotRun("memory_efficient_attention has no stand-in for sequences that lie end to end")
     hidden = np.arange(k.shape[1]) > np.arange(q.shape[1])[:, None] if causal else None
-    result, _, sums = _attend(q, k, v, hidden, bias, 0 if is_test else dropout_p, scale if scale > 0 else None)
+    result, _, sums = attend(q, k, v, hidden, bias, 0 if is_test else dropout_p, scale if scale > 0 else None)
     return result, sums, made_of([0, 0], paddle.int64)
 
 

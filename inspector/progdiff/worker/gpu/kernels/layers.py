@@ -6,7 +6,7 @@ import paddle
 from paddle.nn import functional
 
 from progdiff.worker.failures import CannotRun
-from progdiff.worker.ops.tensors import read, write
+from progdiff.worker.ops.tensors import is_hollow, read, write
 
 _ACTIVATIONS = {"none": lambda x: x, "relu": functional.relu, "gelu": lambda x: functional.gelu(x, approximate=True)}
 
@@ -137,7 +137,8 @@ def fused_linear_param_grad_add(
     def added(total: Any, new: Any) -> Any:
         if total is None:
             return new if multi_precision else new.astype(dout.dtype)
-        write(total, read(total) + read(new))
+        if not is_hollow(total):
+            write(total, read(total) + read(new))
         return total
 
     return added(dweight, paddle.matmul(rows, gradients, True)), added(dbias, gradients.sum(0)) if has_bias else None

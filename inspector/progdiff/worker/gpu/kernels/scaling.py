@@ -5,10 +5,14 @@ from typing import Any
 import numpy as np
 import paddle
 
+from progdiff.worker.ops import tensors
 from progdiff.worker.ops.tensors import made_of, read, write
 
 
 def check_finite_and_unscale(gradients: list[Any], scale: Any, results: list[Any], flag: Any) -> tuple[Any, Any]:
+    if tensors.most_real_elements is not None:  # what values there are mean nothing, so no update is skipped
+        write(flag, [False])
+        return results, flag
     values = [read(gradient).astype("float32") for gradient in gradients]
     write(flag, [not all(np.isfinite(found).all() for found in values)])
     for result, found in zip(results, values):

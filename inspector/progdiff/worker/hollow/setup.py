@@ -1,0 +1,30 @@
+"""Puts the hollow kernels and groups in place, beside the other stand-ins."""
+
+from typing import Any, NoReturn
+
+import paddle
+
+from progdiff.worker.failures import CannotRun
+from progdiff.worker.hollow import groups, native
+from progdiff.worker.hollow.fused import FusedKernels
+from progdiff.worker.ops.dispatch import Dispatch
+from progdiff.worker.rank import Rank
+from progdiff.worker.workarounds import workaround, wrap
+
+
+def _refuse_programs(*arguments: Any, **options: Any) -> NoReturn:
+    raise CannotRun("--shapes-only is for eager scripts. A static program is built at any size without it")
+
+
+def _refuse_meshes(*arguments: Any, **options: Any) -> NoReturn:
+    raise CannotRun("--shapes-only cannot run semi-automatic scripts, whose ranks meet inside Paddle's C++")
+
+
+@workaround
+def step_on_shapes_alone(own: Rank, dispatch: Dispatch) -> None:
+    """Kernels on large tensors only allocate their results, and ranks do not meet."""
+    native.make_kernels_hollow(own.task.hollow_kernels or "")
+    FusedKernels(dispatch)
+    wrap(paddle.static.Executor, "run", _refuse_programs)
+    wrap(paddle.distributed.ProcessMesh, "__init__", _refuse_meshes)
+    own.on_finish = lambda: own.report("calls", calls=groups.CALLS)
