@@ -63,7 +63,8 @@ def _write(state: State, position: int, name: str, value: Value) -> None:
             and value.constant is None
             and (value.unproven or value.has_data or value.places == state.whole)
         )
-        is_trained = name in state.group.gradients.updated  # a batch norm's statistics are each rank's own
+        # Neither a batch norm's statistics nor the slices that sharding cuts are trained parameters.
+        is_trained = name in state.group.gradients.updated and name in state.flow.persistent
         if not is_trained or (not value.excess and (value.parameter == name or is_moved)):
             value = state.parameter(name)
             if kind is Kind.SCALE:  # it has undone an excess

@@ -97,7 +97,10 @@ def _check_term(context: Context, state: State, update: Update, term: Term) -> R
                     group.at(term.reduced_to, update.position), parameter
                 )
             for at in group.flow.writers.get(parameter, ()):
-                is_handed_out = at > update.position and group.flow.ops[at].kind is Kind.BROADCAST
+                op, reduce = group.flow.ops[at], group.flow.ops[term.reduced_to]
+                is_handed_out = (
+                    at > update.position and op.kind is Kind.BROADCAST and state.axes_of(op) == state.axes_of(reduce)
+                )
                 if is_handed_out and _root_rank(context, group, at, rank) not in ((False, None), (True, rank)):
                     yield OVERWRITTEN.at(group.at(at, update.position), parameter)
 

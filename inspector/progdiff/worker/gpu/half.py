@@ -219,11 +219,13 @@ class HalfPrecision:
         """CPU kernels ignore master weights, so those take the parameters' place."""
         named = dict(zip(calls.argument_names(entry.op), arguments))
         wide = {id(found): _cast(found.detach(), paddle.float32) for found in halves}
-        masters = tensors_in(named.get("master_param") if named.get("multi_precision") else None)
+        master_param = named.get("master_param") if named.get("multi_precision") else None
+        masters = tensors_in(master_param)
         wide |= {id(parameter): master for parameter, master in zip(tensors_in(arguments[0]), masters)}
         named |= {name: value for name, value in (("master_param", None), ("multi_precision", False)) if name in named}
         result = entry.run(*mapped(lambda found: wide.get(id(found), found), list(named.values())))
         for found in halves:
             tensors.write(found, tensors.read(wide[id(found)]))
         own = {id(wide[id(found)]): found for found in halves}
-        return mapped(lambda found: own.get(id(found), found), result)
+        result = mapped(lambda found: own.get(id(found), found), result)
+        return (*result[:-1], master_param) if masters else result  # the GPU kernel's last result

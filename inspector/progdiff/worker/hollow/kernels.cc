@@ -4,13 +4,15 @@
 // pointers come in six registers and then on the stack, and floats in eight registers of their own.
 #include <dlfcn.h>
 #include <link.h>
+#include <malloc.h>
 #include <sys/mman.h>
-#include <unistd.h>
+#include <sys/prctl.h>
 
 #include <algorithm>
 #include <array>
 #include <cstring>
 #include <deque>
+#include <functional>
 #include <map>
 #include <utility>
 
@@ -41,16 +43,18 @@ struct Arguments {
   T* pointer(size_t index) const { return reinterpret_cast<T*>(at(index)); }
 };
 
-// A kernel that has been replaced. Its first argument is the device, then come its inputs, attributes and outputs.
-struct Replaced {
-  Function real;  // Null for half precision that only a GPU has.
+// Does a function's work in its place, and says whether it has.
+using StandIn = std::function<bool(const Arguments&)>;
+
+// A kernel's first argument is the device. Then come its inputs, attributes and outputs.
+struct Signature {
   std::vector<std::type_index> inputs, outputs;
   size_t first_output;
   bool gives_true;
 };
 
-constexpr int kMostKernels = 4096;
-std::deque<Replaced> replaced;
+constexpr int kMostReplaced = 3072;
+std::deque<std::pair<StandIn, Function>> replaced;
 int64_t most_real_elements;
 
 bool IsFloat(DataType dtype) {
@@ -62,7 +66,7 @@ bool IsHollow(const DenseTensor* tensor) {
   return tensor && IsFloat(tensor->dtype()) && tensor->numel() > most_real_elements;
 }
 
-bool HasHollowInput(const Replaced& kernel, const Arguments& arguments) {
+bool HasHollowInput(const Signature& kernel, const Arguments& arguments) {
   using Many = std::vector<const DenseTensor*>;
   for (size_t at = 0; at < kernel.inputs.size(); ++at) {
     const std::type_index type = kernel.inputs[at];
@@ -81,7 +85,7 @@ bool HasHollowInput(const Replaced& kernel, const Arguments& arguments) {
   return false;
 }
 
-std::vector<DenseTensor*> Outputs(const Replaced& kernel, const Arguments& arguments) {
+std::vector<DenseTensor*> Outputs(const Signature& kernel, const Arguments& arguments) {
   std::vector<DenseTensor*> outputs;
   for (size_t at = 0; at < kernel.outputs.size(); ++at) {
     if (kernel.outputs[at] == typeid(DenseTensor*)) {
@@ -107,30 +111,33 @@ void Fill(DenseTensor* tensor, void* data, bool gives_true) {
   }
 }
 
-void Allocate(const Replaced& kernel, phi::DeviceContext* device, const std::vector<DenseTensor*>& outputs) {
+void Allocate(const Signature& kernel, const Arguments& arguments) {
+  const std::vector<DenseTensor*> outputs = Outputs(kernel, arguments);
   for (DenseTensor* output : outputs) {
     if (output->dtype() == DataType::UNDEFINED || output->numel() < 0) continue;
     const bool is_new = !output->initialized();
-    void* data = device->Alloc(output, output->dtype());
+    void* data = arguments.pointer<phi::DeviceContext>(0)->Alloc(output, output->dtype());
     const bool is_large_mask = output->numel() > most_real_elements && output != outputs[0] &&
                                phi::SizeOf(output->dtype()) == 1;
     if (is_new && data && !IsHollow(output) && !is_large_mask) Fill(output, data, kernel.gives_true);
   }
 }
 
-void Run(int index, const Arguments& arguments) {
-  const Replaced& kernel = replaced[index];
+bool AllocatesIfLarge(const Signature& kernel, const Arguments& arguments) {
   const std::vector<DenseTensor*> outputs = Outputs(kernel, arguments);
   // The shapes of some results depend on values, so that only the real kernel knows them.
-  const bool lacks_a_shape = !outputs.empty() && outputs[0]->numel() < 0;
-  const bool is_large = HasHollowInput(kernel, arguments) || std::any_of(outputs.begin(), outputs.end(), IsHollow);
-  if (!kernel.real || (is_large && !lacks_a_shape)) {
-    Allocate(kernel, arguments.pointer<phi::DeviceContext>(0), outputs);
-    return;
-  }
+  if (!outputs.empty() && outputs[0]->numel() < 0) return false;
+  if (!HasHollowInput(kernel, arguments) && std::none_of(outputs.begin(), outputs.end(), IsHollow)) return false;
+  Allocate(kernel, arguments);
+  return true;
+}
+
+void Run(int index, const Arguments& arguments) {
+  const auto& [stand_in, real] = replaced[index];
+  if (stand_in(arguments)) return;
   const Word* r = arguments.registers;
   const double* f = arguments.floats;
-  kernel.real(r[0], r[1], r[2], r[3], r[4], r[5], f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7], *arguments.stack);
+  real(r[0], r[1], r[2], r[3], r[4], r[5], f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7], *arguments.stack);
 }
 
 // A kernel is not told which one it is, so each gets an entry point of its own.
@@ -145,14 +152,14 @@ constexpr std::array<Function, sizeof...(Index)> EntryPoints(std::integer_sequen
   return {&Enter<Index>...};
 }
 
-void* Replace(Replaced kernel) {
-  static constexpr auto entry_points = EntryPoints(std::make_integer_sequence<int, kMostKernels>());
-  replaced.push_back(std::move(kernel));
+void* Replace(void* real, StandIn stand_in) {
+  static constexpr auto entry_points = EntryPoints(std::make_integer_sequence<int, kMostReplaced>());
+  replaced.emplace_back(std::move(stand_in), reinterpret_cast<Function>(real));
   return reinterpret_cast<void*>(entry_points.at(replaced.size() - 1));
 }
 
 // False for a kernel whose arguments cannot be told apart here. It stays as it is.
-bool Describe(const std::string& name, const phi::Kernel& kernel, Replaced* described) {
+bool Describe(const std::string& name, const phi::Kernel& kernel, Signature* described) {
   const phi::KernelArgsDef& arguments = kernel.args_def();
   described->first_output = 1 + arguments.input_defs().size();
   described->gives_true = name == "all" || name == "isfinite" || name == "allclose" || name == "equal_all";
@@ -173,7 +180,7 @@ bool Describe(const std::string& name, const phi::Kernel& kernel, Replaced* desc
 
 void ReplaceKernels(const std::string& name, phi::KernelKeyMap& kernels) {
   const auto key_of = [](DataType dtype) { return phi::KernelKey(phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, dtype); };
-  Replaced described{};
+  Signature described{};
   const auto single = kernels.find(key_of(DataType::FLOAT32));
   if (single == kernels.end() || !Describe(name, single->second, &described)) return;
   const phi::Kernel model = single->second;
@@ -182,12 +189,15 @@ void ReplaceKernels(const std::string& name, phi::KernelKeyMap& kernels) {
   for (auto& [key, kernel] : kernels) {
     const bool is_wanted = converts || (IsFloat(key.dtype()) && key.dtype() != DataType::FLOAT64);
     if (key.backend() == phi::Backend::CPU && key.layout() == phi::DataLayout::ALL_LAYOUT && is_wanted) {
-      described.real = reinterpret_cast<Function>(kernel.variadic_fn_);
-      kernel.variadic_fn_ = Replace(described);
+      kernel.variadic_fn_ =
+          Replace(kernel.variadic_fn_, [=](const Arguments& given) { return AllocatesIfLarge(described, given); });
     }
   }
-  described.real = nullptr;
-  void* only_allocates = Replace(described);
+  // Half precision has kernels only on GPUs, so here it never has values.
+  void* only_allocates = Replace(nullptr, [=](const Arguments& given) {
+    Allocate(described, given);
+    return true;
+  });
   for (DataType half : {DataType::FLOAT16, DataType::BFLOAT16}) {
     phi::Kernel added = model;
     added.variadic_fn_ = only_allocates;
@@ -198,49 +208,58 @@ void ReplaceKernels(const std::string& name, phi::KernelKeyMap& kernels) {
   }
 }
 
-// Paddle calls a few kernels directly, and not through its table: to make a view contiguous, to add to a parameter's
-// gradient, and to clear it. Such calls go through the dynamic linker's table, whose entries are replaced in turn.
-void (*real_add)(const paddle::Tensor&, paddle::Tensor*);
-void (*real_set)(const phi::DeviceContext&, DenseTensor*, float);
+constexpr uintptr_t kPage = 4096;
 
-void Add(const paddle::Tensor& source, paddle::Tensor* total) {
-  if (!source.is_dense_tensor() || source.numel() <= most_real_elements) real_add(source, total);
+// Pages that were never touched hold zeros. So do the target's once they are given back, with no copy made.
+void* CopyUnlessUntouched(void* target, const void* source, size_t size) {
+  if (size < 16 * kPage) return std::memcpy(target, source, size);
+  const size_t head = -reinterpret_cast<uintptr_t>(target) % kPage + kPage;
+  const size_t middle = (size - head) / kPage * kPage - kPage;
+  char* to = static_cast<char*>(target);
+  const char* from = static_cast<const char*>(source);
+  const uintptr_t first = reinterpret_cast<uintptr_t>(from + head) / kPage * kPage;
+  std::vector<unsigned char> touched(middle / kPage + 1);
+  const bool is_untouched = !mincore(reinterpret_cast<void*>(first), touched.size() * kPage, touched.data()) &&
+                            std::none_of(touched.begin() + 3, touched.end() - 3, [](int page) { return page & 1; });
+  if (!is_untouched || madvise(to + head, middle, MADV_DONTNEED)) return std::memcpy(target, source, size);
+  std::memcpy(to, from, head);
+  std::memcpy(to + head + middle, from + head + middle, size - head - middle);
+  return target;
 }
 
-void Set(const phi::DeviceContext& device, DenseTensor* tensor, float value) {
-  if (!IsHollow(tensor)) real_set(device, tensor, value);
-}
-
-Function real_contiguous[64];
-
-template <int Index>
-void MakeContiguous(phi::DeviceContext* device, const DenseTensor* view, DenseTensor* result) {
-  if (!IsHollow(view)) {
-    return reinterpret_cast<decltype(&MakeContiguous<Index>)>(real_contiguous[Index])(device, view, result);
+// Paddle calls a few kernels directly, and not through its table: to make a view contiguous or write through one, to
+// add to a parameter's gradient, and to clear it. Those calls are redirected in the dynamic linker's table.
+StandIn StandInFor(const std::string& symbol) {
+  const auto starts = [&](const char* start) { return symbol.rfind(start, 0) == 0; };
+  if (starts("_ZN3phi16ContiguousKernelI") && symbol.find("CPUContext") != std::string::npos) {
+    return [](const Arguments& given) {
+      const DenseTensor* view = given.pointer<DenseTensor>(1);
+      if (!IsHollow(view)) return false;
+      const phi::DenseTensorMeta contiguous(view->dtype(), view->dims(), view->layout());
+      given.pointer<DenseTensor>(2)->set_meta(contiguous);
+      given.pointer<phi::DeviceContext>(0)->Alloc(given.pointer<DenseTensor>(2), view->dtype());
+      return true;
+    };
   }
-  result->set_meta(phi::DenseTensorMeta(view->dtype(), view->dims(), view->layout()));
-  device->Alloc(result, result->dtype());
-}
-
-template <int... Index>
-void* ContiguousInPlaceOf(void* real, std::integer_sequence<int, Index...>) {
-  static constexpr std::array entry_points{&MakeContiguous<Index>...};
-  int at = 0;
-  while (real_contiguous[at] && reinterpret_cast<void*>(real_contiguous[at]) != real) ++at;
-  real_contiguous[at] = reinterpret_cast<Function>(real);
-  return reinterpret_cast<void*>(entry_points.at(at));
+  if (starts("_ZN3phi17StridedTensorCopyI")) {
+    return [](const Arguments& given) { return IsHollow(given.pointer<DenseTensor>(0)); };
+  }
+  if (starts("_ZN6paddle10imperative9TensorAddINS_6TensorE")) {
+    return [](const Arguments& given) {
+      return IsHollow(dynamic_cast<const DenseTensor*>(given.pointer<paddle::Tensor>(0)->impl().get()));
+    };
+  }
+  if (symbol == "_ZN3phi5funcs12set_constantERKNS_13DeviceContextEPNS_11DenseTensorEf") {
+    return [](const Arguments& given) { return IsHollow(given.pointer<DenseTensor>(1)); };
+  }
+  return nullptr;
 }
 
 void* InPlaceOf(const std::string& symbol, void* library) {
-  const auto starts = [&](const char* start) { return symbol.rfind(start, 0) == 0; };
-  const bool is_contiguous = starts("_ZN3phi16ContiguousKernelI") && symbol.find("CPUContext") != std::string::npos;
-  const bool is_add = starts("_ZN6paddle10imperative9TensorAddINS_6TensorE");
-  const bool is_set = symbol == "_ZN3phi5funcs12set_constantERKNS_13DeviceContextEPNS_11DenseTensorEf";
-  void* real = is_contiguous || is_add || is_set ? dlsym(library, symbol.c_str()) : nullptr;
-  if (!real) return nullptr;
-  if (is_contiguous) return ContiguousInPlaceOf(real, std::make_integer_sequence<int, 63>());
-  if (is_add) return real_add = reinterpret_cast<decltype(real_add)>(real), reinterpret_cast<void*>(&Add);
-  return real_set = reinterpret_cast<decltype(real_set)>(real), reinterpret_cast<void*>(&Set);
+  if (symbol == "memcpy") return reinterpret_cast<void*>(&CopyUnlessUntouched);
+  const StandIn stand_in = StandInFor(symbol);
+  void* real = stand_in ? dlsym(library, symbol.c_str()) : nullptr;
+  return real ? Replace(real, stand_in) : nullptr;
 }
 
 void RedirectCalls(const char* path) {
@@ -252,11 +271,10 @@ void RedirectCalls(const char* path) {
   const auto* symbols = reinterpret_cast<const ElfW(Sym)*>(entries[DT_SYMTAB]);
   const auto* names = reinterpret_cast<const char*>(entries[DT_STRTAB]);
   const auto* calls = reinterpret_cast<const ElfW(Rela)*>(entries[DT_JMPREL]);
-  const uintptr_t page = sysconf(_SC_PAGESIZE);
   for (size_t at = 0; at < entries[DT_PLTRELSZ] / sizeof(*calls); ++at) {
     if (void* replacement = InPlaceOf(names + symbols[ELF64_R_SYM(calls[at].r_info)].st_name, library)) {
       const uintptr_t slot = loaded->l_addr + calls[at].r_offset;
-      mprotect(reinterpret_cast<void*>(slot / page * page), page, PROT_READ | PROT_WRITE);
+      mprotect(reinterpret_cast<void*>(slot / kPage * kPage), kPage, PROT_READ | PROT_WRITE);
       *reinterpret_cast<void**>(slot) = replacement;
     }
   }
@@ -267,6 +285,10 @@ void RedirectCalls(const char* path) {
 // `libraries` are the paths of Paddle's own, and end with a null pointer.
 extern "C" void make_kernels_hollow(int64_t most_real, const char* const* libraries) {
   most_real_elements = most_real;
+  // Each large tensor gets pages of its own that nothing has touched.
+  mallopt(M_MMAP_THRESHOLD, most_real * sizeof(float));
+  mallopt(M_MMAP_MAX, INT32_MAX);
+  prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
   for (auto& [name, kernels] : phi::KernelFactory::Instance().kernels()) ReplaceKernels(name, kernels);
   for (; *libraries; ++libraries) RedirectCalls(*libraries);
 }
