@@ -28,6 +28,7 @@ def parse(document: dict[str, Any]) -> Program:
     program = Program([block], "trace", legacy=False, is_global_view=bool(document.get("global_view")))
     program.partial = str(document["partial"]) if document.get("partial") else None
     try:
+        stacks = [tuple(map(str, stack)) for stack in document.get("callstacks", ())]
         for var in document["vars"]:
             shape = None if var["shape"] is None else shape_of(var["shape"])
             flags: dict[str, Any] = {flag: bool(var.get(flag)) for flag in FLAGS}
@@ -35,7 +36,8 @@ def parse(document: dict[str, Any]) -> Program:
             block.vars[name] = Var(name, var["dtype"] and str(var["dtype"]), shape, **flags)
         for index, op in enumerate(document["ops"]):
             inputs, outputs = _slots(op["inputs"]), _slots(op["outputs"])
-            attrs, role, callstack = dict(op["attrs"]), int(op["role"]), tuple(map(str, op.get("callstack", ())))
+            attrs, role, stack = dict(op["attrs"]), int(op["role"]), op.get("callstack", ())
+            callstack = stacks[stack] if isinstance(stack, int) else tuple(map(str, stack))  # in full before version 3
             block.ops.append(Op(str(op["type"]), inputs, outputs, attrs, role, 0, index, callstack=callstack))
             block.ops[-1].layer = None if op.get("layer") is None else str(op["layer"])
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:

@@ -20,6 +20,9 @@ from progdiff.strategies.marks import detect, marks_in
 
 _BUFFERS_SHOWN = 6
 
+#: Of a job with more different programs than this, only a few are described.
+_MOST_GROUPS, _FEW_GROUPS = 6, 2
+
 
 def live_op_count(program: Program | None) -> int:
     return sum(len(block.ops) for block in program.blocks if block.live) if program else 0
@@ -146,7 +149,9 @@ def show_document(
     document.add(
         "Strategies", line(", ".join(words.strategy(*found) for found in detect(job).items()) or "none", target="roles")
     )
-    for at, (program, ranks) in enumerate(distinct_programs(job), 1):
+    groups = distinct_programs(job)
+    shown = groups if with_ops or job.is_sequence or len(groups) <= _MOST_GROUPS else groups[:_FEW_GROUPS]
+    for at, (program, ranks) in enumerate(shown, 1):
         title = (
             f"#{at} {program.label or program.name}"
             if job.is_sequence
@@ -170,6 +175,8 @@ def show_document(
         document.add("Never run", *never_run(program))
         if with_ops:
             document.add("", *_listing(job, program, keep or Filter(), result))
+    if len(shown) < len(groups):
+        document.heading(f"{len(groups) - len(shown)} more groups of ranks (--rank picks one)")
     if job.run:
         document.heading("Runtime")
         from progdiff.report import stats

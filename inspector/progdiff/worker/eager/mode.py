@@ -139,6 +139,8 @@ class EagerMode(Mode):
         self._end_evaluation()
         if self._cycle and self._cycle.updated and not self._cycle.goes_on_with(batch):
             self._close()
+            if self.task.hollow_kernels and len(self._learners) == 1 and self._learners[0].is_distributed:
+                self._stop_if_enough(self._learners[0])  # no peer waits for this rank's third step
         if (cycle := self._cycle) is None:
             cycle = self._cycle = Cycle(self.watch.now(), self._new_take())
             cycle.is_summarised = self.compared is not None and self.compared.is_on

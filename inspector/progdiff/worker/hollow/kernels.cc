@@ -228,7 +228,7 @@ void* CopyUnlessUntouched(void* target, const void* source, size_t size) {
 }
 
 // Paddle calls a few kernels directly, and not through its table: to make a view contiguous or write through one, to
-// add to a parameter's gradient, and to clear it. Those calls are redirected in the dynamic linker's table.
+// add to a parameter's gradient, and to fill with zeros. Those calls are redirected in the dynamic linker's table.
 StandIn StandInFor(const std::string& symbol) {
   const auto starts = [&](const char* start) { return symbol.rfind(start, 0) == 0; };
   if (starts("_ZN3phi16ContiguousKernelI") && symbol.find("CPUContext") != std::string::npos) {
@@ -251,6 +251,9 @@ StandIn StandInFor(const std::string& symbol) {
   }
   if (symbol == "_ZN3phi5funcs12set_constantERKNS_13DeviceContextEPNS_11DenseTensorEf") {
     return [](const Arguments& given) { return IsHollow(given.pointer<DenseTensor>(1)); };
+  }
+  if (starts("_ZN3phi5funcs11SetConstantINS_10CPUContextE") && symbol.find("EclE") != std::string::npos) {
+    return [](const Arguments& given) { return IsHollow(given.pointer<DenseTensor>(2)); };
   }
   return nullptr;
 }

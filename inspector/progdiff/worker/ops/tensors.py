@@ -4,6 +4,7 @@ import ctypes
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
+from functools import cache
 from math import prod
 from typing import Any, Generic, TypeVar
 
@@ -27,7 +28,13 @@ def tensors_in(value: Any) -> list[Any]:
         return [value]
     if isinstance(value, dict):
         value = list(value.values())
-    return [found for item in value for found in tensors_in(item)] if isinstance(value, (list, tuple)) else []
+    inside = []
+    for item in value if isinstance(value, (list, tuple)) else ():
+        if isinstance(item, Tensor):
+            inside.append(item)
+        elif isinstance(item, (list, tuple, dict)):
+            inside += tensors_in(item)
+    return inside
 
 
 def mapped(change: Callable[[Any], Any], value: Any) -> Any:
@@ -39,6 +46,7 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
     return type(value)(mapped(change, item) for item in value) if type(value) in (list, tuple) else value
 
 
+@cache
 def dtype_name(dtype: Any) -> str:
     name = str(dtype).rpartition(".")[2].lower()
     return name.replace("fp", "float").replace("bf16", "bfloat16") if name[-1].isdigit() else name
@@ -69,7 +77,7 @@ def extent(tensor: Any) -> tuple[int, int] | None:
     if not tensor.is_dense() and not (tensor.is_dist() and len(tensor.process_mesh.process_ids) == 1):
         return None
     start = tensor.data_ptr()
-    return start, start + int(tensor._numel()) * tensor.element_size()
+    return start, start + prod(tensor.shape) * tensor.element_size()
 
 
 def size_in_bytes(tensor: Any) -> int:

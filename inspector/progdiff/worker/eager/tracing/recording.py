@@ -27,8 +27,6 @@ Observer = Callable[[Op, dict[str, Any]], None]
 
 @cache
 def _described(path: str, line: int, function: str) -> tuple[str, ...]:
-    if not is_shown(path):
-        return ()
     return f'  File "{path}", line {line}, in {function}', f"    {linecache.getline(path, line).strip()}"
 
 
@@ -36,7 +34,9 @@ def users_stack() -> tuple[str, ...]:
     frame: FrameType | None = sys._getframe(1)
     lines: tuple[str, ...] = ()
     while frame and len(lines) < 2 * _USER_FRAMES:
-        lines, frame = _described(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) + lines, frame.f_back
+        if is_shown(path := frame.f_code.co_filename):
+            lines = _described(path, frame.f_lineno, frame.f_code.co_name) + lines
+        frame = frame.f_back
     return lines
 
 
@@ -92,9 +92,8 @@ class Recording:
         """The operand that a result was written into. Older ops are handed their results as later arguments."""
         writes_first = call.op.endswith("_") or spec_of(call.op).kind is Kind.UNSCALE
         for slot, operands in reversed(call.operands.items()):
-            for operand, cell in zip(operands, cells[slot]):
-                is_same = operand is result or (extent(result) is not None and extent(operand) == extent(result))
-                if is_same and (writes_first or (call.is_legacy and slot != "0")):
+            for operand, cell in zip(operands, cells[slot]) if writes_first or (call.is_legacy and slot != "0") else ():
+                if operand is result or (extent(result) is not None and extent(operand) == extent(result)):
                     return slot, cell
         return None
 

@@ -70,8 +70,15 @@ class Tape:
         var = self.vars.get(differentiated(name))
         return prefix + name if var and var.persistable else name
 
-    def _described(self, op: Op, prefix: str) -> dict[str, Any]:
-        described = {key: getattr(op, key) for key in ("type", "role", "inputs", "outputs", "attrs", "callstack")}
+    def _described(self, op: Op, prefix: str, stacks: dict[tuple[str, ...], int]) -> dict[str, Any]:
+        described: dict[str, Any] = {
+            "type": op.type,
+            "role": op.role,
+            "inputs": op.inputs,
+            "outputs": op.outputs,
+            "attrs": op.attrs,
+        }
+        described["callstack"] = stacks.setdefault(op.callstack, len(stacks))
         if op.layer is not None:
             described["layer"] = op.layer
         for key in ("inputs", "outputs") if prefix else ():
@@ -89,7 +96,10 @@ class Tape:
             for var in self.vars.values()
             if var.name in used
         )
-        described = (self._described(op, prefix) for op in ops)
+        stacks: dict[tuple[str, ...], int] = {}
+        described = [self._described(op, prefix, stacks) for op in ops]
         head = {"format": FORMAT, "version": VERSION, "partial": partial, "global_view": self.is_global_view}
-        lists = (",\n".join(map(json.dumps, items)) for items in (variables, described))
-        return json.dumps(head)[:-1] + ',\n"vars": [\n{}\n],\n"ops": [\n{}\n]}}\n'.format(*lists)
+        lists = (",\n".join(map(json.dumps, items)) for items in (stacks, variables, described))
+        return json.dumps(head)[:-1] + ',\n"callstacks": [\n{}\n],\n"vars": [\n{}\n],\n"ops": [\n{}\n]}}\n'.format(
+            *lists
+        )

@@ -39,11 +39,11 @@ def _all_columns(group: Any, values: Any) -> Any:
 
 
 def c_identity(x: Any, ring_id: int = 0, **others: Any) -> Any:
-    return Linear.apply(x, np.copy, ring_with_id(ring_id).all_reduce)
+    return Linear.apply(x, np.asarray, ring_with_id(ring_id).all_reduce)
 
 
 def mp_allreduce_sum(x: Any, ring_id: int = 0, **others: Any) -> Any:
-    return Linear.apply(x, ring_with_id(ring_id).all_reduce, np.copy)
+    return Linear.apply(x, ring_with_id(ring_id).all_reduce, np.asarray)
 
 
 def c_split(x: Any, ring_id: int = 0, **others: Any) -> Any:
@@ -81,8 +81,8 @@ def _cross_entropy(logits: Any, is_target: Any, ring_id: int | None, counts: Any
         return values if ring_id is None else ring_with_id(ring_id).all_reduce(values, reduction, within="a split loss")
 
     shifted = logits - made_of(over_ranks(read(logits).max(-1, keepdims=True), "max"), logits.dtype)
-    target = Linear.apply((shifted * is_target).sum(-1, keepdim=True), over_ranks, np.copy)
-    total = Linear.apply(shifted.exp().sum(-1, keepdim=True), over_ranks, np.copy)
+    target = Linear.apply((shifted * is_target).sum(-1, keepdim=True), over_ranks, np.asarray)
+    total = Linear.apply(shifted.exp().sum(-1, keepdim=True), over_ranks, np.asarray)
     return (shifted.exp() / total).detach(), total.log() * counts - target
 
 
