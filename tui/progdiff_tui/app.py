@@ -15,6 +15,7 @@ from progdiff.ir.run import RunRecord
 from progdiff.report.document import printable
 from progdiff_tui.browser import Browser
 from progdiff_tui.live import Live
+from progdiff_tui.preview import preview_of
 from progdiff_tui.workspace import Inputs, Workspace
 
 Records = list[RunRecord]
@@ -57,15 +58,27 @@ class ProgdiffApp(App[None]):
 
     def load(self, inputs: Inputs, view: str = "overview") -> None:
         try:
+            if preview := preview_of(inputs):
+                self.from_thread(self._show, Workspace(inputs, self.keep, lambda doing: None, preview), view)
             workspace = Workspace(inputs, self.keep, lambda doing: self.tell(f"{doing}…"))
         except Exception as error:
             self.error = error if isinstance(error, ProgdiffError) else ProgdiffError(f"internal error: {error!r}")
             self.tell(f"{self.error}  (q quits)")
+            self.from_thread(self._close_preview)
             return
         gc.freeze()  # or a later collection would walk every op while a key waits
         self.workspace = workspace
-        first_view = "matrix" if view == "overview" and len(workspace.records) > 2 else view
-        self.from_thread(lambda: self.push_screen(Browser(workspace, first_view)))
+        self.from_thread(self._show, workspace, "matrix" if view == "overview" and len(workspace.records) > 2 else view)
+
+    def _close_preview(self) -> str | None:
+        """The view that it was in, if there is one."""
+        preview = next((screen for screen in self.screen_stack if isinstance(screen, Browser)), None)
+        while preview in self.screen_stack:
+            self.pop_screen()
+        return preview.view if preview else None
+
+    def _show(self, workspace: Workspace, view: str) -> None:
+        self.push_screen(Browser(workspace, self._close_preview() or view))
 
 
 class WatchingApp(ProgdiffApp):

@@ -22,7 +22,7 @@ from progdiff.report.lanes import lanes_of
 from progdiff.report.layer_tree import Layer, layer_tree
 from progdiff.report.op_report import op_document
 from progdiff.report.program_report import traffic_of
-from progdiff.report.ranks_report import chosen_ranks, job_document, pairs_within
+from progdiff.report.ranks_report import RANKS_COMPARED, chosen_ranks, job_document, pairs_within
 from progdiff_tui.listing import Listing
 
 #: Is told what is being done.
@@ -117,10 +117,13 @@ def _against_itself(job: Job) -> Diff:
 
 
 class Workspace:
-    def __init__(self, inputs: Inputs, keep: Filter, on_progress: Progress) -> None:
+    def __init__(self, inputs: Inputs, keep: Filter, on_progress: Progress, preview: CheckResult | None = None) -> None:
+        """A `preview` is shown in place of what the inputs hold."""
         self.inputs, self.filter = inputs, keep
-        self.jobs = load_all(
-            inputs.paths, inputs.partial, lambda path: on_progress(f"Reading {path}"), inputs.batch_size
+        self.jobs = (
+            [preview.job]
+            if preview
+            else load_all(inputs.paths, inputs.partial, lambda path: on_progress(f"Reading {path}"), inputs.batch_size)
         )
         self.records = variant_records(inputs.paths[0]) if len(inputs.paths) == 1 else []
         if len(self.jobs) == 1 and self.jobs[0].is_sequence:
@@ -130,7 +133,7 @@ class Workspace:
         elif inputs.rank is not None:
             self.jobs = [only_rank(job, inputs.rank) for job in self.jobs]
         self._comparisons: dict[tuple[int, int], Comparison] = {}
-        self._checks: dict[int, CheckResult] = {}
+        self._checks: dict[int, CheckResult] = {0: preview} if preview else {}
         self.pair = (0, min(1, len(self.jobs) - 1))
         self.program = self.prepare(self.pair, on_progress).diff.programs[0]
 
@@ -145,7 +148,7 @@ class Workspace:
                 self._checks[index] = check(self.jobs[index])
             checks = [self._checks[index] for index in dict.fromkeys(pair)]
             if a is b:
-                diffs = [compare(*ranks, self.inputs.ignore_attrs) for ranks in pairs_within(a, None)]
+                diffs = [compare(*ranks, self.inputs.ignore_attrs) for ranks in pairs_within(a, None)[:RANKS_COMPARED]]
                 overview = job_document(checks[0], diffs)
             else:
                 diffs, overview = [diff], diff_document(diff, replace(checks[1], findings=introduced(*checks)))

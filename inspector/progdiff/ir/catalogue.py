@@ -62,6 +62,7 @@ _USUAL_OPERANDS: Mapping[str, tuple[str, ...]] = {
     "split": (),
     "table": ("W", "1"),
     "axis": (),
+    "matrices": (),
 }
 #: The same for outputs. Hollow ones have a shape but no values.
 RESULTS: Mapping[str, tuple[str, ...]] = {
@@ -125,7 +126,8 @@ class OpSpec:
     #: Whether the executor lets its result overwrite an operand that nothing needs any more.
     may_overwrite: bool = False
     gradient_may_overwrite: bool = False
-    #: How it multiplies: matrix, flattened, convolution, transposed, or `inside` if that is not counted.
+    #: How it multiplies: matrix, flattened, convolution, transposed, attention, a fused block, or `inside` if that is
+    #: not counted.
     product: str | None = None
     #: How the dimensions of its results follow from those of its operands; see dimensions.py.
     dimensions: str | None = None
@@ -152,7 +154,8 @@ def _define(names: str, kind: Kind | None = None, transfer: Transfer | None = No
     """A later line adds to what an earlier one said of an op."""
     traits |= {key: value for key, value in (("kind", kind), ("transfer", transfer)) if value}
     for name in names.split():
-        _TABLE.setdefault(name, {}).update(traits)
+        known = _TABLE.setdefault(name, {})
+        known |= traits | {"operands": known.get("operands", {}) | traits.get("operands", {})}
 
 
 # Communication
@@ -372,10 +375,12 @@ _define("mul matmul_with_flatten fc", product="flattened")
 _define("conv2d conv3d depthwise_conv2d", product="convolution")
 _define("conv2d_transpose conv3d_transpose depthwise_conv2d_transpose", product="transposed")
 _define(
-    "fused_attention fused_feedforward fused_multi_transformer fused_dot_product_attention memory_efficient_attention "
-    "flash_attn flash_attn_unpadded flash_attn_qkvpacked flashmask_attention rnn cudnn_lstm einsum",
-    product="inside",
+    "flash_attn flashmask_attention memory_efficient_attention fused_dot_product_attention flash_attn_qkvpacked",
+    product="attention",
 )
+_define("fused_feedforward", product="block", operands={"matrices": ("Linear1Weight", "Linear2Weight", "3", "5")})
+_define("fused_attention", product="attention block", operands={"matrices": ("QKVW", "OutLinearW", "3", "7")})
+_define("fused_multi_transformer flash_attn_unpadded rnn cudnn_lstm einsum", product="inside")
 _RESHAPES = "reshape reshape2 flatten flatten2 flatten_contiguous_range squeeze squeeze2 unsqueeze unsqueeze2"
 _define(f"{_RESHAPES} transpose transpose2", keeps_elements=True)
 _define("gather gather_nd index_select", picks_rows=True)

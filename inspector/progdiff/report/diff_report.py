@@ -16,7 +16,7 @@ from progdiff.report.op_listing import listing
 from progdiff.report.program_report import live_op_count
 from progdiff.strategies.recompute import RUN_AGAIN, segments
 
-FOLDS_SHOWN, STARTUP_FOLDS_SHOWN, GROUPS_SHOWN = 6, 2, 8
+FOLDS_SHOWN, STARTUP_FOLDS_SHOWN, GROUPS_SHOWN, _OTHERS_SHOWN = 6, 2, 8, 4
 _ORDER = ("added", "removed", "fused", "split", "moved", "changed")
 _INDENT = 8
 
@@ -211,6 +211,14 @@ def _add_program(document: Document, diff: Diff, program: ProgramDiff, is_brief:
     )
 
 
+def _lines_of_others(groups: list[tuple[ProgramDiff, list[int]]]) -> list[Line]:
+    alike: dict[str, list[int]] = {}
+    for program, ranks in groups:
+        alike.setdefault(f"{program.program.name} program: {status_counts(program)}", []).extend(ranks)
+    lines = [line(f"{rank_list(ranks)}, {counts}", hang=2) for counts, ranks in alike.items()]
+    return lines if len(lines) <= _OTHERS_SHOWN else [*lines[: _OTHERS_SHOWN - 1], line(("…", "dim"))]
+
+
 def diff_document(
     diff: Diff, result: CheckResult | None, with_ops: bool = False, with_runtime: bool = True
 ) -> Document:
@@ -240,7 +248,10 @@ def diff_document(
         document.add(
             "", line(), line(("No differences", "ok"), " among the ops that the filters admit." if is_filtered else ".")
         )
-    for program, ranks in groups[: None if with_ops else GROUPS_SHOWN]:
+    shown = groups
+    if len(groups) > GROUPS_SHOWN and not with_ops:  # one stands for them, and the others get a line between them
+        shown = [next((group for group in groups if not group[0].same), groups[0])]
+    for program, ranks in shown:
         if len(diff.programs) > 1 and not (diff.same and not with_ops):
             absent = next((job.name for job, side in ((diff.a, program.a), (diff.b, program.b)) if side is None), None)
             document.heading(
@@ -252,8 +263,9 @@ def diff_document(
             )
         if with_ops:
             document.add("", line(), *listing(program, with_same=True))
-    if len(groups) > GROUPS_SHOWN and not with_ops:
-        document.heading(f"{len(groups) - GROUPS_SHOWN} more groups of ranks (--rank picks one)")
+    if len(shown) < len(groups) and not diff.same:
+        document.heading(f"{len(groups) - 1} more groups of ranks (--rank picks one)")
+        document.add("", *_lines_of_others([group for group in groups if group is not shown[0]]))
     if with_runtime and diff.a.run and diff.b.run:
         from progdiff.report import stats
 

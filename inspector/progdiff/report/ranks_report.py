@@ -10,6 +10,9 @@ from progdiff.report.diff_report import diff_document
 from progdiff.report.document import Document
 from progdiff.report.program_report import show_document
 
+#: So many ranks' differences from the first are described.
+RANKS_COMPARED = 7
+
 
 def chosen_ranks(job: Job, rank: int | None, ranks: tuple[int, int] | None) -> tuple[int, int] | None:
     """One rank is compared with the job's first."""
@@ -32,8 +35,10 @@ def pairs_within(job: Job, ranks: tuple[int, int] | None) -> list[tuple[Job, Job
 def job_document(result: CheckResult, diffs: list[Diff]) -> Document:
     """The job itself, and then how its ranks differ."""
     document = show_document(result.job, result=result)
-    for diff in diffs:
+    for diff in diffs[:RANKS_COMPARED]:
         document.heading(f"rank {diff.a.ranks[0]} → rank {diff.b.ranks[0]}")
         sections = diff_document(diff, None, with_runtime=False).sections
         document.sections += [section for section in sections if section.label != "Partial"]
+    if len(pairs_within(result.job, None)) > RANKS_COMPARED:
+        document.heading("More ranks differ (--rank picks one)")
     return document

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from progdiff.worker.eager.tracing.tracer import Take
-from progdiff.worker.ops.tensors import nodes_behind, tensors_in
+from progdiff.worker.ops.tensors import node_of, nodes_behind, tensors_in
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Cycle:
     as_updated: dict[str, int] = field(default_factory=dict)
 
     def add_output(self, output: Any) -> None:
-        nodes = [found.grad_fn for found in tensors_in(output) if not found.is_leaf and found.grad_fn is not None]
+        nodes = [node for tensor in tensors_in(output) if not tensor.is_leaf and (node := node_of(tensor)) is not None]
         if self.outputs is not None:
             self.outputs += nodes
         if self.open_passes:

@@ -20,7 +20,7 @@ def _accumulating_node(parameter: Any) -> int | None:
         return None
     with paddle.set_grad_enabled(True):
         copy = core.eager.ops.assign(parameter)
-    node = copy.grad_fn
+    node = tensors.node_of(copy)
     while earlier := [found for found in node.next_functions if found is not None]:  # AMP puts a cast in between
         node = earlier[0]
     return int(node.node_ptr())

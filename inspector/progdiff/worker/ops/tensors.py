@@ -1,6 +1,7 @@
 """Finding, reading and writing eager tensors, past autograd and past the probes."""
 
 import ctypes
+import sys
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
@@ -90,10 +91,21 @@ def gradient_of(tensor: Any) -> Any:
     return tensor._grad_ivar() if main is None else main
 
 
+def node_of(tensor: Any) -> Any:
+    """Its `grad_fn`. Each look at that leaks a reference, which would keep the whole graph for good."""
+    node = tensor.grad_fn
+    if node is not None:
+        before = sys.getrefcount(node)
+        tensor.grad_fn  # noqa: B018  a second look shows how many references each one leaks
+        for _ in range(2 * (sys.getrefcount(node) - before)):
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(node))
+    return node
+
+
 def nodes_behind(outputs: list[Any]) -> set[int]:
     """The addresses of the nodes that a backward pass from these would reach."""
     seen: set[int] = set()
-    pending = [output.grad_fn for output in outputs]
+    pending = [node_of(output) for output in outputs]
     while pending:
         if (node := pending.pop()) is not None and node.node_ptr() not in seen:
             seen.add(node.node_ptr())
