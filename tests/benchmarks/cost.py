@@ -10,7 +10,7 @@ from progdiff.cost.estimate import cost_of
 from tests.benchmarks.common import report
 from tests.support.commands import build
 from tests.support.commands import progdiff as command
-from tests.support.paths import SCRIPTS
+from tests.support.paths import PADDLE_3, ROOT, SCRIPTS
 
 VARIANTS = ("baseline", "gm", "recompute", "sharding")
 MODELS = {
@@ -18,7 +18,18 @@ MODELS = {
     "bert-tiny": ["--model", "bert-tiny", "--batch-size", 256],
     "gpt-tiny": ["--model", "gpt-tiny", "--batch-size", 256],
     "convolutions": ["--", SCRIPTS / "convolutions.py", 128],
+    "make demo": ["--", ROOT / "examples" / "train.py"],
 }
+#: The estimate was not developed against these: the model, the mode and the batch's size.
+UNSEEN = [
+    ("mobilenet_v1", "static", 16),
+    ("squeezenet1_1", "static", 32),
+    ("resnet34", "static", 16),
+    ("mobilenet_v2", "eager", 16),
+    ("shufflenet_v2_x1_0", "eager", 16),
+    ("squeezenet1_1", "eager", 32),
+    ("encoder", "pir", 16),
+]
 
 
 def peaks(out, model):
@@ -48,6 +59,22 @@ def main(folder):
         goals.append(
             (f"{model}: the smaller is right in {right} of {len(apart)} pairs that differ", right == len(apart))
         )
+    for name, mode, batch in UNSEEN:
+        flags = [
+            "--steps",
+            3,
+            "--device",
+            "cpu",
+            "--no-profile",
+            "--no-equivalence",
+            "--out",
+            folder / f"{name}-{mode}",
+        ]
+        python = [] if mode == "static" else ["--python", PADDLE_3]
+        command("run", *flags, *python, "--overwrite", "--", SCRIPTS / "sized_models.py", name, mode, batch)
+        job = progdiff.load(folder / f"{name}-{mode}" / "as-written")
+        error = cost_of(job, job.programs[0]).peak_bytes / job.run["ranks"][0]["peak_memory_bytes"] - 1
+        goals.append((f"{name}, {mode}, not tuned on: {error:+.1%} (within 10%)", abs(error) <= 0.1))
     job = progdiff.load(build(folder / "bert", "bert-base", ["baseline"], "--batch-size", 8, "--overwrite")["baseline"])
     error = cost_of(job, job.programs[0]).flops / textbook_flops(8) - 1
     report([*goals, (f"bert-base's arithmetic is {error:+.2%} off the textbook's (within 2%)", abs(error) <= 0.02)])

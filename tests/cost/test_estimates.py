@@ -35,7 +35,7 @@ def chain(op, length):
 
 
 def test_a_tensor_is_freed_after_its_last_reader():
-    assert estimate(chain("erf", 20)).peak_bytes == estimate(chain("erf", 4)).peak_bytes == 4 * BYTES
+    assert estimate(chain("erf", 20)).peak_bytes == estimate(chain("erf", 4)).peak_bytes == 3 * BYTES
 
 
 @pytest.mark.parametrize("text", [chain("relu", 6), "t = erf(x)\n" + "t = erf(t)\n" * 5])
@@ -57,7 +57,7 @@ def test_an_operand_whose_contents_are_never_read_is_not_kept_for_backward(op, i
 def test_the_parts_add_up_to_the_peak():
     cost = estimate(TRAINING)
     assert sum(cost.parts.values()) == cost.peak_bytes == sum(size for _, size in cost.memory.at_peak)
-    assert (cost.parts["parameters"], cost.parts["gradients"]) == (2 * BYTES, 2 * BYTES)
+    assert (cost.parts["parameters"], cost.parts["gradients"]) == (2 * BYTES, BYTES)
 
 
 def test_arithmetic_counts_each_product_and_each_gradient_that_is_made():
@@ -120,3 +120,14 @@ def test_the_table_of_variants_has_costs(cli, built):
 def test_a_bad_batch_size_is_refused(cli, size):
     status, _, error = cli("show", FIXTURES / "gm.txt", "--batch-size", size)
     assert (status, "--batch-size" in error) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "flops"),
+    [
+        ("flash_attn(q=q, k=k, v=k)", {"q": (2, 8, 4, 16), "k": (2, 32, 4, 16)}, 2 * 2 * (2 * 4 * 8 * 32 * 16)),
+        ("fused_feedforward(q, Linear1Weight=w1, Linear2Weight=w2)", {"q": (2, 4, 8)}, 2 * 2 * (2 * 4 * 8 * 8)),
+    ],
+)
+def test_the_products_inside_a_fused_op_are_counted(op, shapes, flops):
+    assert estimate(f"y = {op}", shapes).flops == flops

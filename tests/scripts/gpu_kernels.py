@@ -81,6 +81,7 @@ def try_attention():
 
     efficient = importlib.import_module("paddle.incubate.nn.memory_efficient_attention").memory_efficient_attention
     in_half("flash", lambda *qkv: flash.flash_attention(*qkv, causal=True), attention)
+    in_half("scaled dot product", lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), attention)
     in_half("unpadded flash", end_to_end, attention)
     in_half("memory efficient", lambda *qkv: efficient(*qkv, scale=8**-0.5), lambda *qkv: attention(*qkv, F.softmax))
     if IS_PADDLE_3:

@@ -1,7 +1,9 @@
 """Pretrains a small random Llama with PaddleNLP's Trainer. All arguments are the Trainer's."""
 
+import time
+
 import numpy as np
-from paddlenlp.trainer import PdArgumentParser, Trainer, TrainingArguments, set_seed
+from paddlenlp.trainer import PdArgumentParser, Trainer, TrainerCallback, TrainingArguments, set_seed
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM, LlamaForCausalLMPipe
 
 WORDS, LENGTH = 96, 12
@@ -15,4 +17,13 @@ kind = LlamaForCausalLMPipe if arguments.pipeline_parallel_degree > 1 else Llama
 model = kind.from_config(config, dtype="bfloat16" if arguments.bf16 else "float32")
 texts = np.random.default_rng(0).integers(3, WORDS, (256, LENGTH + 1))
 samples = [{"input_ids": text[:-1], "labels": text[1:]} for text in texts]
-Trainer(model=model, args=arguments, train_dataset=samples).train()
+
+
+class Clock(TrainerCallback):
+    """For the `sizes` benchmark."""
+
+    def on_step_end(self, *given, **named):
+        print("step ended at", time.perf_counter())
+
+
+Trainer(model=model, args=arguments, train_dataset=samples, callbacks=[Clock()]).train()

@@ -13,3 +13,5 @@ CORPUS = Path(os.environ.get("PROGDIFF_CORPUS", ROOT.parent / "shared" / "corpus
 #: Made by hand, as docs/support.md says.
 PADDLE_2_4 = Path(os.environ.get("PROGDIFF_PADDLE24", ROOT / "paddle24"))
 PADDLE_3 = Path(os.environ.get("PROGDIFF_PADDLE3", ROOT / ".venv-paddle3"))
+#: `make test-suites` makes it.
+SUITES = Path(os.environ.get("PROGDIFF_SUITES", ROOT / ".venv-suites"))

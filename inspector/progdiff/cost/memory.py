@@ -48,13 +48,13 @@ class Memory:
         self._last = max(len(self._flow.ops) - 1, 0)
         self.allocations: list[Allocation] = []
         self._allocate(self._last_reads())
+        if self._traits.is_recorded:
+            self._add_what_a_trace_hides()
         self._add_micro_batches(in_flight)
-        for found in self.allocations if not program.traits.is_recorded else ():
-            found.end += found.end < self._last  # the executor frees on another thread, as the next op starts
 
     def _last_reads(self) -> list[int]:
         flow, copies = self._flow, lineage_of(self._program).original
-        last = flow.producer.copy()
+        last, is_recorded, makers = flow.producer.copy(), self._traits.is_recorded, dict[tuple[str, int], int]()
         for position, op in enumerate(flow.ops):
             forward = op.spec.forward
             if op.spec.transfer is Transfer.SHAPE and not op.is_in_place:
@@ -66,7 +66,17 @@ class Memory:
                     is_forward = maker == ENTRY or maker in copies or flow.ops[maker].phase == "forward"
                     if is_forward and "float" in (flow.var(flow.name[value]).dtype or ""):
                         continue
-                last[value] = position
+                if not (
+                    is_recorded and forward and forward.gradient_needs_result and value != flow.reads[position][-1]
+                ):
+                    last[value] = position
+            if is_recorded and forward and forward.gradient_needs_result:
+                # A trace lists a gradient op's forward operands, though this one keeps the result instead.
+                made_at = makers.get((forward.name, flow.reads[position][0]))
+                for value in flow.writes[made_at][:1] if made_at is not None else ():
+                    last[value] = position
+            elif is_recorded and op.spec.gradient_needs_result and flow.reads[position]:
+                makers[op.spec.name, flow.reads[position][0]] = position
         return last
 
     def _host(self, position: int, value: int, holders: list[Allocation | None]) -> Allocation | None:
@@ -108,7 +118,7 @@ class Memory:
             if name in hollow or position in packing:
                 continue
             is_lasting = name in lasting or position == ENTRY
-            key = flow.buffer_of.get(name, name)
+            key = name if flow.buffer_of.get(name) in self._buckets else flow.buffer_of.get(name, name)
             holder = by_name.get(key)
             if holder is None and not is_lasting and key not in flow.members:
                 holder = self._host(position, value, holders)
@@ -129,6 +139,30 @@ class Memory:
                 last_reads[value] = max(last_reads[value], end)
                 if holder := holders[value]:
                     holder.end = max(holder.end, end)
+
+    @cached_property
+    def _buckets(self) -> dict[str, int]:
+        """The buffers that DataParallel copies gradients into, each with the op that stands for the copy."""
+        flow = self._flow
+        copies = [
+            at for at in flow.of_kind(Kind.COALESCE) if self._traits.is_recorded and flow.ops[at].attrs.get("copy_data")
+        ]
+        return {name: at for at in copies for name in operands.result(flow.ops[at], "buffer")}
+
+    def _add_what_a_trace_hides(self) -> None:
+        """A bucket lives from its last gradient to the end of the pass, and a dropout's mask until its gradient op."""
+        flow = self._flow
+        for allocation in self.allocations:
+            if (copy := self._buckets.get(name := flow.name[allocation.value])) is not None:
+                allocation.start = max(max(flow.last_writer(member, copy), 0) for member in flow.members[name])
+                allocation.end = min(max(self._buckets.values()) + 1, self._last)
+        for position in flow.of_kind(Kind.DROPOUT):
+            given, result = flow.reads[position][0], flow.writes[position][0]
+            users = [at for at in flow.consumers[given] if flow.ops[at].spec.forward == flow.ops[position].spec]
+            if users and operands.draws_random_numbers(flow.ops[position]):
+                self.allocations.append(
+                    Allocation(result, flow.var(flow.name[result]).elements or 0, position, users[0])
+                )
 
     def _add_micro_batches(self, in_flight: int) -> None:
         """What the forward pass leaves for the backward pass is there once for each micro-batch under way."""

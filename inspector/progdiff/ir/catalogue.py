@@ -126,6 +126,8 @@ class OpSpec:
     #: Whether the executor lets its result overwrite an operand that nothing needs any more.
     may_overwrite: bool = False
     gradient_may_overwrite: bool = False
+    #: Whether its gradient is computed from its result, and not from its operand.
+    gradient_needs_result: bool = False
     #: How it multiplies: matrix, flattened, convolution, transposed, attention, a fused block, or `inside` if that is
     #: not counted.
     product: str | None = None
@@ -390,6 +392,11 @@ _BOTH_WAYS = (
 )
 _define(f"{_BOTH_WAYS} scale softmax sum assign abs where c_allreduce_sum mp_allreduce_sum", may_overwrite=True)
 _define(f"{_BOTH_WAYS} silu swish relu6 hard_swish hard_sigmoid mish square group_norm", gradient_may_overwrite=True)
+_define(
+    "relu relu6 tanh sigmoid exp sqrt rsqrt softmax log_softmax hardsigmoid cross_entropy_with_softmax "
+    "c_softmax_with_cross_entropy",
+    gradient_needs_result=True,
+)
 
 # Structure
 _define("nop", Kind.KEEP_ALIVE)

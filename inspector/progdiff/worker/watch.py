@@ -48,6 +48,8 @@ class Mode:
     name: str
     #: Whether it calls `conclude` itself, once the script has done all that follows the last step.
     concludes_late = False
+    #: Whether, on CPUs and from the second step on, tensors are freed by a thread that falls behind. A GPU's are not.
+    frees_late = False
 
     def __init__(self, watch: "Watch") -> None:
         self.watch, self.rank, self.task = watch, watch.rank, watch.rank.task
@@ -132,6 +134,7 @@ class Watch:
         self.is_inside_step = False
         self._initial: dict[str, int] = {}
         self._moved: set[str] = set()
+        self._first_peak: int | None = None
         #: The first steps with a value that is not finite: one that stayed, and one that AMP kept from the weights.
         self._not_finite: dict[bool, int] = {}
         #: The parameters as they were when the replicas were last meant to be equal.
@@ -191,6 +194,8 @@ class Watch:
         self.steps += 1
         self.updates += step.is_update and not step.details.get("skipped") and step.details.get("averaged", True)
         self.rank.progress = f"after step {self.steps}"
+        if self.mode.frees_late and self.task.device == "cpu":
+            self._first_peak = self.peak_memory()
         parameters = self.mode.parameters()
         checksums = checksums_in_pieces(parameters)
         self._moved.update(name for name, found in checksums.items() if self._initial.setdefault(name, found) != found)
@@ -230,7 +235,7 @@ class Watch:
             return None
         if self.task.device == "gpu":
             return int(paddle.device.cuda.max_memory_allocated(self.place))
-        return int(core.host_memory_stat_peak_value("Allocated", 0))
+        return self._first_peak or int(core.host_memory_stat_peak_value("Allocated", 0))
 
     def _meet(self, doing: str, wants_more: bool) -> list[dict[str, Any]]:
         not_finite = [self._not_finite.get(spared) for spared in (False, True)]

@@ -6,7 +6,7 @@ It goes on past an update if it then uses a result from before, as a GAN does wi
 from dataclasses import dataclass, field
 from typing import Any
 
-from progdiff.worker.eager.tracing.tracer import Take
+from progdiff.worker.eager.tracing.tracer import StepTrace
 from progdiff.worker.ops.tensors import node_of, nodes_behind, tensors_in
 
 
@@ -22,7 +22,7 @@ class Pass:
 @dataclass
 class Cycle:
     started: float
-    take: Take | None
+    step_trace: StepTrace | None
     #: The models that it calls.
     layers: list[Any] = field(default_factory=list)
     samples: int | None = None
@@ -74,7 +74,7 @@ class Cycle:
     def details(self) -> dict[str, Any]:
         """What its report has beyond that of any step."""
         return {
-            "recorded": self.take is not None or self.is_summarised,
+            "recorded": self.step_trace is not None or self.is_summarised,
             "rate": self.rate,
             "batch": self.batch,
             "divisors": self.divisors,

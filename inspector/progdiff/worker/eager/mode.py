@@ -20,7 +20,7 @@ from progdiff.worker.eager.stages import OwnStages
 from progdiff.worker.eager.state import StateProbes
 from progdiff.worker.eager.traces import Traces, split_in
 from progdiff.worker.eager.tracing.collectives import Collectives
-from progdiff.worker.eager.tracing.tracer import Take, Tracer
+from progdiff.worker.eager.tracing.tracer import StepTrace, Tracer
 from progdiff.worker.failures import own_work
 from progdiff.worker.gpu.process_group import ProcessGroup
 from progdiff.worker.one_card.job import JobSteps
@@ -65,7 +65,7 @@ class EagerMode(Mode):
         self.compared: Steps | None = None
         self._search = OriginSearch(self.rank) if self.task.extra.get("finds_origin") else None
         self._cycle: Cycle | None = None
-        self._evaluation: Take | None = None
+        self._evaluation: StepTrace | None = None
         self._learners: list[Learner] = []
         #: The one whose trace is the job's main program, and the one whose cycles are now counted as steps.
         self._main: Learner | None = None
@@ -123,15 +123,17 @@ class EagerMode(Mode):
     def _is_in_charge(self) -> bool:
         return self.watch.mode in (None, self) and not self.watch.is_inside_step
 
-    def _new_take(self) -> Take | None:
+    def _new_trace(self) -> StepTrace | None:
         if self._search:
-            return self._search.take_for(self.watch.steps + 1, lambda see: Take(self._dispatch, self._parameters, see))
+            return self._search.trace_for(
+                self.watch.steps + 1, lambda see: StepTrace(self._dispatch, self._parameters, see)
+            )
         is_wanted = not self._learners or any(
             found.recorded < 2 and found.cycles < _MOST_SKIPPED for found in self._learners
         )
         # Another optimizer's turn shows only at its end, so a model that is new is recorded.
         is_wanted |= self._parameters.has_news()
-        return Take(self._dispatch, self._parameters) if is_wanted and self.task.action != "reference" else None
+        return StepTrace(self._dispatch, self._parameters) if is_wanted and self.task.action != "reference" else None
 
     def begins_training(self, layer: Any, batch: Any) -> None:
         if not self._is_in_charge:
@@ -142,19 +144,21 @@ class EagerMode(Mode):
             if self.task.hollow_kernels and len(self._learners) == 1 and self._learners[0].is_distributed:
                 self._stop_if_enough(self._learners[0])  # no peer waits for this rank's third step
         if (cycle := self._cycle) is None:
-            cycle = self._cycle = Cycle(self.watch.now(), self._new_take())
+            cycle = self._cycle = Cycle(self.watch.now(), self._new_trace())
             cycle.is_summarised = self.compared is not None and self.compared.is_on
             self.rank.progress = f"in step {self.watch.steps + 1}"
-        elif cycle.take and cycle.optimizer is not None:
-            cycle.take.recording.set_phase(FORWARD)
-        elif layer is not None and cycle.take and cycle.has_run_backward and not cycle.take.end_of_first_pass:
-            cycle.take.end_of_first_pass = len(cycle.take.tape.ops)
-        self._tracer.switch_to(cycle.take)
+        elif cycle.step_trace and cycle.optimizer is not None:
+            cycle.step_trace.recording.set_phase(FORWARD)
+        elif (
+            layer is not None and cycle.step_trace and cycle.has_run_backward and not cycle.step_trace.end_of_first_pass
+        ):
+            cycle.step_trace.end_of_first_pass = len(cycle.step_trace.tape.ops)
+        self._tracer.switch_to(cycle.step_trace)
         self.rank.report_progress()
         if layer is not None:
             self._has_used_training_mode |= layer.training
-            if cycle.take:
-                cycle.take.recording.see_batch(batch)
+            if cycle.step_trace:
+                cycle.step_trace.recording.see_batch(batch)
             if not cycle.layers or layer is cycle.layers[0]:
                 cycle.samples = (cycle.samples or 0) + (samples_in(tensors.tensors_in(batch)) or 0)
                 cycle.open_passes.append(Pass(line_of_frame(inspect.currentframe())))
@@ -176,7 +180,7 @@ class EagerMode(Mode):
             self._close()
         self.rank.report_progress()
         if not self._traces.has_evaluation and not self._search:
-            self._evaluation = Take(self._dispatch, self._parameters)
+            self._evaluation = StepTrace(self._dispatch, self._parameters)
         self._tracer.switch_to(self._evaluation)
         return None
 
@@ -246,8 +250,8 @@ class EagerMode(Mode):
         """Paddle marks the parameters of its own stages and split layers, but not those that a script makes."""
         if (stage := self._stages.conclude()) is not None:
             self._parameters.prefix = self._traces.prefix = f"stage{stage}."
-        if first.take:
-            self._parameters.split_by_script = split_in(first.take.tape)
+        if first.step_trace:
+            self._parameters.split_by_script = split_in(first.step_trace.tape)
 
     def begins_update(self, optimizer: Any) -> None:
         if not self._is_in_charge:
@@ -315,8 +319,8 @@ class EagerMode(Mode):
             self.compared.ends_update(optimizer, bool(cycle.is_skipped), sum(cycle.losses) if cycle.losses else None)
         cycle.updated = self.watch.now()
         cycle.started += cycle.updated - paused  # a second optimizer may follow, and our work is no part of the step
-        if cycle.take:
-            cycle.take.recording.set_phase(OPTIMIZE)
+        if cycle.step_trace:
+            cycle.step_trace.recording.set_phase(OPTIMIZE)
 
     @own_work
     def _close(self) -> None:
@@ -325,8 +329,8 @@ class EagerMode(Mode):
         self._tracer.switch_to(None)
         learner = self._learner_of(cycle.optimizer, cycle)
         learner.cycles += 1
-        if cycle.take and not self._search:
-            self.rank.tell(results_used=list(self._collectives.results_used(cycle.take).items()))
+        if cycle.step_trace and not self._search:
+            self.rank.tell(results_used=list(self._collectives.results_used(cycle.step_trace).items()))
             is_next_main = learner.is_distributed and not (self._main and self._main.is_distributed)
             if self._traces.keep(learner, cycle) and (learner is self._main or not is_next_main):
                 self._traces.write(learner, self._name_of(learner))
@@ -348,8 +352,8 @@ class EagerMode(Mode):
             self.watch.end_step(
                 Step(loss, seconds, cycle.samples, True, cycle.metrics, cycle.details(), cycle.as_updated)
             )
-        if self._search and cycle.take and self.watch.steps == self.task.steps:
-            self._search.report(cycle.take, list(self._tracked.values()))
+        if self._search and cycle.step_trace and self.watch.steps == self.task.steps:
+            self._search.report(cycle.step_trace, list(self._tracked.values()))
 
     def _finish(self) -> None:
         self._tracer.switch_to(None)
@@ -382,7 +386,7 @@ class EagerMode(Mode):
 
     def at_standstill(self) -> None:
         cycle, main = self._cycle, self._main
-        if cycle is None or cycle.take is None:
+        if cycle is None or cycle.step_trace is None:
             return
         if main and not main.is_distributed and cycle.layers:
             trained = {id(found) for found in main.parameters}
@@ -390,7 +394,7 @@ class EagerMode(Mode):
                 self._traces.write(main, REFERENCE)  # this is the first step of the model that matters
                 main = None
         if not (main and main.traces):
-            self._traces.write_partial(cycle.take)
+            self._traces.write_partial(cycle.step_trace)
 
     def at_script_error(self) -> None:
         if self.task.is_alone and self.task.mode == "auto":

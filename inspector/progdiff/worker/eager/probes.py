@@ -201,8 +201,10 @@ class Probes:
         return result
 
     def _scale(self, scale: Any, scaler: Any, loss: Any) -> Any:
-        if (take := self._tracer.take) and scaler._enable:
-            take.cells.assign(scaler._scale, take.cells.named(scaler._scale, "loss_scaling", persistable=True))
+        if (step_trace := self._tracer.step_trace) and scaler._enable:
+            step_trace.cells.assign(
+                scaler._scale, step_trace.cells.named(scaler._scale, "loss_scaling", persistable=True)
+            )
         scaled = scale(scaler, loss)
         if self._dispatch.is_visible and has_values(loss):
             self._unscaled[scaled] = float(read(loss).mean())

@@ -7,7 +7,7 @@ from progdiff.ir.kinds import Kind
 from progdiff.readers import trace
 from progdiff.worker.eager.cycles import Cycle, Learner
 from progdiff.worker.eager.tracing.tape import Tape
-from progdiff.worker.eager.tracing.tracer import MOST_OPS, Take
+from progdiff.worker.eager.tracing.tracer import MOST_OPS, StepTrace
 from progdiff.worker.rank import Rank
 
 
@@ -32,17 +32,17 @@ class Traces:
 
     def keep(self, learner: Learner, cycle: Cycle) -> bool:
         """Whether this cycle is a better example of the learner's than it has."""
-        take = cycle.take
-        if take is None or learner.recorded >= 2 or (cycle.is_skipped and learner.traces):
+        step_trace = cycle.step_trace
+        if step_trace is None or learner.recorded >= 2 or (cycle.is_skipped and learner.traces):
             return False
         learner.recorded += not cycle.is_skipped
-        is_cut = len(take.tape.ops) >= MOST_OPS
-        take.tape.drop_idle_tail()
-        learner.traces[""] = take.tape.as_text(
+        is_cut = len(step_trace.tape.ops) >= MOST_OPS
+        step_trace.tape.drop_idle_tail()
+        learner.traces[""] = step_trace.tape.as_text(
             self.prefix, partial=f"it has more than {MOST_OPS:,} ops" if is_cut else None
         )
-        if take.end_of_first_pass:
-            learner.traces["accumulate"] = take.tape.as_text(self.prefix, take.end_of_first_pass)
+        if step_trace.end_of_first_pass:
+            learner.traces["accumulate"] = step_trace.tape.as_text(self.prefix, step_trace.end_of_first_pass)
         return True
 
     def write(self, learner: Learner, name: str) -> None:
@@ -51,10 +51,12 @@ class Traces:
             if not (name and kind):
                 self._write(name or kind, text)
 
-    def write_evaluation(self, take: Take) -> None:
+    def write_evaluation(self, step_trace: StepTrace) -> None:
         self.has_evaluation = True
-        self._write("eval", take.tape.as_text(self.prefix))
+        self._write("eval", step_trace.tape.as_text(self.prefix))
 
-    def write_partial(self, take: Take) -> None:
+    def write_partial(self, step_trace: StepTrace) -> None:
         self._rank.tell(mode="eager")
-        self._write("", take.tape.as_text(self.prefix, partial="the rank did not get to the end of its first step"))
+        self._write(
+            "", step_trace.tape.as_text(self.prefix, partial="the rank did not get to the end of its first step")
+        )

@@ -17,6 +17,8 @@ _NEED_A_GPU = tuple(
         *("fleet.utils", "fleet.scaler", "sharding", "utils.nccl_utils"),
     )
 )
+#: These choose a kernel of attention by the device, and on a CPU would make the whole matrix of scores.
+_CHOOSE_ATTENTION = ("paddle.nn.functional.flash_attention", "paddle.nn.functional.sdpa")
 
 
 def asker(depth: int = 2) -> str:
@@ -30,8 +32,12 @@ def is_script(module: str) -> bool:
     return module.partition(".")[0] not in ("paddle", "progdiff")
 
 
+def sees_tensors_on_a_gpu(module: str) -> bool:
+    return is_script(module) or (module in _CHOOSE_ATTENTION and paddle.in_dynamic_mode())
+
+
 def is_told_of_a_gpu(module: str) -> bool:
-    return is_script(module) or (module.startswith(_NEED_A_GPU) and paddle.in_dynamic_mode())
+    return sees_tensors_on_a_gpu(module) or (module.startswith(_NEED_A_GPU) and paddle.in_dynamic_mode())
 
 
 def answering(question: Callable[..., Any], answer: Callable[..., Any]) -> None:

@@ -135,10 +135,17 @@ def _install_generators(places: Places) -> None:
         )
 
 
+def _enable_attention_kernels() -> None:
+    """Paddle 3.3 notes at import which of them its wheel was built with."""
+    enabled = getattr(sys.modules.get("paddle.nn.attention.sdpa"), "_backend_enabled", {})
+    enabled.update(dict.fromkeys(enabled, True))
+
+
 def install(rank: Rank, places: Places) -> None:
     places.install()
     flags.install()
     _install_generators(places)
+    _enable_attention_kernels()
     for name, answer in _identity(places).items():
         for question in {id(found): found for _, found in _named(name)}.values():
             answering(question, answer)

@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 
 from progdiff.worker.compat import base, core
-from progdiff.worker.gpu.callers import answering, asker, is_script
+from progdiff.worker.gpu.callers import answering, asker, is_script, sees_tensors_on_a_gpu
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.tensors import ByTensor, Tensor
 from progdiff.worker.workarounds import replace_everywhere, wrap
@@ -21,7 +21,7 @@ class _ToTheScript(type(core.CPUPlace)):  # type: ignore[misc]
 
 
 def _asked(answer: bool, truth: bool = False) -> Any:
-    return lambda place: answer if is_script(asker()) else truth
+    return lambda place: answer if sees_tensors_on_a_gpu(asker()) else truth
 
 
 class _Gpu:
@@ -118,7 +118,7 @@ class Places:
         return start is not None and (span := tensors.extent(tensor)) is not None and span[0] == start
 
     def _place_of(self, tensor: Any, module: str) -> Any:
-        is_on_gpu = is_script(module) and self.current is not None and not self.is_on_host(tensor)
+        is_on_gpu = sees_tensors_on_a_gpu(module) and self.current is not None and not self.is_on_host(tensor)
         return _TensorsGpu(self.current or 0) if is_on_gpu else None
 
     def _marked(self, tensor: Any) -> Any:

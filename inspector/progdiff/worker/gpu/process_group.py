@@ -40,6 +40,10 @@ def _dtype(parts: list[Any]) -> str:
     return tensors.dtype_name(parts[0].dtype) if parts else ""
 
 
+def _ignore(values: Any) -> None:
+    """Nothing is delivered to a send."""
+
+
 class Task:
     """A collective is over when it returns. A transfer goes on until it is waited for."""
 
@@ -127,7 +131,8 @@ class ProcessGroup:
         doing = f"send {load} to" if exchange.given else f"receive {load} from"
         doing = f"waits to {doing} rank {peer} on ring {ring.id}" + ("" if batch is None else ", in a batch")
         communicator = f"{ring.name} {'pair' if batch is None else 'batch'}"
-        transfer = Transfer(communicator, peer, load, doing, None, values, deliver)
+        # A send keeps only its copy, so that the peak does not depend on when the peer takes it.
+        transfer = Transfer(communicator, peer, load, doing, None, values, _ignore if exchange.given else deliver)
         task = Task(self._rank, [transfer])
         if batch is not None:
             batch.setdefault(self, []).append(transfer)

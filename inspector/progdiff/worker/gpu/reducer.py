@@ -1,6 +1,7 @@
 """DataParallel's reducer in Python. Paddle's own is C++, and takes only a C++ process group."""
 
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,8 @@ class Reducer:
         self._unused: list[int] = []
         self._ready: set[int] = set()
         self._averages: list[Any] = []
+        #: Paddle's own holds each bucket in the device's memory until the pass ends, which counts in the peak.
+        self._buffers: list[Any] = []
         for index, parameter in enumerate(parameters):
             parameter._register_backward_hook(partial(self._after_gradient, index))
 
@@ -83,7 +86,9 @@ class Reducer:
         for bucket in self._buckets[len(self._averages) :]:
             if not self._ready.issuperset(bucket):
                 return
-            self._averages.append(self._average([self._parameters[at] for at in bucket]))
+            members = [self._parameters[at] for at in bucket]
+            self._buffers.append(paddle.empty([sum(prod(own.shape) for own in members)], members[0].dtype))
+            self._averages.append(self._average(members))
         self._finish()
 
     def _average(self, members: list[Any]) -> list[Any]:
@@ -110,5 +115,5 @@ class Reducer:
                     parameter._copy_gradient_from(paddle.zeros(parameter.shape, parameter.dtype))
                 if tensors.has_values(parameter.grad):
                     tensors.write(parameter.grad, average)
-        self._is_armed, self._ready, self._averages = False, set(), []
+        self._is_armed, self._ready, self._averages, self._buffers = False, set(), [], []
         self._used[:] = 0

@@ -29,7 +29,7 @@ _DROPOUTS = {
 }
 _RATES = ("p", "dropout", "dropout_p")
 #: It is given the kind of data, its place and its tensor, and returns the tensor to go on with.
-Take = Callable[[str, str, Any], Any]
+Intercept = Callable[[str, str, Any], Any]
 
 
 def _is_building_a_layer(frame: FrameType | None) -> bool:
@@ -47,7 +47,7 @@ def _past_own_frames(frame: Any) -> Any:
 
 
 class Sources:
-    def __init__(self, take: Take, is_wanted: Callable[[], bool]) -> None:
+    def __init__(self, take: Intercept, is_wanted: Callable[[], bool]) -> None:
         self._take, self._is_wanted = take, is_wanted
         #: Whether a source is being called, so that what happens inside is its own affair.
         self.is_open = False

@@ -120,7 +120,23 @@ def read(tensor: Any) -> Any:
     if not has_values(tensor):
         return np.zeros(np.maximum(tensor.shape, 0).astype(int), _numpy_dtype(tensor))
     tensor = tensor._get_tensor_from_selected_rows() if tensor.is_selected_rows() else local(tensor)
-    return widened(_numpy(tensor))
+    # `numpy()` takes its copy from Paddle's allocator, where it would count in the rank's peak.
+    memory = _memory_of(tensor)
+    return widened(_numpy(tensor) if memory is None else memory.reshape(tensor.shape).copy())
+
+
+def _is_flat(tensor: Any) -> bool:
+    return bool(has_values(tensor) and tensor.is_dense() and tensor.is_contiguous() and tensor._numel())
+
+
+def _memory_of(tensor: Any) -> Any:
+    """The very memory of a contiguous tensor on the host, as an array. None for any other tensor."""
+    if not _is_flat(tensor) or _place(tensor).is_gpu_place():
+        return None
+    dtype = np.dtype(dtype_name(tensor.dtype).replace("bfloat16", "uint16"))
+    return np.frombuffer(
+        (ctypes.c_char * (int(tensor._numel()) * dtype.itemsize)).from_address(tensor.data_ptr()), dtype
+    )
 
 
 def checksum(tensor: Any, so_far: int = 0) -> int:
@@ -134,15 +150,14 @@ def pieces(tensor: Any) -> Iterator[Any]:
     if is_hollow(tensor):
         return
     tensor = local(tensor) if has_values(tensor) else tensor
-    if not has_values(tensor) or not tensor.is_dense() or not tensor.is_contiguous() or not tensor._numel():
+    if not _is_flat(tensor):
         yield read(tensor).reshape(-1)
         return
-    size, dtype = int(tensor._numel()), np.dtype(dtype_name(tensor.dtype).replace("bfloat16", "uint16"))
-    if _place(tensor).is_gpu_place():
+    size, memory = int(tensor._numel()), _memory_of(tensor)
+    if memory is None:
         flat = core.eager.ops.reshape(tensor.detach(), [size])
         yield from (read(flat._slice(start, min(start + _PIECE, size))) for start in range(0, size, _PIECE))
         return
-    memory = np.frombuffer((ctypes.c_char * (size * dtype.itemsize)).from_address(tensor.data_ptr()), dtype)
     yield from (widened(memory[start : start + _PIECE]) for start in range(0, size, _PIECE))
 
 

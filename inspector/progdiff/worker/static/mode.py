@@ -34,7 +34,7 @@ _RUN_SIGNATURE = inspect.signature(plain_run)
 
 
 class StaticMode(Mode):
-    name = "static"
+    name, frees_late = "static", True
 
     def __init__(self, watch: Watch) -> None:
         super().__init__(watch)

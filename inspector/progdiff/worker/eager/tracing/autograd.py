@@ -4,6 +4,7 @@ A hook on each result of a forward op tells when that op's gradient is computed.
 next event, since the script's own hooks on the same result come first.
 """
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,8 +27,12 @@ class Inbox:
 
     of: Var
     parts: list[str] = field(default_factory=list)
-    #: Kept for a leaf, whose gradient outlasts the pass.
-    leaf: Any = None
+    #: Set for a leaf, whose gradient outlasts the pass. It is weak, or a stage's inputs would never be freed.
+    leaf_reference: Callable[[], Any] | None = None
+
+    @property
+    def leaf(self) -> Any:
+        return self.leaf_reference() if self.leaf_reference else None
 
 
 @dataclass(eq=False)
@@ -46,7 +51,7 @@ class Autograd:
     def __init__(self, recording: Recording, hidden: Callable[[], Any]) -> None:
         self._recording, self._tape, self._cells, self._hidden = recording, recording.tape, recording.cells, hidden
         self._inboxes: ByTensor[Inbox] = ByTensor()
-        self._reached_leaves: dict[Inbox, None] = {}
+        self._reached_leaves: dict[Inbox, Any] = {}
         #: The leaves that the latest pass gave a gradient to.
         self.reached: ByTensor[bool] = ByTensor()
         self._makers: dict[str, Op] = {}
@@ -59,7 +64,7 @@ class Autograd:
             return None
         if (found := self._inboxes.get(tensor)) is None:
             found = self._inboxes[tensor] = Inbox(self._tape.vars[self._cells.find(tensor).name])
-            found.leaf = tensor if tensor.is_leaf else None
+            found.leaf_reference = weakref.ref(tensor) if tensor.is_leaf else None
         return found
 
     def alias(self, tensor: Any, original: Any) -> None:
@@ -107,7 +112,7 @@ class Autograd:
             self._emit("add_n", {"0": parts}, {"0": tuple(inbox.parts)})
         return inbox.parts[0] if inbox.parts else None
 
-    def _take(self, node: Node) -> list[str | None]:
+    def _step_trace(self, node: Node) -> list[str | None]:
         given = [self.total(inbox) for inbox in node.results]
         for inbox in node.results:
             inbox.parts = []
@@ -117,7 +122,7 @@ class Autograd:
         if inbox is None:
             return NO_VARIABLE
         if inbox.leaf is not None:
-            self._reached_leaves[inbox], self.reached[inbox.leaf] = None, True
+            self._reached_leaves[inbox], self.reached[inbox.leaf] = inbox.leaf, True
         inbox.parts.append(part or self._part(inbox))
         return inbox.parts[-1]
 
@@ -137,7 +142,7 @@ class Autograd:
     def settle(self) -> None:
         node, self.pending = self.pending, None
         # A stand-in is several of Paddle's ops, so the hooks on one node's results may fire apart.
-        if node is not None and ((given := tuple(filter(None, self._take(node)))) or not node.is_settled):
+        if node is not None and ((given := tuple(filter(None, self._step_trace(node)))) or not node.is_settled):
             self._differentiate(node, given)
             node.is_settled = True
 
@@ -167,8 +172,8 @@ class Autograd:
     def finish(self) -> None:
         self.settle()
         reached, self._reached_leaves = self._reached_leaves, {}
-        for inbox in reached:
-            self.deliver(inbox.leaf)
+        for leaf in reached.values():
+            self.deliver(leaf)
 
     def of_leaf(self, tensor: Any) -> Inbox | None:
         return None if tensor is None else self._inboxes.get(tensor)
@@ -198,7 +203,7 @@ class Autograd:
         if node is None or not node.is_python:
             with self._hidden():  # a stand-in's, inside one op
                 return backward()
-        self.pending, given = None, self._take(node)
+        self.pending, given = None, self._step_trace(node)
         wanted = [found for found in tensors_in(gradients) if has_values(found)]
         for gradient, name in zip(wanted, given if len(given) == len(wanted) else filter(None, given)):
             if name:

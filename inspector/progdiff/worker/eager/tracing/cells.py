@@ -5,9 +5,11 @@ tensors, so those are known by the memory that they occupy at the moment.
 """
 
 import re
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 from progdiff.ir.names import gradient_name
@@ -35,7 +37,7 @@ class Cell:
     members: list["Cell"] = field(default_factory=list)
     version: int = 0
     #: A gradient has moved into it, so it is to be looked up by its memory.
-    has_tenants: bool = False
+    holds_gradients: bool = False
 
     @property
     def writes_to_bases(self) -> int:
@@ -47,6 +49,12 @@ class Region(NamedTuple):
 
     tensor: Callable[[], Any]
     cell: Callable[[], Cell]
+
+
+def _weakly(ask: Callable[[Any], Any], tensor: Any) -> Callable[[], Any]:
+    """Asks later, and gives None if the tensor has been freed by then."""
+    reference = weakref.ref(tensor)
+    return lambda: None if (alive := reference()) is None else ask(alive)
 
 
 class Cells:
@@ -102,11 +110,11 @@ class Cells:
     def _survey_memory(self) -> None:
         regions = []
         for owner in (*self._parameters, *(leaf for leaf, _ in self._leaves.items())):
-            gradient = partial(self.of_gradient, owner)
+            gradient = _weakly(self.of_gradient, owner)
             for holder in (owner, getattr(owner, "fw_storage", None)):  # sharding's third level keeps a slice there
                 if holder is not None:
-                    regions.append(Region(holder._grad_ivar, gradient))
-                    regions.append(Region(partial(getattr, holder, "main_grad", None), gradient))
+                    regions.append(Region(_weakly(methodcaller("_grad_ivar"), holder), gradient))
+                    regions.append(Region(_weakly(lambda own: getattr(own, "main_grad", None), holder), gradient))
             if owner in self._parameters:
                 regions.append(Region(lambda owner=owner: owner, partial(self.of_parameter, owner)))  # type: ignore[misc]
         self._regions = {span: region for region in regions if (span := extent(region.tensor())) and span[0] < span[1]}
@@ -171,7 +179,7 @@ class Cells:
     def find(self, tensor: Any) -> Cell:
         tensor = self._parameters.whole_of(tensor)
         known = self._known.get(tensor)
-        if known and not known.has_tenants:
+        if known and not known.holds_gradients:
             return known
         # A parameter that is alone in its buffer has the buffer's memory, and is still itself.
         cell = self.of_parameter(tensor) if tensor in self._parameters else self._fused_by_paddle(tensor)

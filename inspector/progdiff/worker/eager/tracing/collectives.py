@@ -11,7 +11,7 @@ import paddle
 
 from progdiff.ir.kinds import Kind
 from progdiff.ir.program import Op
-from progdiff.worker.eager.tracing.tracer import Take, Tracer
+from progdiff.worker.eager.tracing.tracer import StepTrace, Tracer
 from progdiff.worker.ops.calls import Call
 from progdiff.worker.ops.group_calls import METHODS, Exchange, exchange_of, group_around
 from progdiff.worker.ops.tensors import extent, gradient_of
@@ -41,7 +41,7 @@ class Collectives:
         """`on_call` is also told the other rank, if the script itself sends or receives."""
         self._tracer, self._on_call = tracer, on_call
         #: The script's own collectives whose result went into a tensor that nothing else holds.
-        self._private: dict[Take, list[tuple[Op, list[Any]]]] = {}
+        self._private: dict[StepTrace, list[tuple[Op, list[Any]]]] = {}
         #: How many transfers the batch that is under way has had.
         self._batched: int | None = None
         #: The rings with a collective that the script has started and not waited for.
@@ -65,9 +65,9 @@ class Collectives:
                 wrap(owner, name, partial(self._call, name))
 
     def _awaits(self, ring: int) -> None:
-        if ring in self._unawaited and (take := self._tracer.take):
+        if ring in self._unawaited and (step_trace := self._tracer.step_trace):
             self._unawaited.remove(ring)
-            take.recording.emit("sync_comm_stream", {}, {}, {"ring_id": ring})
+            step_trace.recording.emit("sync_comm_stream", {}, {}, {"ring_id": ring})
 
     def _synchronise_device(self, synchronise: Any, *arguments: Any, **options: Any) -> Any:
         for ring in sorted(self._unawaited):
@@ -92,7 +92,7 @@ class Collectives:
         exchange, group = exchange_of(method, arguments, options), group_around(process_group)
         is_own_transfer = exchange.peer is not None and group is not None and is_called_by_script()
         self._on_call(exchange, group.ranks[exchange.peer] if is_own_transfer else None)
-        if (take := self._tracer.take) is None or group is None:
+        if (step_trace := self._tracer.step_trace) is None or group is None:
             with dispatch.hidden():
                 return perform(process_group, *arguments, **options)
         is_blocking = options.get("sync_op", [None, *arguments][-1]) is not False
@@ -102,27 +102,27 @@ class Collectives:
         with dispatch.hidden():
             operands = {"0": exchange.given} if exchange.given else {}
             attrs = self._attrs(exchange, group) | ({"use_calc_stream": False} if is_left_running else {})
-            after = take.recording.before(Call(exchange.op, operands, attrs), exchange.result)
+            after = step_trace.recording.before(Call(exchange.op, operands, attrs), exchange.result)
             for part in exchange.given:  # a stage frees what it has sent, which leaves a tensor of one element
-                var = take.tape.vars[take.cells.find(part).name]
+                var = step_trace.tape.vars[step_trace.cells.find(part).name]
                 if var.name.startswith("%"):
                     var.shape = tuple(part.shape)
             task = perform(process_group, *arguments, **options)
             op, _ = after(exchange.result)
-        cells = [take.cells.find(found) for found in exchange.result]
+        cells = [step_trace.cells.find(found) for found in exchange.result]
         is_private = cells and not any(cell.keeps_name or cell.bases for cell in cells)
         if is_private and op.kind is not Kind.RECV and is_called_by_script():
-            self._private.setdefault(take, []).append((op, [weakref.ref(found) for found in exchange.result]))
+            self._private.setdefault(step_trace, []).append((op, [weakref.ref(found) for found in exchange.result]))
         if is_left_running:
             self._unawaited.add(group.id)
             return _Task(task, partial(self._awaits, group.id))
         return task
 
-    def results_used(self, take: Take) -> dict[str, bool]:
+    def results_used(self, step_trace: StepTrace) -> dict[str, bool]:
         """For each of the script's collectives, by its place: whether its result was used, or still may be."""
-        read = take.read_by_script.union(*(op.input_names for op in take.tape.ops))
+        read = step_trace.read_by_script.union(*(op.input_names for op in step_trace.tape.ops))
         found: dict[str, bool] = {}
-        for op, tensors in self._private.pop(take, ()):
+        for op, tensors in self._private.pop(step_trace, ()):
             is_kept = any(tensor() is not None for tensor in tensors)
             place = f"{op.spec.name} at {line_of_op(op)}"
             found[place] = found.get(place, False) or is_kept or not read.isdisjoint(op.output_names)

@@ -27,7 +27,7 @@ MOST_OPS = 500_000
 _STATELESS_UPDATES = ("sgd_",)
 
 
-class Take:
+class StepTrace:
     """One recording, with its backward pass."""
 
     def __init__(self, dispatch: Dispatch, parameters: Parameters, observer: Observer | None = None) -> None:
@@ -53,18 +53,18 @@ class Take:
 class Tracer:
     def __init__(self, dispatch: Dispatch, parameters: Parameters) -> None:
         self.dispatch, self.parameters = dispatch, parameters
-        self._take: Take | None = None
+        self._step_trace: StepTrace | None = None
         self._hook_errors: list[Exception] = []
         #: Told of each op that a gradient will pass on its way to a parameter, before it is recorded.
         self.on_trained_op: Callable[[], None] = lambda: None
 
     @property
-    def take(self) -> Take | None:
+    def step_trace(self) -> StepTrace | None:
         """The one that is running, unless this happens out of its sight."""
-        return self._take if self._take and self.dispatch.is_visible else None
+        return self._step_trace if self._step_trace and self.dispatch.is_visible else None
 
-    def switch_to(self, take: Take | None) -> None:
-        self._take, self.dispatch.listener = take, self._before_op if take else None
+    def switch_to(self, step_trace: StepTrace | None) -> None:
+        self._step_trace, self.dispatch.listener = step_trace, self._before_op if step_trace else None
 
     def install(self) -> None:
         wrap(Tensor, "_register_grad_hook", self._register_grad_hook)
@@ -94,31 +94,31 @@ class Tracer:
             self.parameters.add_loose(tensors_in(call.operands))
         if is_differentiated and any(found in self.parameters for found in tensors_in(call.operands)):
             self.on_trained_op()
-        take = self._take
-        if take is None or len(take.tape.ops) >= MOST_OPS:
+        step_trace = self._step_trace
+        if step_trace is None or len(step_trace.tape.ops) >= MOST_OPS:
             return None
-        if call.op in _STATELESS_UPDATES and take.is_idle_update(call):
+        if call.op in _STATELESS_UPDATES and step_trace.is_idle_update(call):
             return None
-        after = take.recording.before(call)
-        targets = take.autograd.targets(call.operands) if is_differentiated else {}
+        after = step_trace.recording.before(call)
+        targets = step_trace.autograd.targets(call.operands) if is_differentiated else {}
 
         @own_work
         def record(result: Any) -> None:
             op, made = after(result)
             if targets:
-                take.autograd.attach(Node(op, targets), made)
+                step_trace.autograd.attach(Node(op, targets), made)
 
         return record
 
     @contextmanager
     def in_phase(self, phase: int) -> Iterator[None]:
-        take = self.take
-        before = take.recording.phase if take else phase
-        if take:
-            take.recording.set_phase(phase)
+        step_trace = self.step_trace
+        before = step_trace.recording.phase if step_trace else phase
+        if step_trace:
+            step_trace.recording.set_phase(phase)
         yield
-        if take:
-            take.recording.set_phase(before)
+        if step_trace:
+            step_trace.recording.set_phase(before)
 
     def _run_backward(self, run: Callable[[], None]) -> None:
         """Paddle goes on after a hook has raised, and fails in the next Python call with an error that hides it."""
@@ -132,76 +132,76 @@ class Tracer:
             raise self._hook_errors[known]
 
     def backward(self, run: Callable[[], None], losses: list[Any], seeds: list[Any] | None) -> None:
-        if (take := self.take) is None:
+        if (step_trace := self.step_trace) is None:
             return self._run_backward(run)
-        was_running, take.autograd.is_running = take.autograd.is_running, True
+        was_running, step_trace.autograd.is_running = step_trace.autograd.is_running, True
         if not was_running:
-            take.autograd.reached = ByTensor()
+            step_trace.autograd.reached = ByTensor()
         with self.in_phase(BACKWARD):
             with self.dispatch.hidden():
-                take.losses += map(take.cells.read, losses)
-                take.autograd.start(losses, seeds or [])
+                step_trace.losses += map(step_trace.cells.read, losses)
+                step_trace.autograd.start(losses, seeds or [])
             self._run_backward(run)
             with self.dispatch.hidden():
-                take.autograd.finish()
-        take.autograd.is_running = was_running
+                step_trace.autograd.finish()
+        step_trace.autograd.is_running = was_running
         return None
 
     def reduce_buckets(self, buckets: list[list[Any]], group: Any) -> bool:
         """What DataParallel's reducer does out of sight. False if it still waits, as the pass did not reach it."""
-        if (take := self.take) is None:
+        if (step_trace := self.step_trace) is None:
             return True
-        if not any(take.autograd.reached.get(parameter) for bucket in buckets for parameter in bucket):
+        if not any(step_trace.autograd.reached.get(parameter) for bucket in buckets for parameter in bucket):
             return False
         for bucket in buckets:
-            names = tuple(take.cells.of_gradient(parameter).name for parameter in bucket)
-            index = take.buckets.setdefault(names, len(take.buckets))
-            members = [take.tape.vars[name] for name in names]
+            names = tuple(step_trace.cells.of_gradient(parameter).name for parameter in bucket)
+            index = step_trace.buckets.setdefault(names, len(step_trace.buckets))
+            members = [step_trace.tape.vars[name] for name in names]
             size = sum(member.elements or 0 for member in members)
-            buffer = (take.tape.declare(Var("", members[0].dtype, (size,)), gradient_name(f"bucket_{index}")),)
-            emit = partial(take.recording.emit, role=BACKWARD)
+            buffer = (step_trace.tape.declare(Var("", members[0].dtype, (size,)), gradient_name(f"bucket_{index}")),)
+            emit = partial(step_trace.recording.emit, role=BACKWARD)
             emit("coalesce_tensor", {"Input": names}, {"Output": names, "FusedOutput": buffer}, {"copy_data": True})
             attrs = {"ring_id": group.id, "ranks": list(group.ranks), "reduce_type": 4}
             op = emit("all_reduce", {"0": buffer}, {"0": buffer}, attrs)
-            take.recording.observe(op, dict(zip(names, map(gradient_of, bucket))))
+            step_trace.recording.observe(op, dict(zip(names, map(gradient_of, bucket))))
         return True
 
     def apply_python_layer(self, apply: Callable[[], Any], arguments: Any) -> Any:
-        if (take := self.take) is None:
+        if (step_trace := self.step_trace) is None:
             return apply()
         operands = tensors_in(arguments)
         with self.dispatch.hidden():
             slots = {str(at): [found] for at, found in enumerate(operands)}
-            targets = take.autograd.targets(slots) if paddle.is_grad_enabled() else {}
-            inputs: Slots = {slot: (take.cells.read(found),) for slot, (found,) in slots.items()}
-        start, result = len(take.tape.ops), apply()
+            targets = step_trace.autograd.targets(slots) if paddle.is_grad_enabled() else {}
+            inputs: Slots = {slot: (step_trace.cells.read(found),) for slot, (found,) in slots.items()}
+        start, result = len(step_trace.tape.ops), apply()
         if any(map(any, targets.values())):
             with self.dispatch.hidden():
-                results = {take.cells.read(found): found for found in tensors_in(result)}
-                take.autograd.attach(take.autograd.python_node(inputs, targets, start), results)
+                results = {step_trace.cells.read(found): found for found in tensors_in(result)}
+                step_trace.autograd.attach(step_trace.autograd.python_node(inputs, targets, start), results)
         return result
 
     def _python_backward(self, backward: Any, context: Any, *gradients: Any) -> Any:
-        if (take := self.take) is None or not take.autograd.is_running:
+        if (step_trace := self.step_trace) is None or not step_trace.autograd.is_running:
             return backward(context, *gradients)
-        return take.autograd.around_python_backward(partial(backward, context, *gradients), gradients)
+        return step_trace.autograd.around_python_backward(partial(backward, context, *gradients), gradients)
 
     def _partial_backward(self, run: Any, outputs: Any, inputs: Any, *rest: Any) -> Any:
-        if (take := self.take) is None:
+        if (step_trace := self.step_trace) is None:
             return run(outputs, inputs, *rest)
         with self.dispatch.hidden():
-            after = take.recording.before(Call("untraced", {"0": tensors_in([outputs, inputs])}, {}))
+            after = step_trace.recording.before(Call("untraced", {"0": tensors_in([outputs, inputs])}, {}))
             after(result := run(outputs, inputs, *rest))
         return result
 
     def _register_grad_hook(self, register: Any, tensor: Any, hook: Any) -> Any:
         owner = weakref.ref(tensor)
-        inbox = (take := self.take) and not tensor.is_leaf and take.autograd.inbox(tensor)
+        inbox = (step_trace := self.step_trace) and not tensor.is_leaf and step_trace.autograd.inbox(tensor)
 
         def traced(gradient: Any) -> Any:
-            if (take := self.take) is None or not take.autograd.is_running:
+            if (step_trace := self.step_trace) is None or not step_trace.autograd.is_running:
                 return hook(gradient)
-            return take.autograd.around_hook(inbox or take.autograd.of_leaf(owner()), hook, gradient)
+            return step_trace.autograd.around_hook(inbox or step_trace.autograd.of_leaf(owner()), hook, gradient)
 
         return register(tensor, traced)
 
@@ -209,8 +209,8 @@ class Tracer:
         owner = weakref.ref(tensor)
 
         def traced() -> Any:
-            if (take := self.take) and take.autograd.is_running:
-                take.autograd.deliver(owner())
+            if (step_trace := self.step_trace) and step_trace.autograd.is_running:
+                step_trace.autograd.deliver(owner())
             try:
                 return hook()
             except Exception as error:
@@ -221,64 +221,68 @@ class Tracer:
 
     def _to_tensor(self, make: Any, data: Any, *arguments: Any, **options: Any) -> Any:
         """A number that Paddle's own code turns into a tensor, such as that of the ranks, is a constant."""
-        take = self.take
+        step_trace = self.step_trace
         is_constant = isinstance(data, int) or (
             isinstance(data, float) and not is_users(sys._getframe(2).f_code.co_filename)
         )
-        if take is None or not is_constant:
+        if step_trace is None or not is_constant:
             return make(data, *arguments, **options)
         with self.dispatch.hidden():
-            take.recording.before(Call("full", {}, {"value": data}))(result := make(data, *arguments, **options))
+            step_trace.recording.before(Call("full", {}, {"value": data}))(result := make(data, *arguments, **options))
         return result
 
     def _detach(self, detach: Any, tensor: Any) -> Any:
         result = detach(tensor)
-        if take := self.take:
-            take.cells.assign(result, take.cells.find(tensor))
+        if step_trace := self.step_trace:
+            step_trace.cells.assign(result, step_trace.cells.find(tensor))
         return result
 
     def _rewrap(self, make: Any, tensor: Any, *arguments: Any, **options: Any) -> Any:
         """The result is another Python object, with the same values and the same gradient."""
         result = make(tensor, *arguments, **options)
-        if take := self.take:
-            take.cells.assign(result, take.cells.find(tensor))
-            take.autograd.alias(result, tensor)
+        if step_trace := self.step_trace:
+            step_trace.cells.assign(result, step_trace.cells.find(tensor))
+            step_trace.autograd.alias(result, tensor)
         return result
 
     def _slice(self, cut: Any, tensor: Any, start: int, end: int) -> Any:
         result = cut(tensor, start, end)
         # A part of a parameter or a gradient is known by its memory.
-        take = self.take
-        if take and has_values(tensor) and not (cell := take.cells.known(tensor) or take.cells.find(tensor)).keeps_name:
-            # A buffer that is still being shared out must not be taken for its first tenants.
-            had_tenants, cell.has_tenants = cell.has_tenants, False
-            take.recording.before(Call("slice", {"0": [tensor]}, {"axes": [0], "starts": [start], "ends": [end]}))(
-                result
-            )
-            cell.has_tenants = had_tenants
+        step_trace = self.step_trace
+        if (
+            step_trace
+            and has_values(tensor)
+            and not (cell := step_trace.cells.known(tensor) or step_trace.cells.find(tensor)).keeps_name
+        ):
+            # A buffer that is still being shared out must not be taken for the first gradients in it.
+            held_gradients, cell.holds_gradients = cell.holds_gradients, False
+            step_trace.recording.before(
+                Call("slice", {"0": [tensor]}, {"axes": [0], "starts": [start], "ends": [end]})
+            )(result)
+            cell.holds_gradients = held_gradients
         return result
 
     def _share(self, is_reversed: bool, share: Any, tensor: Any, other: Any, *arguments: Any) -> Any:
         source, target = (other, tensor) if is_reversed else (tensor, other)
-        if (take := self.take) and has_values(source):
-            name, cell = take.cells.read(source), take.cells.find(source)
-            if take.cells.is_fixed(target):
-                take.recording.copy(name, take.cells.find(target))
+        if (step_trace := self.step_trace) and has_values(source):
+            name, cell = step_trace.cells.read(source), step_trace.cells.find(source)
+            if step_trace.cells.is_fixed(target):
+                step_trace.recording.copy(name, step_trace.cells.find(target))
             else:
-                take.cells.assign(target, cell)
+                step_trace.cells.assign(target, cell)
         return share(tensor, other, *arguments)
 
     def _set_gradient(self, store: Any, tensor: Any, gradient: Any) -> Any:
-        if (take := self.take) and has_values(gradient) and not tensor.stop_gradient:
-            source, target = take.cells.find(gradient), take.cells.of_gradient(tensor)
+        if (step_trace := self.step_trace) and has_values(gradient) and not tensor.stop_gradient:
+            source, target = step_trace.cells.find(gradient), step_trace.cells.of_gradient(tensor)
             if source is not target:
-                take.recording.copy(take.cells.read(gradient), target)
+                step_trace.recording.copy(step_trace.cells.read(gradient), target)
                 for base in source.bases:
-                    base.has_tenants = True
-                take.cells.assign(gradient, target)
+                    base.holds_gradients = True
+                step_trace.cells.assign(gradient, target)
         return store(tensor, gradient)
 
     def _read(self, read: Any, tensor: Any, *arguments: Any, **options: Any) -> Any:
-        if (take := self.take) and (cell := take.cells.known(tensor)):
-            take.read_by_script.update(found.name for found in (cell, *cell.bases))
+        if (step_trace := self.step_trace) and (cell := step_trace.cells.known(tensor)):
+            step_trace.read_by_script.update(found.name for found in (cell, *cell.bases))
         return read(tensor, *arguments, **options)
