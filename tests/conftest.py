@@ -23,7 +23,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     is_quick, has_paddle = config.getoption("--quick"), find_spec("paddle") is not None
     for item in items:
-        if {"trained", "paddle3"} & set(item.fixturenames) or item.path.parent.name == "runner":
+        if {"trained", "paddle3"} & set(item.fixturenames):
             item.add_marker(pytest.mark.paddle)
         if item.get_closest_marker("paddle") and (is_quick or not has_paddle):
             item.add_marker(pytest.mark.skip("needs Paddle"))

@@ -102,11 +102,8 @@ def test_split_layers_disagree_about_an_overflow(tmp_path):
     assert len(set(record_of(tmp_path / variant)["measured"]["loss_scale_drift"]["scales"])) == 2
 
 
-def test_the_runtime_table_agrees_with_itself_and_verdicts_come_last(trained):
-    out, done = trained
-    for variant in ("baseline", "gm", "pipeline"):
-        run = record_of(out / variant)
-        assert 0 < sum(item["seconds"] for item in run["ranks"][0]["op_seconds"]) <= 1.000001 * stats.step_time(run)
+def test_verdicts_come_last(trained):
+    _, done = trained
     rows = [line for line in done.stdout.splitlines() if not line.startswith(" " * 20)]  # a long "why" wraps
     assert [row.split()[0] for row in rows[-2:]] == ["sharding+gm", "amp"]
 

@@ -92,7 +92,8 @@ def _replicas(reader: EventReader, largest_difference: float | None) -> Measured
         for name, held in copies.items():
             if len(held) > 1:
                 holders.setdefault(name, set()).update(held)
-                seen.setdefault(name, set()).update(held.values())
+                if len(seen.setdefault(name, set())) < 2:  # two show that it has moved
+                    seen[name].update(held.values())
                 apart_from = edited_apart.pop(name, step)
                 if len(set(held.values())) == 1:
                     if since.pop(name, 0) and all(event.get("reduces_afterwards") for event in events):
