@@ -1,7 +1,11 @@
+import pytest
+
 import progdiff
 from tests.support.commands import progdiff as command
 from tests.support.commands import record_of
 from tests.support.paths import SCRIPTS
+
+pytestmark = pytest.mark.paddle
 
 
 def capture(tmp_path, script, *flags):

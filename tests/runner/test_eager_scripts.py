@@ -7,6 +7,8 @@ from tests.support.commands import record_of
 from tests.support.paths import SCRIPTS
 from tests.support.warm import progdiff as command
 
+pytestmark = pytest.mark.paddle
+
 TRAIN = SCRIPTS / "eager_train.py"
 
 

@@ -15,6 +15,8 @@ from tests.support.commands import progdiff as command
 from tests.support.paths import SCRIPTS
 from tests.support.warm import build
 
+pytestmark = pytest.mark.paddle
+
 UNFUSED = "baseline:fuse_all_reduce_ops=false"
 RUN_FIRST_OP = """
 import sys, numpy.random, paddle

@@ -5,6 +5,8 @@ import pytest
 from progdiff.runner.devices import list_gpus
 from tests.support.commands import progdiff, record_of
 
+pytestmark = pytest.mark.paddle
+
 
 @pytest.fixture(scope="module", autouse=True)
 def two_gpus():

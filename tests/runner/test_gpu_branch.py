@@ -12,6 +12,8 @@ from progdiff.runner.self_test import try_job
 from tests.support.commands import PROGDIFF, progdiff, record_of
 from tests.support.paths import SCRIPTS
 
+pytestmark = pytest.mark.paddle
+
 SWAP = Path(__file__).parents[1] / "support" / "two_gpus"
 TRAIN = """
 import os, sys, numpy as np, paddle, paddle.distributed as dist

@@ -61,6 +61,7 @@ def listed_gpus(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
+@pytest.mark.paddle
 def test_a_pipeline_is_handed_to_paddles_pipeline_trainer(tmp_path):
     identity = {
         "TRAINER_ID": "0",
@@ -79,12 +80,14 @@ def test_every_stage_gets_a_micro_batch(stages, batch_size, count):
     assert complete(["pipeline"], {}, stages, batch_size)["pipeline"]["accumulate_steps"] == count
 
 
+@pytest.mark.paddle
 def test_gpus_that_do_not_work_are_left_with_the_reason(tmp_path, listed_gpus):
     assert progdiff("run", "baseline", "--steps", 2, "--no-profile", "--out", tmp_path / "runs").returncode == 0
     record = record_of(tmp_path / "runs" / "baseline")
     assert record["device"] == "cpu" and record["notes"][0].startswith("ran on CPUs: ")
 
 
+@pytest.mark.paddle
 def test_the_doctor_tries_each_device(listed_gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     done = progdiff("doctor", "--format", "json")

@@ -14,6 +14,8 @@ from tests.support import commands, warm
 from tests.support.commands import PROGDIFF, record_of
 from tests.support.paths import SCRIPTS
 
+pytestmark = pytest.mark.paddle
+
 HABITS = SCRIPTS / "habits.py"
 
 

@@ -47,6 +47,7 @@ def test_an_earlier_releases_files_are_known_by_their_names(tmp_path):
     assert contents(publish(tmp_path, "trained", "workerlog.0")) == {"main_program.py": "old", "workerlog.0": "trained"}
 
 
+@pytest.mark.paddle
 def test_the_script_inside_its_own_job_folder_survives(tmp_path):
     folder = publish(tmp_path, "built", "workerlog.7")
     shutil.copy(SCRIPTS / "train.py", folder)
@@ -77,6 +78,7 @@ def test_a_move_that_was_cut_short_is_completed(tmp_path):
         assert (contents(folder), record_of(folder)["status"]) == ({"a": "trained", "c": "trained"}, "trained")
 
 
+@pytest.mark.paddle
 def test_one_run_at_a_time_and_a_killed_one_is_cleared_away(tmp_path):
     arguments = ["run", "gm", "--device", "cpu", "--overwrite", "--out", tmp_path]
     first = subprocess.Popen([*PROGDIFF, *arguments, "--steps", "600"], stderr=subprocess.PIPE)

@@ -2,9 +2,13 @@ import json
 import shlex
 import shutil
 
+import pytest
+
 from tests.support.commands import record_of
 from tests.support.paths import SCRIPTS
 from tests.support.warm import progdiff
+
+pytestmark = pytest.mark.paddle
 
 
 def test_the_matrix_finds_shrinks_and_resumes(tmp_path):

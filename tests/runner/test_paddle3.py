@@ -7,6 +7,8 @@ from tests.support.commands import record_of
 from tests.support.paths import SCRIPTS
 from tests.support.warm import progdiff as command
 
+pytestmark = pytest.mark.paddle
+
 SYNCED = "pipeline:sync_param=true,sync_moment=true"
 FUSED_FIRST = "tensor_fusion:fuse_before_cast=true+amp"
 TOO_HIGH = "amp:init_loss_scaling=1e8"

@@ -15,6 +15,8 @@ from tests.support.commands import record_of
 from tests.support.paths import SCRIPTS
 from tests.support.warm import progdiff as command
 
+pytestmark = pytest.mark.paddle
+
 WORKER = Path(progdiff.__file__).parent / "worker"
 #: Python's, and the ends of names that the worker puts together.
 NOT_PADDLES = "_getframe _exit _current_frames _run_exitfuncs _shutdown _replace _configs _degree _grad _main _stream"

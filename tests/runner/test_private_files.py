@@ -56,6 +56,7 @@ def command(project, *words, traits=()):
     return [*PROGDIFF, *map(str, words), "--", str(SCRIPTS / "file_habits.py"), str(project[1]), *traits]
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("is_confined", [False, True])
 @pytest.mark.parametrize(
     ("words", "traits"),
@@ -86,6 +87,7 @@ def test_the_confinement_of_these_tests_forbids_namespaces():
     assert said.startswith("-1") and "CapEff:\t0000000000000000" in said
 
 
+@pytest.mark.paddle
 @pytest.mark.parametrize("is_confined", [False, True])
 def test_a_killed_progdiff_leaves_the_files_and_no_process(project, is_confined):
     before = fingerprint(*project)
@@ -105,6 +107,7 @@ def test_a_killed_progdiff_leaves_the_files_and_no_process(project, is_confined)
     assert fingerprint(*project) == before
 
 
+@pytest.mark.paddle
 def test_in_place_writes_for_real_and_is_the_way_out_where_ptrace_is_forbidden(project):
     before = fingerprint(*project)
     words = ["run", "--device", "cpu", "--no-equivalence", "--out", project[1].with_name("results")]
@@ -119,6 +122,7 @@ def run_text(tmp_path, text, *flags):
     return warm.progdiff("run", "--device", "cpu", "--ranks", 1, *flags, "--", "script.py", cwd=tmp_path)
 
 
+@pytest.mark.paddle
 def test_a_change_that_cannot_be_redirected_is_denied(tmp_path):
     (tmp_path / "mine").touch(0o644)
     done = run_text(tmp_path, "import os\nos.fchmod(os.open('mine', os.O_RDONLY), 0o600)")
@@ -126,6 +130,7 @@ def test_a_change_that_cannot_be_redirected_is_denied(tmp_path):
     assert (tmp_path / "mine").stat().st_mode & 0o777 == 0o644
 
 
+@pytest.mark.paddle
 def test_a_large_folder_is_listed_whole_while_it_is_emptied(tmp_path):
     (tmp_path / "data").mkdir()
     for number in range(3000):
@@ -144,6 +149,7 @@ open("count", "w").write(str(count))
     assert len(os.listdir(tmp_path / "data")) == 3000
 
 
+@pytest.mark.paddle
 def test_overwriting_replaces_what_the_script_wrote_and_keeps_the_users_additions(tmp_path):
     files = tmp_path / "runs/as-written/files"
     run_text(tmp_path, "import os\nos.makedirs('a/b')\nopen('a/b/old', 'w')")
@@ -152,6 +158,7 @@ def test_overwriting_replaces_what_the_script_wrote_and_keeps_the_users_addition
     assert sorted(path.name for path in files.rglob("*")) == ["a", "notes", "notes.kept"]
 
 
+@pytest.mark.paddle
 def test_a_download_is_kept_for_later_starts_and_replaces_nothing(tmp_path):
     cache = tmp_path / "home/.cache/paddle"
     cache.mkdir(parents=True)

@@ -9,6 +9,8 @@ from tests.support.commands import record_of
 from tests.support.paths import PADDLE_2_4, ROOT, SCRIPTS
 from tests.support.warm import progdiff as command
 
+pytestmark = pytest.mark.paddle
+
 TRAIN = SCRIPTS / "train.py"
 
 

@@ -29,6 +29,7 @@ def test_degrees_use_all_ranks():
     assert [Layout.of(16, settings).batch_of(rank) for rank in range(16)] == [0, 0, 1, 1] * 2 + [2, 2, 3, 3] * 2
 
 
+@pytest.mark.paddle
 def test_settings_reach_fleet_and_idle_ones_are_named(tmp_path):
     variants = [
         "gm:k_steps=8,avg=false,nccl_comm_num=2",
@@ -49,6 +50,7 @@ def test_settings_reach_fleet_and_idle_ones_are_named(tmp_path):
     assert record_of(folders["fp16_allreduce"])["verdict"] == "faulty"
 
 
+@pytest.mark.paddle
 def test_many_ranks_are_built_without_a_cluster(tmp_path):
     (folder,) = build(tmp_path, "mlp", ["sharding:dp_degree=4+pipeline"], "--ranks", 16).values()
     job = progdiff.load(folder)
@@ -60,13 +62,15 @@ def test_many_ranks_are_built_without_a_cluster(tmp_path):
     [
         (["gm+recomptue"], "did you mean 'recompute'"),
         (["gm", "--model", "bert-tin"], "did you mean 'bert-tiny'"),
-        (["gm:k_step=2"], "did you mean 'k_steps'"),
-        (["gm:k_steps=many"], "takes a value of type int"),
-        (["gm", "--model", f"{SCRIPTS / 'models.py'}:plane"], "did you mean 'plain'"),
+        pytest.param(["gm:k_step=2"], "did you mean 'k_steps'", marks=pytest.mark.paddle),
+        pytest.param(["gm:k_steps=many"], "takes a value of type int", marks=pytest.mark.paddle),
+        pytest.param(
+            ["gm", "--model", f"{SCRIPTS / 'models.py'}:plane"], "did you mean 'plain'", marks=pytest.mark.paddle
+        ),
         (["gm", "--model", "absent.py:build"], "no such file"),
-        (["gm", "--mode", "pir"], "needs Paddle 3"),
+        pytest.param(["gm", "--mode", "pir"], "needs Paddle 3", marks=pytest.mark.paddle),
         (["gm", "gm"], "named twice"),
-        (["gm", "--device", "gpu", "--ranks", "512"], "needs 512 GPU"),
+        pytest.param(["gm", "--device", "gpu", "--ranks", "512"], "needs 512 GPU", marks=pytest.mark.paddle),
         (["gm", "--ranks", "0"], "--ranks"),
         (["as-written"], "name the script after --"),
         (["gm", "train.py"], "put -- before the script"),

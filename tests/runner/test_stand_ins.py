@@ -15,6 +15,8 @@ from tests.support.commands import record_of, run_over_gloo
 from tests.support.paths import SCRIPTS
 from tests.support.warm import progdiff as command
 
+pytestmark = pytest.mark.paddle
+
 FORMS = """
 dp=2
 dp=4 adam clip

@@ -7,11 +7,12 @@ import pytest
 
 import progdiff
 from progdiff.protocol.task import free_port
-from progdiff.report import stats
 from tests.support.commands import PROGDIFF, record_of
 from tests.support.paths import SCRIPTS
 from tests.support.warm import build
 from tests.support.warm import progdiff as command
+
+pytestmark = pytest.mark.paddle
 
 
 def losses(record):

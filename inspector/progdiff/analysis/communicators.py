@@ -34,10 +34,10 @@ class Communicator:
 
 @derived
 def messages_by_ring(program: Program) -> dict[int, list[Message]]:
-    found: dict[int, list[Message]] = {}
+    by_ring: dict[int, list[Message]] = {}
     for message in messages_of(program):
-        found.setdefault(message.ring, []).append(message)
-    return found
+        by_ring.setdefault(message.ring, []).append(message)
+    return by_ring
 
 
 class Communicators:
@@ -86,8 +86,8 @@ class Communicators:
         """The number of members, if a dump states it."""
         if rank in self.startups and ring in rings_of(self.startups[rank]):
             return rings_of(self.startups[rank])[ring].size or None
-        found = self.of(rank, ring)
-        return len(found.members) if found and not found.assumed else None
+        communicator = self.of(rank, ring)
+        return len(communicator.members) if communicator and not communicator.assumed else None
 
     def made_in_python(self, rank: int, ring: int) -> list[int] | None:
         """The members, if a run saw the script create the ring outside any program."""
@@ -108,8 +108,8 @@ class Communicators:
         messages = messages_by_ring(self.mains[rank]).get(ring) if rank in self.mains else None
         if messages and isinstance(listed := messages[0].op.attrs.get("ranks"), list):
             return self._listed(ring, tuple(member if isinstance(member, int) else -1 for member in listed))
-        found = self._assume(ring) if messages else None
-        return found and self._without_replicas(rank, found)
+        communicator = self._assume(ring) if messages else None
+        return communicator and self._without_replicas(rank, communicator)
 
     def _assume_members(self, ring: int) -> Communicator | None:
         if any(ring in rings_of(startup) and rings_of(startup)[ring].endpoints for startup in self.startups.values()):
@@ -122,29 +122,32 @@ class Communicators:
         if len(self.mains) == 2:
             first, second = self.mains
             peers = [
-                (user, operands.peer_of(m.op)) for user, found in users.items() for m in found if m.op.kind in TRANSFERS
+                (user, operands.peer_of(m.op))
+                for user, messages in users.items()
+                for m in messages
+                if m.op.kind in TRANSFERS
             ]
             # A pipeline's backward ring lists the later stage first.
             votes = sum(1 if (user == first) == (peer == 0) else -1 for user, peer in peers if peer in (0, 1))
             return Communicator(ring, (second, first) if votes > 0 else (first, second), assumed=True)
-        if any(message.op.kind in TRANSFERS for found in users.values() for message in found):
+        if any(message.op.kind in TRANSFERS for messages in users.values() for message in messages):
             if len(users) != 2:
                 return None
             order = sorted(users, key=lambda user: operands.peer_of(users[user][0].op) == 0)
             return Communicator(ring, tuple(order), assumed=True)
-        alike = Counter(tuple((m.op.kind, m.elements) for m in found) for found in users.values())
+        alike = Counter(tuple((m.op.kind, m.elements) for m in messages) for messages in users.values())
         if len(alike) > 1 and min(alike.values()) > 1:
             return None  # these may be several communicators under one id
         return Communicator(ring, tuple(users), assumed=True)
 
-    def _without_replicas(self, rank: int, found: Communicator) -> Communicator:
+    def _without_replicas(self, rank: int, communicator: Communicator) -> Communicator:
         """PIR's ranks may give one id to each replica's ring of a split. Its ranks have one place among replicas."""
         main = self.mains[rank]
-        if not main.traits.is_partitioned or found.ring not in model_parallel_rings(main):
-            return found
-        places = {user: self._place_among_replicas(user, found) for user in found.ranks}
-        members = tuple(user for user in found.ranks if places[user] == places[rank])
-        return found if None in places.values() else self._assumed(found.ring, members)
+        if not main.traits.is_partitioned or communicator.ring not in model_parallel_rings(main):
+            return communicator
+        places = {user: self._place_among_replicas(user, communicator) for user in communicator.ranks}
+        members = tuple(user for user in communicator.ranks if places[user] == places[rank])
+        return communicator if None in places.values() else self._assumed(communicator.ring, members)
 
     def _place_among_replicas(self, rank: int, split: Communicator) -> int | None:
         main = self.mains[rank]
@@ -155,10 +158,10 @@ class Communicators:
 
     def in_use(self, programs: dict[int, Program]) -> tuple[list[Communicator], set[int]]:
         """The communicators that these programs use, and the ids of the rings that could not be resolved."""
-        found = {
+        used = {
             (rank, ring): self.of(rank, ring)
             for rank, program in programs.items()
             for ring in messages_by_ring(program)
         }
-        unresolved = {ring for (_, ring), communicator in found.items() if communicator is None}
-        return list(dict.fromkeys(filter(None, found.values()))), unresolved
+        unresolved = {ring for (_, ring), communicator in used.items() if communicator is None}
+        return list(dict.fromkeys(filter(None, used.values()))), unresolved

@@ -68,29 +68,29 @@ class RankGroup:
     @cached_property
     def routes_of(self) -> dict[int, list[Route]]:
         """By update."""
-        found: dict[int, list[Route]] = {at: [] for at in self.flow.of_kind(Kind.UPDATE)}
+        routes: dict[int, list[Route]] = {at: [] for at in self.flow.of_kind(Kind.UPDATE)}
         for route in self.gradients.routes:
-            found[route.update].append(route)
-        return found
+            routes[route.update].append(route)
+        return routes
 
     @cached_property
     def reductions_of(self) -> dict[str, list[int]]:
         """The reductions that carry each parameter's gradient, whether or not the update waits for them."""
-        found: dict[str, list[int]] = {}
+        reductions: dict[str, list[int]] = {}
         for position, parameters in sorted(self.gradients.carried.items()):
             for parameter in parameters:
-                found.setdefault(parameter, []).append(position)
-        return found
+                reductions.setdefault(parameter, []).append(position)
+        return reductions
 
     @cached_property
     def broadcast_rings(self) -> dict[str, set[int]]:
         """The rings over which the startup program broadcasts each variable."""
-        found: dict[str, set[int]] = {}
+        rings: dict[str, set[int]] = {}
         flow = flow_of(self.startup) if self.startup else None
         for op in (flow.ops[at] for at in flow.of_kind(Kind.BROADCAST)) if flow else ():
             for name in flow.with_members(operands.data_outputs(op)) if flow else ():
-                found.setdefault(name, set()).add(operands.ring_of(op))
-        return found
+                rings.setdefault(name, set()).add(operands.ring_of(op))
+        return rings
 
     def at(self, *positions: int) -> list[Place]:
         """These ops of the main program, on every rank of the group."""
@@ -140,11 +140,11 @@ class Ranks:
     @cached_property
     def holders(self) -> dict[str, list[RankGroup]]:
         """For each parameter, the groups that compute its gradient or update it."""
-        found: dict[str, list[RankGroup]] = {}
+        holders: dict[str, list[RankGroup]] = {}
         for group in self.groups:
             for parameter in sorted(group.gradients.updated | group.gradients.computed.keys()):
-                found.setdefault(parameter, []).append(group)
-        return found
+                holders.setdefault(parameter, []).append(group)
+        return holders
 
     @cached_property
     def has_communication(self) -> bool:
@@ -156,7 +156,7 @@ class Ranks:
         ranks: dict[object, list[int]] = {}
         for group, key in keys.items():
             ranks.setdefault(key, []).extend(group.ranks)
-        stages = {key: frozenset(found) for key, found in ranks.items()}
+        stages = {key: frozenset(members) for key, members in ranks.items()}
         return {group: stages[key] for group, key in keys.items()}
 
     def stage_of(self, group: RankGroup) -> frozenset[int]:
@@ -165,8 +165,8 @@ class Ranks:
 
     def peer_of(self, group: RankGroup, op: Op) -> RankGroup | None:
         """The other end of a send or a receive."""
-        found, peer = self.communicators.of(group.rank, operands.ring_of(op)), operands.peer_of(op)
-        rank = found.members[peer] if found and peer is not None and 0 <= peer < len(found.members) else None
+        ring, peer = self.communicators.of(group.rank, operands.ring_of(op)), operands.peer_of(op)
+        rank = ring.members[peer] if ring and peer is not None and 0 <= peer < len(ring.members) else None
         return None if rank is None else self.group_of.get(rank)
 
     def setting(self, strategy: str, name: str) -> object:

@@ -18,8 +18,8 @@ class Tally:
         self._members = cache(self._members_of)
 
     def _members_of(self, rank: int, ring: int) -> frozenset[int] | None:
-        found = self._ranks.communicators.of(rank, ring)
-        return None if found is None or None in found.members else found.as_set
+        communicator = self._ranks.communicators.of(rank, ring)
+        return None if communicator is None or None in communicator.members else communicator.as_set
 
     def _count_senders(self, group: RankGroup, rings: tuple[int, ...], receiver: int) -> int | None:
         """By how many ways a share gets from the group's ranks to the receiver."""
@@ -53,17 +53,17 @@ class Tally:
         for group, summary in self._summaries.items():
             for part in summary.shares:
                 shares.setdefault(part.parameter, []).append((group, part))
-        for parameter, found in shares.items():
-            senders = [self._senders(group, part.reductions, receiver.rank) for group, part in found]
-            if None in senders or any(part.factor is None for _, part in found):
+        for parameter, held in shares.items():
+            senders = [self._senders(group, part.reductions, receiver.rank) for group, part in held]
+            if None in senders or any(part.factor is None for _, part in held):
                 continue
-            group, part = found[0]
+            group, part = held[0]
             mesh = self._states[group].mesh
             sliced = tuple(axis for axis, place in enumerate(part.places) if place not in (REPLICATED, OWNED))
             spanned = {
                 axis for at in part.reductions for axis in mesh.spans.get(operands.ring_of(group.flow.ops[at]), ())
             }
-            total = sum((count or 0) * (share.factor or 0) for count, (_, share) in zip(senders, found))
+            total = sum((count or 0) * (share.factor or 0) for count, (_, share) in zip(senders, held))
             yield parameter, total, mesh.size_of(sliced), spanned.issuperset(sliced)
 
 

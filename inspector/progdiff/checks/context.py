@@ -20,8 +20,8 @@ class Context(Ranks):
     def updated_by_other_programs(self) -> set[str]:
         """A GAN's generator step gives the discriminator a gradient too, and leaves its update to another step."""
         own = {id(main.cache) for main in self.mains.values()}
-        others = (found for found in self._whole.programs if found.name not in ("startup", REFERENCE))
-        return {name for found in others if id(found.cache) not in own for name in gradients_of(found).updated}
+        others = (program for program in self._whole.programs if program.name not in ("startup", REFERENCE))
+        return {name for program in others if id(program.cache) not in own for name in gradients_of(program).updated}
 
     @cached_property
     def kept_in_step(self) -> set[str]:

@@ -35,9 +35,9 @@ _AT_EXIT = Fault(
 
 
 def strategies_in_force(launch: Launch, request: Request | None) -> list[str]:
-    found = [name for name, strategy in all_strategies().items() if strategy.meta_optimizer in launch.meta_optimizers]
-    found += [_DEGREES[name] for name, degree in launch.degrees.items() if degree > 1]
-    return list(dict.fromkeys([*filter(all_strategies().__contains__, request.strategies if request else ()), *found]))
+    names = [name for name, strategy in all_strategies().items() if strategy.meta_optimizer in launch.meta_optimizers]
+    names += [_DEGREES[name] for name, degree in launch.degrees.items() if degree > 1]
+    return list(dict.fromkeys([*filter(all_strategies().__contains__, request.strategies if request else ()), *names]))
 
 
 def _ranks(logs: list[RankLog]) -> str:
@@ -45,7 +45,7 @@ def _ranks(logs: list[RankLog]) -> str:
 
 
 def _advice(launch: Launch, log: RankLog | None, strategies: list[str]) -> str:
-    script = shlex.quote(next((found.script for found in launch.logs if found.script), "SCRIPT"))
+    script = shlex.quote(next((log.script for log in launch.logs if log.script), "SCRIPT"))
     size, needed = launch.world_size, prod(launch.degrees.values())
     if log and log.was_building and needed > 1 and size % needed:
         return f"The degrees need {needed} ranks, and it had {size}. Try: progdiff run --ranks {needed} -- {script}"
@@ -58,14 +58,19 @@ def _advice(launch: Launch, log: RankLog | None, strategies: list[str]) -> str:
 
 def _aftermath(launch: Launch, strategies: list[str]) -> str:
     lost, stopped = ([log for log in launch.logs if log.ending is end] for end in (Ending.LOST_PEER, Ending.STOPPED))
-    told = [f"The connection errors on {_ranks(lost)} only followed."] * bool(lost)
-    told += [f"The launcher then stopped {_ranks(stopped)}."] * bool(stopped)
+    told = []
+    if lost:
+        told.append(f"The connection errors on {_ranks(lost)} only followed.")
+    if stopped:
+        told.append(f"The launcher then stopped {_ranks(stopped)}.")
     return " ".join([*told, f"Strategies in force: {', '.join(strategies) or 'none that the logs name'}."])
 
 
 def _where(log: RankLog) -> str:
-    parts = [log.op and f"in the op {log.op}", log.place and f"at {log.place}" + f" (`{log.code}`)" * bool(log.code)]
-    return "".join(f", {part}" for part in parts if part)
+    where = f", in the op {log.op}" if log.op else ""
+    if log.place:
+        where += f", at {log.place} (`{log.code}`)" if log.code else f", at {log.place}"
+    return where
 
 
 def _waits(waiting: list[RankLog], aftermath: str) -> Iterator[Occurrence]:
@@ -88,9 +93,9 @@ def failures(launch: Launch, request: Request | None) -> Iterator[Occurrence]:
             errors.setdefault((log.message, log.place), []).append(log)
     for at, (log, *alike) in enumerate(errors.values()):
         is_first = len(alike) + 1 < len(logs) and not at and (len(errors) == 1 or log.time)
-        words = {"who": _ranks([log, *alike]).capitalize(), "first": " first" * bool(is_first), "where": _where(log)}
+        words = {"who": _ranks([log, *alike]).capitalize(), "first": " first" if is_first else "", "where": _where(log)}
         words |= {"message": log.message.rstrip("."), "advice": log.advice or _advice(launch, log, strategies)}
-        yield _OWN_ERROR.at([], aftermath=aftermath, **words).on([found.rank for found in (log, *alike)])
+        yield _OWN_ERROR.at([], aftermath=aftermath, **words).on([failed.rank for failed in (log, *alike)])
     if aborted := [log for log in logs if log.ending is Ending.AT_EXIT]:
         yield _AT_EXIT.at([], who=_ranks(aborted).capitalize()).on([log.rank for log in aborted])
     silent = [log for log in logs if log.ending is Ending.SILENT]
@@ -107,7 +112,7 @@ def failures(launch: Launch, request: Request | None) -> Iterator[Occurrence]:
     advice = _advice(launch, None, strategies)
     if suspects := [log for log in silent if any(other.peer == log.rank for other in logs)] or silent:
         who = f"One of {_ranks(suspects)}" if suspects[1:] else _ranks(suspects).capitalize()
-        last = f"Its last line is `{suspects[0].message}`. " * (len(suspects) == 1 and bool(suspects[0].message))
+        last = f"Its last line is `{suspects[0].message}`. " if len(suspects) == 1 and suspects[0].message else ""
         yield _VANISHED.at([], who=who, aftermath=last + aftermath, advice=advice).on([log.rank for log in suspects])
         return
     lost = [log for log in logs if log.ending is Ending.LOST_PEER]

@@ -71,7 +71,7 @@ def check(
                     result.skipped[report.reason].append(rule.name)
             else:
                 occurrences.setdefault(report.fault, []).append(report)
-        result.findings += [_merge(rule, fault, found, job) for fault, found in occurrences.items()]
+        result.findings += [_merge(rule, fault, alike, job) for fault, alike in occurrences.items()]
     result.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     if obstacle and not any(program.partial for program in job.programs):
         names = sorted({name for group in context.groups for name in group.gradients.computed})
@@ -117,13 +117,11 @@ def _merge(rule: Rule, fault: Fault, occurrences: list[Occurrence], job: Job) ->
 
 def introduced(before: CheckResult, after: CheckResult) -> list[Finding]:
     """The inferred findings of `after` that `before` does not have, and all that its run showed."""
-    known: dict[tuple[str, ...], int] = {
-        (found.rule, found.severity, found.what): len(found.variables) for found in before.findings
-    }
+    known = {(old.rule, old.severity, old.what): len(old.variables) for old in before.findings}
     return [
-        found
-        for found in after.findings
-        if found.evidence == MEASURED or known.get((found.rule, found.severity, found.what), -1) < len(found.variables)
+        new
+        for new in after.findings
+        if new.evidence == MEASURED or known.get((new.rule, new.severity, new.what), -1) < len(new.variables)
     ]
 
 

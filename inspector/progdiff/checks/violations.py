@@ -71,15 +71,9 @@ _WORDS = {
 def occurrence_of(violation: Violation, parameter: str) -> Occurrence:
     op = violation.group.flow.ops[violation.positions[0]]
     what, fix = _WORDS[violation.misuse]
-    effect = (
-        "The parameter is trained in the wrong direction."
-        if violation.is_of_parameter
-        else _FORWARD
-        if op.phase == "forward"
-        else _BACKWARD
-    )
-    variable = (
-        parameter if violation.is_of_parameter else next(iter(operands.data_outputs(op) or op.output_names), None)
-    )
+    effect = _FORWARD if op.phase == "forward" else _BACKWARD
+    variable = next(iter(operands.data_outputs(op) or op.output_names), None)
+    if violation.is_of_parameter:
+        effect, variable = "The parameter is trained in the wrong direction.", parameter
     details = {"op": op.type, "ring": operands.ring_of(op), "reduction": operands.reduction_of(op)}
     return Fault(ERROR, what, effect, fix).at(violation.group.at(*violation.positions), variable, **details)

@@ -200,7 +200,7 @@ class Watch:
         checksums = checksums_in_pieces(parameters)
         self._moved.update(name for name, found in checksums.items() if self._initial.setdefault(name, found) != found)
         spoilt = [name for name, read in parameters.items() if not all(np.isfinite(piece).all() for piece in read())]
-        not_finite = ["loss"] * (step.loss is not None and not isfinite(step.loss)) + spoilt[:1]
+        not_finite = spoilt[:1] if step.loss is None or isfinite(step.loss) else ["loss", *spoilt[:1]]
         was_spared = "skipped" in step.details and not spoilt
         if not_finite:
             self._not_finite.setdefault(was_spared, self.steps)

@@ -65,38 +65,44 @@ def _stated_size(group: RankGroup, ring: int) -> int | None:
 
 
 def _members(ranks: Ranks, group: RankGroup, ring: int) -> tuple[frozenset[object], bool] | None:
-    found = ranks.communicators.of(group.rank, ring)
+    communicator = ranks.communicators.of(group.rank, ring)
     created = rings_of(group.startup).get(ring) if group.startup else None
-    if found is None:
+    if communicator is None:
         return None
-    if not found.assumed:
-        names = created.endpoints if created and created.endpoints else [(ring, at) for at in range(len(found.members))]
-        return frozenset(name if rank is None else rank for rank, name in zip(found.members, names)), True
+    if not communicator.assumed:
+        names = (
+            created.endpoints
+            if created and created.endpoints
+            else [(ring, at) for at in range(len(communicator.members))]
+        )
+        return frozenset(name if rank is None else rank for rank, name in zip(communicator.members, names)), True
     # A static ring id serves several communicators, and PIR's mostly one.
     is_exact = len(ranks.mains) == 2 and group.is_stage
     if not is_exact and (
-        group.main.traits.is_set_up_by_startup or _stated_size(group, ring) not in (None, len(found.members))
+        group.main.traits.is_set_up_by_startup or _stated_size(group, ring) not in (None, len(communicator.members))
     ):
         return None
     is_stated = _stated_size(group, ring) or (ranks.job.run or {}).get("world_size")
-    return frozenset(found.ranks), bool(is_stated)
+    return frozenset(communicator.ranks), bool(is_stated)
 
 
 def mesh_of(ranks: Ranks, group: RankGroup) -> Mesh:
     mesh, stage = Mesh(), ranks.stage_of(group)
     used = {
-        ring for ring, found in messages_by_ring(group.main).items() if any(m.op.kind not in TRANSFERS for m in found)
+        ring
+        for ring, messages in messages_by_ring(group.main).items()
+        if any(m.op.kind not in TRANSFERS for m in messages)
     }
     rings = used | group.split_rings | (rings_of(group.startup).keys() if group.startup else set())
     known, unknown = [], []
     for ring in sorted(rings):
         communicator = ranks.communicators.of(group.rank, ring)
         mesh.is_assumed |= ring in used and (communicator is None or communicator.assumed)
-        if (found := _members(ranks, group, ring)) is None:
+        if (listed := _members(ranks, group, ring)) is None:
             if ring in used or ring in group.split_rings:
                 unknown.append(ring)
             continue
-        members, is_certain = found
+        members, is_certain = listed
         has_absent = not all(member in ranks.mains for member in members)
         own = members if has_absent and _purpose(group, ring) else members & stage if group.is_stage else members
         if own != members:

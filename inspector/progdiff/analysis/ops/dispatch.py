@@ -178,10 +178,9 @@ def _structure(state: State, position: int) -> Results:
         return {name: Tensor(state.whole, constant=0.0) for name in written if name not in state.parameters}
     if op.kind is Kind.FEED:
         return dict.fromkeys(op.output_names, Tensor(state.batch, has_data=True))
-    if isinstance(
-        condition := next(iter(flattened([state.read(name) for name in operands.conditions(op)])), None), Tensor
-    ):
-        state.conditions[position] = condition
+    conditions = flattened([state.read(name) for name in operands.conditions(op)])
+    if conditions and isinstance(conditions[0], Tensor):
+        state.conditions[position] = conditions[0]
     if state.program.traits.lists_block_operands:
         return {}
     places = tuple(UNKNOWN if use.split else place for use, place in zip(state.uses, state.batch))

@@ -108,13 +108,11 @@ def _placement_after(state: State, position: int, inputs: list[Tensor], axis: in
     held = [tensor.places[axis].bare for tensor in inputs]
     if op.spec.transfer is Transfer.UNKNOWN:
         is_local = op.kind is not Kind.UNTRACED and "ring_id" not in op.attrs
-        return (
-            UNKNOWN if not is_local or not {REPLICATED, BATCH} >= set(held) else BATCH if BATCH in held else REPLICATED
-        )
-    if set(held[: 1 if op.spec.transfer is Transfer.SLICE else None]) <= {REPLICATED} and set(held) <= {
-        REPLICATED,
-        VARYING,
-    }:
+        if not is_local or not set(held) <= {REPLICATED, BATCH}:
+            return UNKNOWN
+        return BATCH if BATCH in held else REPLICATED
+    data = held[:1] if op.spec.transfer is Transfer.SLICE else held  # a slice's other operands are its bounds
+    if set(data) <= {REPLICATED} and set(held) <= {REPLICATED, VARYING}:
         replicas = _on_replicas(state, position, inputs, axis)
         return VARYING if replicas == REPLICATED and VARYING in held else replicas
     if UNKNOWN in held:

@@ -84,10 +84,8 @@ def _collected(terms: list[Term], position: int) -> tuple[Term, ...]:
     """The coefficients of one summand add up, as in `g + g`."""
     by_summand: dict[object, Term] = {}
     for term in terms:
-        earlier = by_summand.get(
-            key := (term.summand, term.places, term.violation, term.clipped_by, len(term.unscalings))
-        )
-        if earlier is not None:
+        key = term.summand, term.places, term.violation, term.clipped_by, len(term.unscalings)
+        if (earlier := by_summand.get(key)) is not None:
             factor = None if earlier.factor is None or term.factor is None else earlier.factor + term.factor
             term = replace(
                 term, factor=factor, trail=(*term.trail, position), unproven=term.unproven or earlier.unproven
@@ -113,9 +111,8 @@ def _added(state: State, position: int, output: str, inputs: list[Value]) -> Gra
             terms, addends = terms + list(value.terms), addends + list(value.addends)
     gradient = Gradient(_collected(terms, position), _collected(addends, position))
     for other in others:
-        gradient = (
-            not other.unproven and _spoilt(state, position, gradient, other.places, Misuse.OWN_ADDITION)
-        ) or gradient
+        if not other.unproven:
+            gradient = _spoilt(state, position, gradient, other.places, Misuse.OWN_ADDITION) or gradient
     if not accumulates:
         return gradient
     return gradient.changed(
@@ -171,19 +168,16 @@ def _apply(state: State, position: int, output: str, inputs: list[Value]) -> Val
         pieces = backward.as_summand([term for piece in gradients for term in piece.terms], (position, output))
         return pieces.unproven(forward.UNTRACED, is_lost=True) if op.kind is Kind.UNTRACED else pieces
     if operands.draws_random_numbers(op):
-        spoilt = not operands.has_fixed_seed(op) and _spoilt(
-            state, position, gradient, state.batch, Misuse.OWN_ADDITION
-        )
+        places = state.whole if operands.has_fixed_seed(op) else state.batch
+        spoilt = _spoilt(state, position, gradient, places, Misuse.OWN_ADDITION)
         return spoilt or gradient.unproven(f"its gradient passes {op.type}, which draws random numbers")
     if op.kind is Kind.SCALE and not op.attrs.get("bias"):
         factor = state.flow.scale_factor(position)
         if is_of_the_model and _mirrors_a_scale(state, position, factor):
             return backward.as_summand(list(gradient.terms), position)
-        return (
-            _times(state, position, gradient, other or Tensor(state.whole))
-            if factor is None
-            else scaled(state, gradient, position, factor)
-        )
+        if factor is None:
+            return _times(state, position, gradient, other or Tensor(state.whole))
+        return scaled(state, gradient, position, factor)
     if transfer is Transfer.SLICE or (transfer is Transfer.RESHAPE and is_of_the_model):
         pieces = replace(backward.as_summand(list(gradient.terms), position), addends=gradient.addends)
         return sliced(

@@ -80,7 +80,7 @@ def _compare(
     lists = [_collectives(program, ring) for program in programs]
     words = {"ring": ring, "first": programs[0].rank, "second": programs[1].rank}
     for turn, pair in enumerate(zip_longest(*lists), 1):
-        if None not in pair and (found := _difference(context, programs, *pair)) is None:
+        if None not in pair and (difference := _difference(context, programs, *pair)) is None:
             continue
         places = [
             Place(rank, program.name, message.op)
@@ -106,8 +106,8 @@ def _compare(
                     a=f"a collective ({describe(pair[longer])})",
                     **words,
                 )
-        assert found is not None
-        fault, aspect, a, b = found
+        assert difference is not None
+        fault, aspect, a, b = difference
         one, other = map(rank_list, ranks)
         return fault.at(places, pair[0].tensor, turn=turn, aspect=aspect, a=a, b=b, one=one, other=other, **words)
     return None
@@ -126,8 +126,8 @@ def check(context: Context) -> Reports:
         groups = sorted(alike.values(), key=len, reverse=True)
         for ranks in groups[1:]:
             pair = (programs[ranks[0]], programs[groups[0][0]])
-            if found := _compare(context, communicator.ring, pair, [ranks, groups[0]]):
-                yield found
+            if mismatch := _compare(context, communicator.ring, pair, [ranks, groups[0]]):
+                yield mismatch
                 break
     for group in context.groups:
         for program in filter(None, (group.main, group.startup)):

@@ -74,7 +74,7 @@ def _check_norm(context: Context, norms: dict[RankGroup, tuple[int, Summary]]) -
                 is_reduced = (
                     has_all_slices
                     and count
-                    and any(part.reductions for _, found in norms.values() for part in found.shares)
+                    and any(part.reductions for _, norm in norms.values() for part in norm.shares)
                 )
                 yield (LEFT_OUT if is_reduced else NOT_REDUCED).at(group.at(root, *reductions), parameter)
         for parameter in sorted(clipped - counted):
@@ -84,15 +84,15 @@ def _check_norm(context: Context, norms: dict[RankGroup, tuple[int, Summary]]) -
 def check(context: Context) -> Reports:
     turns: dict[int, dict[RankGroup, tuple[int, Summary]]] = {}
     for group, state in context.states.items():
-        for turn, found in enumerate(state.norms.items() if not group.is_local_sgd else ()):
-            turns.setdefault(turn, {})[group] = found
+        for turn, norm in enumerate(state.norms.items() if not group.is_local_sgd else ()):
+            turns.setdefault(turn, {})[group] = norm
     for norms in turns.values():
         if any(summary.is_incomplete for _, summary in norms.values()):
             yield Skipped("part of a norm was not followed")
         elif any(group.flow.ops[at].attrs.get("on_slice") for group in norms for at in group.routes_of):
             yield Skipped("the trace does not show which values of a gradient each of sharding's slices holds")
         elif not context.communicators.is_whole_job and any(
-            part.reductions for _, found in norms.values() for part in found.shares
+            part.reductions for _, norm in norms.values() for part in norm.shares
         ):
             yield Skipped("a norm is reduced over ranks whose dumps are absent")
         else:

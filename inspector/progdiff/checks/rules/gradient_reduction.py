@@ -57,10 +57,10 @@ NEVER_FILLED = Fault(
 def _root_rank(context: Context, group: RankGroup, position: int, rank: int) -> tuple[bool, int | None]:
     """Whether the op's root is known, and its rank if that rank's dump is here."""
     op = group.flow.ops[position]
-    found, root = context.communicators.of(rank, operands.ring_of(op)), operands.root_of(op) or 0
-    if found is None or not 0 <= root < len(found.members) or (found.assumed and len(context.mains) > 2):
+    ring, root = context.communicators.of(rank, operands.ring_of(op)), operands.root_of(op) or 0
+    if ring is None or not 0 <= root < len(ring.members) or (ring.assumed and len(context.mains) > 2):
         return False, None
-    return True, found.members[root]
+    return True, ring.members[root]
 
 
 def _check_borrowing(context: Context, group: RankGroup) -> Reports:

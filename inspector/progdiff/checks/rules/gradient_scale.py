@@ -160,11 +160,7 @@ def _check_factors(context: Context, state: State) -> Reports:
         if is_summed_expert(state, update, net):
             yield EXPERTS_SUMMED.at(state.group.at(update.position), update.parameter, net=net.factor)
         elif not net.factor:
-            zeros = [
-                at
-                for at in range(len(state.flow.ops))
-                if state.flow.ops[at].kind is Kind.SCALE and state.flow.scale_factor(at) == 0
-            ]
+            zeros = [at for at in state.flow.of_kind(Kind.SCALE) if state.flow.scale_factor(at) == 0]
             yield ZERO.at(state.group.at(*zeros[:1]) + _culprits(state, update, term, False), update.parameter)
         elif not is_close(net.factor, usual[term.seed]) and not (net.is_right and net.passes):
             yield UNLIKE_SIBLINGS.at(
@@ -208,7 +204,7 @@ def _first_weight(state: State) -> tuple[float, list[Place]] | None:
 
 
 def check(context: Context) -> Reports:
-    weights = [(group, found) for group, state in context.states.items() if (found := _first_weight(state))]
+    weights = [(group, weight) for group, state in context.states.items() if (weight := _first_weight(state))]
     for _, (own, places) in weights[1:]:
         first, (usual, theirs) = weights[0]
         if usual and not is_close(own, usual):

@@ -14,11 +14,11 @@ EARLY = Fault(
 
 
 def check(context: Context) -> Reports:
-    for group, frame in context.states.items():
-        for arrival in frame.updates:
-            for term in partial_terms(frame, arrival)[:1]:
-                for reduction in early_reductions(frame, arrival, term)[:1]:
-                    yield EARLY.at(group.at(reduction, term.source), arrival.parameter)
+    for group, state in context.states.items():
+        for update in state.updates:
+            for term in partial_terms(state, update)[:1]:
+                for reduction in early_reductions(state, update, term)[:1]:
+                    yield EARLY.at(group.at(reduction, term.source), update.parameter)
 
 
 RULE = Rule("gradient-synchronised-early", check)

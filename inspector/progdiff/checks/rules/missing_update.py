@@ -17,7 +17,7 @@ NO_UPDATE = Fault(
 )
 NO_GRADIENT = Fault(
     ERROR,
-    "The gradient never reaches the update, which reads {found}",
+    "The gradient never reaches the update, which reads {read}",
     "The parameter does not learn.",
     "Make the update read the gradient that backward wrote, and reset any accumulator after the update.",
 )
@@ -59,9 +59,11 @@ def _check_updates(state: State) -> Reports:
             and not update.given.unproven
             and not (update.given.has_weights and writer != ENTRY)
         ):
-            is_constant = writer != ENTRY and flow.ops[writer].kind in (Kind.CONSTANT, Kind.FILL)
-            found = "a constant" if is_constant else "a variable that backward has not written"
-            yield NO_GRADIENT.at(group.at(update.position, *[writer] * is_constant), parameter, found=found)
+            if writer != ENTRY and flow.ops[writer].kind in (Kind.CONSTANT, Kind.FILL):
+                yield NO_GRADIENT.at(group.at(update.position, writer), parameter, read="a constant")
+            else:
+                read = "a variable that backward has not written"
+                yield NO_GRADIENT.at(group.at(update.position), parameter, read=read)
         elif owners and None not in owners and parameter not in owners:
             yield WRONG_GRADIENT.at(group.at(update.position), parameter)
 

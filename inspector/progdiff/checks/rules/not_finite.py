@@ -16,17 +16,17 @@ RECOVERED = NOT_FINITE._replace(severity=WARNING, effect="AMP kept it from the w
 
 def check(context: Context) -> Reports:
     run = context.job.run or {}
-    if found := measured_in(context).get("not_finite"):
-        is_loss, origin = found.get("tensor", "loss") == "loss", found.get("origin")
+    if first := measured_in(context).get("not_finite"):
+        is_loss, origin = first.get("tensor", "loss") == "loss", first.get("origin")
         yield (
-            (RECOVERED if found.get("recovered") else NOT_FINITE)
+            (RECOVERED if first.get("recovered") else NOT_FINITE)
             .at(
-                place_of(context, found.get("op")),
-                tensor="The loss" if is_loss else f"The parameter {found['tensor']}",
-                step=found.get("step"),
+                place_of(context, first.get("op")),
+                tensor="The loss" if is_loss else f"The parameter {first['tensor']}",
+                step=first.get("step"),
                 origin=f": {origin}" if origin else "; the op that made it was not found",
             )
-            .on(found.get("ranks", []))
+            .on(first.get("ranks", []))
         )
     elif steps := [rank["loss"].index(None) + 1 for rank in run.get("ranks", ()) if None in rank.get("loss", ())]:
         yield NOT_FINITE.at([], tensor="The loss", step=min(steps), origin="")  # all that an earlier release kept

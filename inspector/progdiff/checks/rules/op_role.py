@@ -34,12 +34,12 @@ def _model_ops(group: RankGroup) -> set[int]:
     """The ops that the loss is computed from."""
     flow = group.flow
     pending = [at for at, op in enumerate(flow.ops) if op.role == LOSS]
-    found = set(pending)
+    reached = set(pending)
     while pending:
-        new = set(flow.suppliers(pending.pop())) - found
-        found |= new
+        new = set(flow.suppliers(pending.pop())) - reached
+        reached |= new
         pending += new
-    return found - lineage_of(group.main).original.keys()
+    return reached - lineage_of(group.main).original.keys()
 
 
 def _misplaced(group: RankGroup) -> dict[int, str]:

@@ -69,4 +69,4 @@ def check(context: Context) -> Reports:
                 yield from _check_parameter(context, state, update.parameter, axis)
 
 
-RULE = Rule("replica-initialisation", check, is_refuted=lambda run, found: found.variable in started_equal(run))
+RULE = Rule("replica-initialisation", check, is_refuted=lambda run, report: report.variable in started_equal(run))

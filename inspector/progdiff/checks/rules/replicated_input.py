@@ -14,8 +14,8 @@ DIFFERS = Fault(
 
 
 def check(context: Context) -> Reports:
-    if found := measured_in(context).get("replicated_input"):
-        yield DIFFERS.at([], input=found["input"], step=found["step"]).on(found["ranks"])
+    if differing := measured_in(context).get("replicated_input"):
+        yield DIFFERS.at([], input=differing["input"], step=differing["step"]).on(differing["ranks"])
 
 
 RULE = Rule("replicated-input", check, MEASURED)

@@ -18,11 +18,13 @@ def check(context: Context) -> Reports:
     if launch and len(launch.logs) < launch.world_size and not context.job.programs:
         yield Skipped(f"only {len(launch.logs)} of {launch.world_size} ranks' logs are here")
     if context.job.launch:
-        for found in failures(context.job.launch, context.job.request):
+        for failure in failures(context.job.launch, context.job.request):
             if context.job.launch.is_older_than_dumps:
-                earlier = found.fault._replace(severity=NOTE, effect="These logs are older than the dumps beside them.")
-                found = found._replace(fault=earlier)
-            yield found
+                earlier = failure.fault._replace(
+                    severity=NOTE, effect="These logs are older than the dumps beside them."
+                )
+                failure = failure._replace(fault=earlier)
+            yield failure
     if stage := {"crashed": "run", "build failed": "build"}.get(run.get("status") or ""):
         yield FAILED.at([], stage=stage, reason=run.get("reason") or "no reason is recorded")
 

@@ -80,8 +80,8 @@ def check(context: Context) -> Reports:
                         message
                     )
         for (source, target), (sends, receives) in channels.items():
-            if found := _first_mismatch(ring, programs[source], sends, programs[target], receives):
-                yield found
+            if mismatch := _first_mismatch(ring, programs[source], sends, programs[target], receives):
+                yield mismatch
 
 
 RULE = Rule("send-recv-mismatch", check, is_refuted=was_outrun)

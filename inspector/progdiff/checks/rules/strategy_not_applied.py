@@ -20,14 +20,14 @@ def check(context: Context) -> Reports:
     if context.request is None:
         yield Skipped("nothing says which strategies were requested (see --expect)")
         return
-    found = detect(context.job)
+    detected = detect(context.job)
     run = context.job.run or {}
     # Where no dump can show a strategy, the run saw whether Paddle was given it.
     seen = run.get("strategies", {}).get("applied", ()) if run.get("mode") in ("eager", "pir") else ()
     dropped = {item.get("name"): item for item in run.get("strategies", {}).get("dropped", ())}
     for name, settings in context.request.strategies.items():
         strategy = all_strategies().get(name)
-        if strategy is None or name in found or not strategy.requestable or not strategy.is_expected(settings):
+        if strategy is None or name in detected or not strategy.requestable or not strategy.is_expected(settings):
             continue
         if name in seen and (run.get("mode") == "eager" or strategy.is_half_precision):
             continue

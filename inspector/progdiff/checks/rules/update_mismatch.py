@@ -48,17 +48,17 @@ def _own_condition(state: State, update: Update) -> int | None:
 
 def _settings(group: RankGroup, update: Update) -> dict[str, float | str]:
     op, flow, rate = group.flow.ops[update.position], group.flow, update.rate
-    found: dict[str, float | str] = {"optimizer": op.spec.name}
-    found |= {f"optimizer's {name}": value for name, value in op.attrs.items() if isinstance(value, float)}
+    settings: dict[str, float | str] = {"optimizer": op.spec.name}
+    settings |= {f"optimizer's {name}": value for name, value in op.attrs.items() if isinstance(value, float)}
     if isinstance(rate, Tensor) and rate.constant is not None:
-        found["learning rate"] = rate.constant
+        settings["learning rate"] = rate.constant
     decays = (
         at for at in flow.consumers.get(flow.entry.get(update.parameter, -1), ()) if flow.ops[at].phase == "optimize"
     )
     for at in decays:
         if flow.ops[at].kind is Kind.SCALE and at < update.position:
-            found["weight decay"] = flow.scale_factor(at) or 0
-    return found
+            settings["weight decay"] = flow.scale_factor(at) or 0
+    return settings
 
 
 def _shown(value: float | str) -> str:

@@ -74,13 +74,16 @@ def _simulate(context: Context, programs: dict[int, Program]) -> Reports:
         meetings = _waits(program)
         rings = {operands.ring_of(op) for op, _ in meetings}
         communicators = {ring: context.communicators.of(rank, ring) for ring in rings}
-        ids = {ring: numbers.setdefault(found or (rank, ring), len(numbers)) for ring, found in communicators.items()}
+        ids = {
+            ring: numbers.setdefault(communicator or (rank, ring), len(numbers))
+            for ring, communicator in communicators.items()
+        }
         for op, earlier in meetings:
             ring = operands.ring_of(op)
             channel: tuple[object, ...] = (ids[ring], op.kind is Kind.COMM_INIT)
             if op.kind in TRANSFERS:
-                found, peer = communicators[ring], operands.peer_of(op) or 0
-                other = found.members[peer] if found and 0 <= peer < len(found.members) else None
+                communicator, peer = communicators[ring], operands.peer_of(op) or 0
+                other = communicator.members[peer] if communicator and 0 <= peer < len(communicator.members) else None
                 channel = (ids[ring], "from", rank, other) if op.kind is Kind.SEND else (ids[ring], "from", other, rank)
             turns[channel] += 1
             nodes.append((*channel, turns[channel]))

@@ -162,7 +162,8 @@ class EagerMode(Mode):
             if not cycle.layers or layer is cycle.layers[0]:
                 cycle.samples = (cycle.samples or 0) + (samples_in(tensors.tensors_in(batch)) or 0)
                 cycle.open_passes.append(Pass(line_of_frame(inspect.currentframe())))
-            cycle.layers += [layer] * all(found is not layer for found in cycle.layers)
+            if all(called is not layer for called in cycle.layers):
+                cycle.layers.append(layer)
             for tensor in tensors.tensors_in(batch):
                 if tensor.stop_gradient and tensors.has_values(tensor) and tensor.is_dense():
                     cycle.batch = tensors.checksum(tensor, cycle.batch)

@@ -37,7 +37,8 @@ class OriginSearch:
             member: found for name, found in values.items() for member in self._step_trace.cells.members_of(name)
         }
         inputs = [alias for name in op.input_names for alias in (name, *self._step_trace.cells.members_of(name))]
-        inputs += list(values) * (op.kind in COMMUNICATION)
+        if op.kind in COMMUNICATION:
+            inputs += values
         self._origins.see_op("main", op, inputs, list(values), *values.values())
 
     def report(self, step_trace: StepTrace, parameters: list[Any]) -> None:

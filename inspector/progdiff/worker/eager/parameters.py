@@ -173,7 +173,7 @@ class Parameters:
         trained = (found for found in chosen if not found.stop_gradient)
         parts = ((found, self.part(found) if stored(found) is found else f"rank {self._rank}") for found in trained)
         return {
-            self.prefix + self.known(found).name + f"#{part}" * bool(part): found
+            self.prefix + self.known(found).name + (f"#{part}" if part else ""): found
             for found, part in parts
             if part is not None
         }

@@ -187,7 +187,8 @@ class Autograd:
         self._cells.assign(gradient, Cell(total))
         stored = self._cells.of_gradient(inbox.leaf) if inbox.leaf is not None else Cell("")
         version, result = stored.version, hook(gradient)
-        inbox.parts = [self._cells.read(gradient if result is None else result)] * (stored.version == version)
+        name = self._cells.read(gradient if result is None else result)
+        inbox.parts = [name] if stored.version == version else []
         return result
 
     def python_node(self, inputs: Slots, targets: dict[str, list[Inbox | None]], start: int) -> Node:
