@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The GPU wheel exists only for Linux on x86-64. It needs no GPU, and builds the programs that a GPU job gets.
 EXTRA ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),gpu,cpu)
 BIN := .venv/bin
-BENCHMARKS ?= speed shapes matching oracle faults many_ranks matrix watching eager planted docstrings sizes cost tui
+BENCHMARKS ?= speed shapes matching oracle faults many_ranks matrix watching eager planted docstrings sizes large cost tui
 
 .PHONY: demo test test-quick test-lowest test-suites lint benchmarks fixtures picture
 

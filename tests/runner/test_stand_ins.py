@@ -83,6 +83,7 @@ def test_a_parallel_form_equals_one_process(tmp_path, paddle3, form):
 @pytest.mark.parametrize("form", ON_PADDLE_2)
 def test_a_parallel_form_equals_one_process_on_paddle_2(tmp_path, form):
     train(tmp_path, sys.executable, form)
+    assert record_of(tmp_path / "runs/as-written")["coverage"]["unverified"] == []
 
 
 def test_paddle_3_counts_a_tied_weight_twice_in_the_norm(tmp_path, paddle3):

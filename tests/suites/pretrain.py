@@ -1,21 +1,39 @@
-"""Pretrains a small random Llama with PaddleNLP's Trainer. All arguments are the Trainer's."""
+"""Pretrains a small random Llama with PaddleNLP's Trainer. All arguments but its sizes are the Trainer's."""
 
 import time
+from dataclasses import dataclass
 
 import numpy as np
 from paddlenlp.trainer import PdArgumentParser, Trainer, TrainerCallback, TrainingArguments, set_seed
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM, LlamaForCausalLMPipe
 
-WORDS, LENGTH = 96, 12
-(arguments,) = PdArgumentParser(TrainingArguments).parse_args_into_dataclasses()
+WORDS = 96
+
+
+@dataclass
+class Sizes:
+    hidden: int = 32
+    layers: int = 2
+    seq: int = 12
+
+
+size, arguments = PdArgumentParser((Sizes, TrainingArguments)).parse_args_into_dataclasses()
 set_seed(arguments.seed)
-sizes = {"vocab_size": WORDS, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
-config = LlamaConfig(**sizes, num_attention_heads=4, max_position_embeddings=LENGTH, seq_length=LENGTH, use_cache=False)
+config = LlamaConfig(
+    vocab_size=WORDS,
+    hidden_size=size.hidden,
+    intermediate_size=2 * size.hidden,
+    num_hidden_layers=size.layers,
+    num_attention_heads=4,
+    max_position_embeddings=size.seq,
+    seq_length=size.seq,
+    use_cache=False,
+)
 for name in ("tensor_parallel_degree", "tensor_parallel_rank", "pipeline_parallel_degree", "recompute"):
     setattr(config, name, getattr(arguments, name))
 kind = LlamaForCausalLMPipe if arguments.pipeline_parallel_degree > 1 else LlamaForCausalLM
 model = kind.from_config(config, dtype="bfloat16" if arguments.bf16 else "float32")
-texts = np.random.default_rng(0).integers(3, WORDS, (256, LENGTH + 1))
+texts = np.random.default_rng(0).integers(3, WORDS, (256, size.seq + 1))
 samples = [{"input_ids": text[:-1], "labels": text[1:]} for text in texts]
 
 

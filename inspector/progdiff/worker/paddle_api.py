@@ -80,7 +80,8 @@ IN_PADDLE_3 = {
 #: These are only replaced or used where they exist, since Paddle's builds differ in them.
 OPTIONAL = (
     "_cuda_synchronize _device_synchronize _get_current_stream _set_current_stream _check_last_cuda_error "
-    "_get_legacy_default_stream _get_stream_from_external _create_job_list _run_python_op _cache_foun"
+    "_get_legacy_default_stream _get_stream_from_external _create_job_list _run_python_op _cache_foun "
+    "_backend_enabled"
 )
 
 

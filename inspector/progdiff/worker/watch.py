@@ -116,6 +116,17 @@ def checksums_in_pieces(parameters: Values) -> dict[str, int]:
     return checksums
 
 
+def _checksums_and_not_finite(parameters: Values) -> tuple[dict[str, int], list[str]]:
+    """Both from one reading, since every step pays for it."""
+    checksums, not_finite = dict.fromkeys(parameters, 0), []
+    for name, read in parameters.items():
+        for piece in read():
+            checksums[name] = zlib.crc32(piece, checksums[name])
+            if not np.isfinite(piece).all():
+                not_finite.append(name)
+    return checksums, not_finite
+
+
 def in_pieces(arrays: Arrays) -> Values:
     return {name: partial(pieces_of_array, np.ascontiguousarray(values)) for name, values in arrays.items()}
 
@@ -197,9 +208,8 @@ class Watch:
         if self.mode.frees_late and self.task.device == "cpu":
             self._first_peak = self.peak_memory()
         parameters = self.mode.parameters()
-        checksums = checksums_in_pieces(parameters)
+        checksums, spoilt = _checksums_and_not_finite(parameters)
         self._moved.update(name for name, found in checksums.items() if self._initial.setdefault(name, found) != found)
-        spoilt = [name for name, read in parameters.items() if not all(np.isfinite(piece).all() for piece in read())]
         not_finite = spoilt[:1] if step.loss is None or isfinite(step.loss) else ["loss", *spoilt[:1]]
         was_spared = "skipped" in step.details and not spoilt
         if not_finite:

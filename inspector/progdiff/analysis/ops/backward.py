@@ -183,6 +183,11 @@ def differentiate(state: State, position: int) -> dict[str, Value]:
 def note_if_dropped(state: State, position: int) -> None:
     """A gradient that nothing reads is missing from its parameter's, or from those of all earlier layers."""
     flow = state.flow
+    if flow.ops[position].sub_blocks:
+        return  # the ops of its block make its results
+    # The gradient of a branch or a loop hands those of its inputs out of its block, under other names.
+    guards = [flow.ops[guard] for guard in flow.guards_of(position)]
+    handed_out = {name for guard in guards if guard.spec.forward for name in guard.input_names}
     for value in flow.writes[position]:
         name, forward_name = flow.name[value], differentiated(flow.name[value])
         if value in flow.consumers or name == forward_name or name in flow.buffer_of or name in state.members:
@@ -192,6 +197,7 @@ def note_if_dropped(state: State, position: int) -> None:
         if (
             isinstance(target, Tensor)
             and target.has_weights
+            and forward_name not in handed_out
             and (flow.ops[position].spec.forward or not target.parameter)
         ):
             state.dropped.append((position, target.parameter))

@@ -131,16 +131,18 @@ class Probes:
     def _call_layer(self, call: Any, layer: Any, *inputs: Any, **options: Any) -> Any:
         if not self._dispatch.is_visible:
             return call(layer, *inputs, **options)
-        self._enter(layer, [inputs, options], paddle.is_grad_enabled() and layer.training)
+        if self.is_outside_models:
+            self._enter(layer, [inputs, options], paddle.is_grad_enabled() and layer.training)
         parameters = self._tracer.parameters
         parameters.add_layer(layer)
         outer, parameters.current_layer = parameters.current_layer, layer
         if parameters.recomputed is not None:
             parameters.recomputed += layer.parameters(include_sublayers=False)
+        self._depth += 1  # `_nested` is too slow for every layer
         try:
-            with self._nested():
-                result = call(layer, *inputs, **options)
+            result = call(layer, *inputs, **options)
         finally:
+            self._depth -= 1
             parameters.current_layer = outer
         if self.is_at_top:
             self._follower.has_output(result)

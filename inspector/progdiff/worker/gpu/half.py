@@ -39,6 +39,7 @@ _RESULT_LIKE_INPUT = (
 #: Their stand-ins see to the precision themselves.
 _OWN_PRECISION = ("fused_linear_param_grad_add", "fused_rms_norm_ext")
 _IGNORE_FLOAT32_OPERANDS = ("fused_rotary_position_embedding",)
+_AMP_OFF = core.AmpLevel.O0
 _cast = core.eager.ops.cast
 
 
@@ -117,7 +118,7 @@ class HalfPrecision:
 
     def _cast_operands(self, entry: Entry, arguments: Arguments, options: Options) -> tuple[Arguments, Options]:
         tracer = base.framework._dygraph_tracer()
-        if tracer._amp_level == core.AmpLevel.O0 or not computes(entry.op):
+        if tracer._amp_level == _AMP_OFF or not computes(entry.op):
             return arguments, options
         is_norm = spec_of(entry.op).keeps_float32_weights
         floats = [found for found in tensors_in([arguments, options]) if found.dtype in _FLOATS][
@@ -151,11 +152,14 @@ class HalfPrecision:
             raise ValueError(f"{op} is given {dtypes[0]}, and its GPU kernel takes only float16 and bfloat16")
 
     def _compute(self, entry: Entry, arguments: Arguments, options: Options) -> Any:
+        given = tensors_in([*arguments, *options.values()])
+        halves = [found for found in given if tensors.is_half(found) and tensors.has_values(found)]
         tracer = base.framework._dygraph_tracer()
-        level, tracer._amp_level = tracer._amp_level, core.AmpLevel.O0
+        level = tracer._amp_level
+        if level == _AMP_OFF and given and not halves and not entry.op.startswith("flash"):
+            return entry.run(*arguments, **options)
+        tracer._amp_level = _AMP_OFF
         try:
-            given = tensors_in([arguments, options])
-            halves = [found for found in given if found.dtype in HALF and tensors.has_values(found)]
             if halves or entry.op.startswith("flash"):
                 self._refuse_as_a_gpu_would(entry.op, given)
             if self._rank.task.hollow_kernels and entry.op not in KERNELS:  # they take half precision

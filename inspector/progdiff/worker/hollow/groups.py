@@ -31,7 +31,12 @@ class MirroredRing(Ring):
 
     def meet(self, call: str, given: list[list[Any]], within: str = "") -> list[list[Any]]:
         _note(self.name, call)
-        return given if call.startswith("all_to_all") else [given[self.place]] * self.size
+        return [given[self.place]] * self.size
+
+    def all_to_all(self, pieces: list[Any], dtype: str = "") -> list[list[Any]]:
+        """It gets back what it gave, since pieces may differ in size."""
+        each = len(super().all_to_all(pieces, dtype)[0])
+        return [pieces[place * each :][:each] for place in range(self.size)]
 
     def _fold(self, reduction: str, taken: list[list[Any]]) -> Any:
         return taken[0][0] if tensors.is_too_large(taken[0][0]) else super()._fold(reduction, taken)
@@ -87,7 +92,8 @@ class HollowGroup(ProcessGroup):
             return False
         how = "" if exchange.reduction is None else f" ({REDUCTIONS[exchange.reduction]})"
         root = "" if exchange.root is None else f" to place {exchange.root}"
-        load = tensors.dtype_name(exchange.given[0].dtype) if exchange.op == "all_to_all" else load_of(exchange.given)
+        may_differ_in_size = spec_of(exchange.op).kind is Kind.ALL_TO_ALL
+        load = tensors.dtype_name(exchange.given[0].dtype) if may_differ_in_size else load_of(exchange.given)
         _note(self.ring.name, f"{exchange.op}{root}{how} of {load}")
         _fill_floats(exchange.result)
         return True

@@ -53,6 +53,11 @@ def dtype_name(dtype: Any) -> str:
     return name.replace("fp", "float").replace("bf16", "bfloat16") if name[-1].isdigit() else name
 
 
+def is_half(tensor: Any) -> bool:
+    """Comparing dtypes takes microseconds, and this is asked of every operand."""
+    return tensor.element_size() == 2 and tensor.dtype in HALF
+
+
 def has_values(tensor: Any) -> bool:
     return tensor is not None and bool(tensor._is_initialized()) and PLACEHOLDERS.get(tensor) is None
 
@@ -126,7 +131,7 @@ def read(tensor: Any) -> Any:
 
 
 def _is_flat(tensor: Any) -> bool:
-    return bool(has_values(tensor) and tensor.is_dense() and tensor.is_contiguous() and tensor._numel())
+    return bool(has_values(tensor) and tensor.is_dense() and tensor.is_contiguous() and prod(tensor.shape))
 
 
 def _memory_of(tensor: Any) -> Any:
@@ -134,9 +139,7 @@ def _memory_of(tensor: Any) -> Any:
     if not _is_flat(tensor) or _place(tensor).is_gpu_place():
         return None
     dtype = np.dtype(dtype_name(tensor.dtype).replace("bfloat16", "uint16"))
-    return np.frombuffer(
-        (ctypes.c_char * (int(tensor._numel()) * dtype.itemsize)).from_address(tensor.data_ptr()), dtype
-    )
+    return np.frombuffer((ctypes.c_char * (prod(tensor.shape) * dtype.itemsize)).from_address(tensor.data_ptr()), dtype)
 
 
 def checksum(tensor: Any, so_far: int = 0) -> int:
@@ -150,15 +153,16 @@ def pieces(tensor: Any) -> Iterator[Any]:
     if is_hollow(tensor):
         return
     tensor = local(tensor) if has_values(tensor) else tensor
-    if not _is_flat(tensor):
-        yield read(tensor).reshape(-1)
-        return
-    size, memory = int(tensor._numel()), _memory_of(tensor)
-    if memory is None:
+    if (memory := _memory_of(tensor)) is not None:
+        for start in range(0, memory.size, _PIECE):
+            yield widened(memory[start : start + _PIECE])
+    elif _is_flat(tensor):
+        size = prod(tensor.shape)
         flat = core.eager.ops.reshape(tensor.detach(), [size])
-        yield from (read(flat._slice(start, min(start + _PIECE, size))) for start in range(0, size, _PIECE))
-        return
-    yield from (widened(memory[start : start + _PIECE]) for start in range(0, size, _PIECE))
+        for start in range(0, size, _PIECE):
+            yield read(flat._slice(start, min(start + _PIECE, size)))
+    else:
+        yield read(tensor).reshape(-1)
 
 
 def _numpy_dtype(tensor: Any) -> str:

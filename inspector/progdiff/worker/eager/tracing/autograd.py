@@ -112,7 +112,7 @@ class Autograd:
             self._emit("add_n", {"0": parts}, {"0": tuple(inbox.parts)})
         return inbox.parts[0] if inbox.parts else None
 
-    def _step_trace(self, node: Node) -> list[str | None]:
+    def _take_totals(self, node: Node) -> list[str | None]:
         given = [self.total(inbox) for inbox in node.results]
         for inbox in node.results:
             inbox.parts = []
@@ -142,7 +142,7 @@ class Autograd:
     def settle(self) -> None:
         node, self.pending = self.pending, None
         # A stand-in is several of Paddle's ops, so the hooks on one node's results may fire apart.
-        if node is not None and ((given := tuple(filter(None, self._step_trace(node)))) or not node.is_settled):
+        if node is not None and ((given := tuple(filter(None, self._take_totals(node)))) or not node.is_settled):
             self._differentiate(node, given)
             node.is_settled = True
 
@@ -204,7 +204,7 @@ class Autograd:
         if node is None or not node.is_python:
             with self._hidden():  # a stand-in's, inside one op
                 return backward()
-        self.pending, given = None, self._step_trace(node)
+        self.pending, given = None, self._take_totals(node)
         wanted = [found for found in tensors_in(gradients) if has_values(found)]
         for gradient, name in zip(wanted, given if len(given) == len(wanted) else filter(None, given)):
             if name:

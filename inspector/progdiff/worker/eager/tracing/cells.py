@@ -90,6 +90,11 @@ class Cells:
         self._leaves[tensor] = cell
         return cell
 
+    def see_gradient(self, leaf: Any, gradient: Any) -> None:
+        """It may outlive the leaf by which its memory is found: a stage drops its input before it sends this back."""
+        if cell := self._leaves.get(leaf):
+            self._known[gradient] = cell
+
     def assign(self, tensor: Any, cell: Cell) -> None:
         self._known[tensor] = cell
 

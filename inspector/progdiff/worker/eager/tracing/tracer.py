@@ -85,7 +85,7 @@ class Tracer:
         for name in ("numpy", "_getitem_from_offset", "value", "get_tensor"):
             wrap(Tensor, name, self._read)
         own = Tensor.grad
-        Tensor.grad = property(own.__get__, partial(self._set_gradient, own.__set__))
+        Tensor.grad = property(partial(self._get_gradient, own.__get__), partial(self._set_gradient, own.__set__))
 
     @own_work
     def _before_op(self, call: Call) -> Callable[[Any], None] | None:
@@ -271,6 +271,12 @@ class Tracer:
             else:
                 step_trace.cells.assign(target, cell)
         return share(tensor, other, *arguments)
+
+    def _get_gradient(self, get: Any, tensor: Any) -> Any:
+        gradient = get(tensor)
+        if gradient is not None and (step_trace := self.step_trace):
+            step_trace.cells.see_gradient(tensor, gradient)
+        return gradient
 
     def _set_gradient(self, store: Any, tensor: Any, gradient: Any) -> Any:
         if (step_trace := self.step_trace) and has_values(gradient) and not tensor.stop_gradient:
