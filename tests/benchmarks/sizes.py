@@ -4,7 +4,6 @@ import json
 import os
 import re
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -43,13 +42,13 @@ def figures(*sizes):
         return [json.loads(path.read_text()) for path in paths]
 
 
-def trainer_step():
-    """The median seconds, plain and watched, without the steps that are traced or summarised."""
+def trainer_step(sizes):
+    """The fastest, plain and watched, without the steps that are traced or summarised. Noise only adds time."""
     from tests.support.commands import progdiff
     from tests.support.paths import ROOT, SUITES
 
     flags = "--output_dir out --do_train --max_steps 60 --report_to none --save_strategy no --device cpu"
-    script = [ROOT / "tests" / "suites" / "pretrain.py", *flags.split()]
+    script = [ROOT / "tests" / "suites" / "pretrain.py", *flags.split(), *sizes.split()]
     with tempfile.TemporaryDirectory() as folder:
         alone = os.environ | {"OMP_NUM_THREADS": "1"}
         plain = subprocess.run(
@@ -58,7 +57,7 @@ def trainer_step():
         progdiff("run", "--python", SUITES, "--ranks", 1, "--steps", 60, "--no-equivalence", "--", *script, cwd=folder)
         logs = plain.stdout, Path(folder, "runs/as-written/workerlog.0").read_text()
     ends = ([float(end) for end in re.findall(r"step ended at ([\d.]+)", log)][10:] for log in logs)
-    return [statistics.median(later - earlier for earlier, later in pairwise(own)) for own in ends]
+    return [min(later - earlier for earlier, later in pairwise(own)) for own in ends]
 
 
 def measure():
@@ -67,13 +66,14 @@ def measure():
     few, many = (watched[0] - plain[0] for plain, watched in (figures(layers, 16, 12) for layers in (100, 1000)))
     plain, watched = (peak for _, peak in figures(24, 2048, 4))
     short, long = (figures(20, 16, steps)[1][1] for steps in (120, 1200))
-    bare, followed = trainer_step()
+    goals = []
+    for sizes in ("--hidden 32 --seq 12", "--hidden 256 --seq 64"):
+        bare, followed = map(min, zip(*(trainer_step(sizes) for _ in range(3))))
+        told = f"a Trainer's step with {sizes}: {followed * 1e3:.1f} ms, {followed / bare:.2f} times (at most 1.25)"
+        goals.append((told, followed <= 1.25 * bare))
     report(
         [
-            (
-                f"a Trainer's step: {followed * 1e3:.1f} ms, {followed / bare:.2f} times (at most 1.25)",
-                followed <= 1.25 * bare,
-            ),
+            *goals,
             (f"2,000 tensors add {many:.1f} s, {many / few:.1f} times 200 (at most 11)", many <= 11 * few),
             (f"100M parameters: {watched:.0f} MiB, {watched / plain:.2f} times (at most 1.3)", watched <= 1.3 * plain),
             (f"1,200 steps: {long / short:.2f} times the memory of 120 (at most 1.1)", long <= 1.1 * short),

@@ -264,7 +264,8 @@ class EagerMode(Mode):
         if main is None or (learner is not main and learner.is_distributed and not main.is_distributed):
             self._choose_main(learner)
         elif learner is main or learner.is_distributed:
-            self._tracked |= self._parameters.by_key(learner.parameters)
+            tracked = set(map(id, self._tracked.values()))
+            self._tracked |= self._parameters.by_key([own for own in learner.parameters if id(own) not in tracked])
             if cycle.optimizer is None and self._takes_over(learner):
                 self._pacing, self._idle_cycles = learner, 0
         if learner is self._pacing and cycle.optimizer is None:

@@ -99,6 +99,8 @@ def _switch_amp_on() -> None:
 class HalfPrecision:
     def __init__(self, rank: Rank, dispatch: Dispatch) -> None:
         self._rank = rank
+        #: For the op that is being called. Asking the tracer takes microseconds.
+        self._is_amp_on = False
         _switch_amp_on()
         dispatch.convert, dispatch.compute = self._cast_operands, self._compute
 
@@ -118,7 +120,8 @@ class HalfPrecision:
 
     def _cast_operands(self, entry: Entry, arguments: Arguments, options: Options) -> tuple[Arguments, Options]:
         tracer = base.framework._dygraph_tracer()
-        if tracer._amp_level == _AMP_OFF or not computes(entry.op):
+        self._is_amp_on = tracer._amp_level != _AMP_OFF
+        if not self._is_amp_on or not computes(entry.op):
             return arguments, options
         is_norm = spec_of(entry.op).keeps_float32_weights
         floats = [found for found in tensors_in([arguments, options]) if found.dtype in _FLOATS][
@@ -154,11 +157,10 @@ class HalfPrecision:
     def _compute(self, entry: Entry, arguments: Arguments, options: Options) -> Any:
         given = tensors_in([*arguments, *options.values()])
         halves = [found for found in given if tensors.is_half(found) and tensors.has_values(found)]
-        tracer = base.framework._dygraph_tracer()
-        level = tracer._amp_level
-        if level == _AMP_OFF and given and not halves and not entry.op.startswith("flash"):
+        if not self._is_amp_on and given and not halves and not entry.op.startswith("flash"):
             return entry.run(*arguments, **options)
-        tracer._amp_level = _AMP_OFF
+        tracer = base.framework._dygraph_tracer()
+        level, tracer._amp_level = tracer._amp_level, _AMP_OFF
         try:
             if halves or entry.op.startswith("flash"):
                 self._refuse_as_a_gpu_would(entry.op, given)
