@@ -66,6 +66,7 @@ def train(tmp_path, python, form):
     ranks = math.prod(int(word[-1]) for word in form.split() if word[-1].isdigit())
     folder = run(tmp_path, python, "parallel_forms.py", form, ranks)
     assert record_of(folder)["verdict"] == "ok"
+    assert "pp" not in form or record_of(folder)["coverage"]["unverified"] == []
     for rank in range(ranks):
         difference, movement = map(float, (folder / f"files/difference.{rank}").read_text().split())
         assert difference < 1e-5 and movement > 1e-2
@@ -83,7 +84,6 @@ def test_a_parallel_form_equals_one_process(tmp_path, paddle3, form):
 @pytest.mark.parametrize("form", ON_PADDLE_2)
 def test_a_parallel_form_equals_one_process_on_paddle_2(tmp_path, form):
     train(tmp_path, sys.executable, form)
-    assert record_of(tmp_path / "runs/as-written")["coverage"]["unverified"] == []
 
 
 def test_paddle_3_counts_a_tied_weight_twice_in_the_norm(tmp_path, paddle3):

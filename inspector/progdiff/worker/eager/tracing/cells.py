@@ -91,7 +91,7 @@ class Cells:
         return cell
 
     def see_gradient(self, leaf: Any, gradient: Any) -> None:
-        """It may outlive the leaf by which its memory is found: a stage drops its input before it sends this back."""
+        """It may outlive the leaf by which its memory is found, such as a stage's or a recomputed block's input."""
         if cell := self._leaves.get(leaf):
             self._known[gradient] = cell
 

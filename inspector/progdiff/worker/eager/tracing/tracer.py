@@ -84,6 +84,7 @@ class Tracer:
             wrap(Tensor, name, partial(self._share, False))
         for name in ("numpy", "_getitem_from_offset", "value", "get_tensor"):
             wrap(Tensor, name, self._read)
+        wrap(Tensor, "_grad_ivar", self._get_gradient)
         own = Tensor.grad
         Tensor.grad = property(partial(self._get_gradient, own.__get__), partial(self._set_gradient, own.__set__))
 
