@@ -22,9 +22,10 @@ MODELS = {
 }
 #: The estimate was not developed against these: the model, the mode and the batch's size.
 UNSEEN = [
-    ("mobilenet_v1", "static", 16),
+    ("mobilenet_v3_small", "static", 16),
     ("squeezenet1_1", "static", 32),
-    ("resnet34", "static", 16),
+    ("resnet50", "static", 8),
+    ("vgg11", "static", 8),
     ("mobilenet_v2", "eager", 16),
     ("shufflenet_v2_x1_0", "eager", 16),
     ("squeezenet1_1", "eager", 32),

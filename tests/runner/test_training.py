@@ -13,6 +13,18 @@ from tests.support.warm import build
 from tests.support.warm import progdiff as command
 
 pytestmark = pytest.mark.paddle
+MOSTLY_PARAMETERS = """
+import numpy as np, paddle
+from paddle.distributed import fleet
+paddle.enable_static()
+fleet.init(is_collective=True)
+net = paddle.nn.Sequential(*(paddle.nn.Linear(256, 256) for _ in range(16)))
+fleet.distributed_optimizer(paddle.optimizer.SGD(0.1)).minimize(net(paddle.static.data("x", [2, 256])).square().mean())
+executor = paddle.static.Executor(paddle.CPUPlace())
+executor.run(paddle.static.default_startup_program())
+for _ in range(2):
+    executor.run(feed={"x": np.random.default_rng(fleet.worker_index()).random((2, 256), "float32")})
+"""
 
 
 def losses(record):
@@ -128,6 +140,15 @@ def test_ernie_learns_and_reports_its_metrics(tmp_path):
     rates = rank["metrics"]["learning_rate"]
     assert rates[0] < max(rates) > rates[-1]
     assert (record["replica_drift"], record["equivalence"]["equal"]) == (0, True)
+
+
+def test_the_peak_holds_the_weights_and_their_fused_gradients_once(tmp_path):
+    (tmp_path / "wide.py").write_text(MOSTLY_PARAMETERS)
+    assert command("run", "--steps", 2, "--device", "cpu", "--", "wide.py", cwd=tmp_path).returncode == 0
+    record, weight = record_of(tmp_path / "runs/as-written"), 256 * 256 * 4
+    assert record["cost"]["peak_bytes"] == pytest.approx(32 * weight, rel=0.02)
+    # The stand-in copies the buffer that it reduces, which holds four.
+    assert record["ranks"][0]["peak_memory_bytes"] == pytest.approx(36 * weight, rel=0.05)
 
 
 def test_recompute_saves_memory(tmp_path):

@@ -125,7 +125,9 @@ class Memory:
             if holder is None:
                 holder = Allocation(value, self._bytes[value], ENTRY if is_lasting else position, position)
                 if key in flow.members:
-                    holder.bytes = flow.var(key).bytes or sum(flow.var(part).bytes or 0 for part in flow.members[key])
+                    # Fleet declares its buffers with no shape, which reads as one value.
+                    members = sum(flow.var(part).bytes or 0 for part in flow.members[key])
+                    holder.bytes = max(flow.var(key).bytes or 0, members)
                 self.allocations.append(holder)
             holders[value] = by_name[key] = holder
             if is_lasting:

@@ -14,6 +14,11 @@ def tensor_in(scope: Any, name: str) -> Any:
         return None
 
 
+def copy_of(tensor: Any) -> Any:
+    """Paddle takes its own copy from its allocator, where it would count in the rank's peak as long as it is kept."""
+    return np.array(tensor).copy()
+
+
 def number_in(scope: Any, name: str) -> float:
     return float(np.array(tensor_in(scope, name)).ravel()[0])
 

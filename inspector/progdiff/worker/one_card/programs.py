@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import paddle
 
 from progdiff.ir import values
@@ -12,7 +11,7 @@ from progdiff.worker.one_card.steps import Steps
 from progdiff.worker.one_card.summaries import Row, pieces_of_array, summarise
 from progdiff.worker.ops.meshes import offsets_on_mesh, part_on_mesh
 from progdiff.worker.ops.tensors import tensors_in
-from progdiff.worker.scopes import tensor_in, widened
+from progdiff.worker.scopes import copy_of, tensor_in, widened
 
 
 class ProgramSteps:
@@ -33,7 +32,7 @@ class ProgramSteps:
         scope = paddle.static.global_scope()
         own = {name: found for name, found in self._parameters.items() if self._part(found) is not None}
         held = {name: tensor_in(scope, parameter.name) for name, parameter in own.items()}
-        return {name: widened(np.array(tensor)) for name, tensor in held.items() if tensor is not None}
+        return {name: widened(copy_of(tensor)) for name, tensor in held.items() if tensor is not None}
 
     def _add(self, phase: str, name: str, array: Any) -> None:
         part = self._part(self._parameters[name]) or ""

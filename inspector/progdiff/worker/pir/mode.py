@@ -17,7 +17,7 @@ from progdiff.worker.ops.meshes import part_on_mesh, replicated_data
 from progdiff.worker.pir import cpu, half, profile
 from progdiff.worker.pir.lowering import Lowering
 from progdiff.worker.profiling import time_ops
-from progdiff.worker.scopes import tensor_in, widened
+from progdiff.worker.scopes import copy_of, tensor_in, widened
 from progdiff.worker.watch import Mode, Step, Values, Watch, as_float, checksums_of, current_rate, in_pieces
 
 #: The first step also compiles.
@@ -182,4 +182,4 @@ class PirMode(Mode):
 
     def parameters(self) -> Values:
         tensors = {name: tensor_in(paddle.static.global_scope(), source) for name, source in self._sources.items()}
-        return in_pieces({name: widened(np.array(tensor)) for name, tensor in tensors.items() if tensor is not None})
+        return in_pieces({name: widened(copy_of(tensor)) for name, tensor in tensors.items() if tensor is not None})

@@ -9,7 +9,7 @@ from progdiff.ir.catalogue import kind_of
 from progdiff.ir.kinds import COMMUNICATION, Kind
 from progdiff.worker import workarounds
 from progdiff.worker.failures import CannotRun
-from progdiff.worker.scopes import tensor_in, widened
+from progdiff.worker.scopes import copy_of, tensor_in, widened
 from progdiff.worker.watch import Mode, Step, Values, Watch, as_float, in_pieces
 
 _ON_CPUS = (
@@ -63,4 +63,4 @@ class PlainPirMode(Mode):
 
     def parameters(self) -> Values:
         tensors = {name: tensor_in(paddle.static.global_scope(), name) for name in self._names}
-        return in_pieces({name: widened(np.array(tensor)) for name, tensor in tensors.items() if tensor is not None})
+        return in_pieces({name: widened(copy_of(tensor)) for name, tensor in tensors.items() if tensor is not None})

@@ -13,7 +13,7 @@ from progdiff.ir.kinds import Kind
 from progdiff.ir.names import (
     base_name,
 )
-from progdiff.worker.scopes import tensor_in, widened
+from progdiff.worker.scopes import copy_of, tensor_in, widened
 from progdiff.worker.static.programs import ScriptProgram
 from progdiff.worker.watch import Arrays
 
@@ -48,7 +48,7 @@ class Parameters:
 
     def values(self) -> Arrays:
         tensors = {key: tensor_in(self.scope, name) for key, name in self._sources.items()}
-        return {key: widened(np.array(tensor)) for key, tensor in tensors.items() if tensor is not None}
+        return {key: widened(copy_of(tensor)) for key, tensor in tensors.items() if tensor is not None}
 
     @cached_property
     def _leading_to_loss(self) -> set[str]:

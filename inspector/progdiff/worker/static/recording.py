@@ -10,7 +10,7 @@ import paddle
 from progdiff.ir.flow import flow_of
 from progdiff.protocol.task import work_folder
 from progdiff.worker.failures import own_work
-from progdiff.worker.scopes import tensor_in
+from progdiff.worker.scopes import copy_of, tensor_in
 from progdiff.worker.static.programs import ScriptProgram
 from progdiff.worker.static.rewriting import Feed
 from progdiff.worker.watch import Arrays
@@ -23,7 +23,7 @@ def state_of(programs: list[ScriptProgram], scope: Any) -> Arrays:
     """Fused buffers are left out: their members hold the same memory."""
     flows = [flow_of(program.ir) for program in programs]
     tensors = {name: tensor_in(scope, name) for flow in flows for name in sorted(flow.persistent - flow.members.keys())}
-    return {name: np.array(tensor) for name, tensor in tensors.items() if tensor is not None}
+    return {name: copy_of(tensor) for name, tensor in tensors.items() if tensor is not None}
 
 
 def restore(state: Arrays, scope: Any, place: Any) -> None:
