@@ -11,7 +11,7 @@ demo: .venv/.ready
 
 test: .venv/.ready .venv-paddle3/.ready
 	$(BIN)/python -m compileall -q inspector tui
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-quick: .venv-quick/.ready
 	PROGDIFF_CORPUS=none .venv-quick/bin/pytest --quick --numprocesses 2 $(ARGS)
@@ -20,7 +20,7 @@ test-quick: .venv-quick/.ready
 test-lowest: .venv/.ready
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
 	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable .
-	$(BIN)/uv pip install --quiet --python .venv-lowest hypothesis pytest pytest-timeout pytest-xdist
+	$(BIN)/uv pip install --quiet --python .venv-lowest hypothesis numpy pytest pytest-timeout pytest-xdist
 	PROGDIFF_CORPUS=none .venv-lowest/bin/pytest --quick --numprocesses 2 --ignore tests/tui $(ARGS)
 
 test-suites: .venv/.ready .venv-suites/.ready

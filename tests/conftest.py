@@ -29,6 +29,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip("needs Paddle"))
         elif item.get_closest_marker("slow") and is_quick:
             item.add_marker(pytest.mark.skip("slow"))
+    # Workers take whole files in this order. With the slowest first, neither is left idle at the end.
+    items.sort(key=lambda item: (item.path.name != "test_gpu_branch.py", item.path.parent.name != "runner"))
 
 
 @pytest.fixture

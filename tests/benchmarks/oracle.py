@@ -23,11 +23,11 @@ def main(wanted=20_000):
     sound = [made for made in trials.values() if made.edit is None]
     faulty = [made for made in trials.values() if not made.is_equal]
     whole = sum(made.verified == made.parameters for made in sound)
+    print(f"{sum(made.has_error for made in faulty):,} of {len(faulty):,} unequal jobs have an error")
     report(
         [
             (f"{len(trials):,} jobs, {broken.total()} of which break a property", not broken),
             (f"{whole:,} of {len(sound):,} sound jobs wholly verified (at least 90%)", whole >= 0.9 * len(sound)),
-            (f"{sum(made.has_error for made in faulty):,} of {len(faulty):,} unequal jobs have an error", True),
         ]
     )
 

@@ -15,6 +15,8 @@ from tests.support.paths import SCRIPTS
 pytestmark = pytest.mark.paddle
 
 SWAP = Path(__file__).parents[1] / "support" / "two_gpus"
+#: The comparison with one card takes two more launches, which is half of a test's time.
+UNCOMPARED = "--no-equivalence"
 TRAIN = """
 import os, sys, numpy as np, paddle, paddle.distributed as dist
 import helper
@@ -99,13 +101,13 @@ def test_a_fault_gets_the_same_finding_as_on_the_stand_ins(project, paddle3):
 
 
 def test_bfloat16_is_read_as_numbers(project, paddle3):
-    record = run(project, "--python", paddle3, "--device", "gpu", script=("train.py", "bfloat16"))
+    record = run(project, "--python", paddle3, "--device", "gpu", UNCOMPARED, script=("train.py", "bfloat16"))
     assert (record["ranks"][0]["loss"][:2], record["measured"]["not_finite"]["step"]) == ([1.5, 1.5], 3)
 
 
 @pytest.mark.parametrize(("noise", "has_drifted"), [(1e-5, False), (1e-2, True)])
 def test_copies_may_differ_by_what_unordered_sums_explain(project, paddle3, noise, has_drifted):
-    record = run(project, "--python", paddle3, "--device", "gpu", script=("train.py", "noise", noise))
+    record = run(project, "--python", paddle3, "--device", "gpu", UNCOMPARED, script=("train.py", "noise", noise))
     assert record["replica_drift"] > 0
     assert ("drift" in record["measured"]) == has_drifted
 
@@ -117,7 +119,8 @@ def test_a_numpy_that_paddle_crashes_with_is_named_on_both_devices(project, padd
     for device in ("gpu", "cpu"):
         record = run(project, "--python", paddle3, "--device", device, **variables)
         assert record["verdict"] == "crashed" and "pip install 'numpy<2.4'" in record["reason"]
-    assert "numpy<2.4" in progdiff("doctor", "--python", paddle3, env=swapped(**variables)).stdout
+    one_gpu = swapped(CUDA_VISIBLE_DEVICES="0", **variables)
+    assert "numpy<2.4" in progdiff("doctor", "--python", paddle3, env=one_gpu).stdout
 
 
 def test_a_to_static_job_is_built_with_its_nccl_ops(project, paddle3):
@@ -126,7 +129,7 @@ def test_a_to_static_job_is_built_with_its_nccl_ops(project, paddle3):
     built = run(project, "--python", paddle3, "--device", "gpu", "--build-only", script=script)
     assert (built["verdict"], built["coverage"]["verified"]) == ("ok", 4)
     (project / "train.py").write_text(script[0].read_text().replace("[0, 1]", "[0]"))
-    alone = run(project, "--python", paddle3, "--device", "gpu", "--ranks", 1)
+    alone = run(project, "--python", paddle3, "--device", "gpu", "--ranks", 1, UNCOMPARED)
     assert (alone["device"], alone["mode"], alone["verdict"]) == ("gpu", "pir", "ok")
     assert not any("stand_in" in workaround for workaround in alone["workarounds"])
 
@@ -139,7 +142,7 @@ def test_the_static_reference_gets_one_gpu_and_waits_for_nobody(project):
 
 def test_a_plain_static_script_of_paddle_3_trains(project, paddle3):
     (project / "train.py").write_text(PLAIN_PIR)
-    record = run(project, "--python", paddle3, "--device", "gpu", "--ranks", 1)
+    record = run(project, "--python", paddle3, "--device", "gpu", "--ranks", 1, UNCOMPARED)
     assert (record["status"], record["mode"], len(record["ranks"][0]["loss"])) == ("trained", "pir", 6)
 
 

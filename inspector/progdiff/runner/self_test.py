@@ -39,6 +39,7 @@ def try_job(job: str, python: str | None, device: str, out: str) -> Trial:
     (verdict, word), started = _JOBS[job], time.monotonic()
     options = Options([str(_SCRIPT), job], ranks=2, steps=4, out=out, device=device, python=python, overwrite=True)
     options.timeout, options.in_place = _SECONDS_TO_HANG if verdict == "hung" else _SECONDS, True  # it writes nothing
+    options.equivalence = verdict in ("ok", "diverged")  # the other verdicts do not need its two launches
     try:
         (record,) = session.run(make_plan(options, [parse_variant(AS_WRITTEN, {})]), lambda variant, event: None)
     except ProgdiffError as error:
