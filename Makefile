@@ -21,7 +21,7 @@ test-lowest: .venv/.ready
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
 	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable .
 	$(BIN)/uv pip install --quiet --python .venv-lowest hypothesis numpy pytest pytest-timeout pytest-xdist
-	PROGDIFF_CORPUS=none .venv-lowest/bin/pytest --quick --numprocesses 2 --ignore tests/tui $(ARGS)
+	PROGDIFF_CORPUS=none .venv-lowest/bin/pytest --quick --numprocesses 2 --ignore tests/tui --ignore tests/analysis/test_oracle.py $(ARGS)
 
 test-suites: .venv/.ready .venv-suites/.ready
 	PROGDIFF_SUITES=$(CURDIR)/.venv-suites $(BIN)/pytest tests/suites $(ARGS)
@@ -57,7 +57,7 @@ picture: .venv/.ready
 
 .venv-suites/.ready: tests/suites/requirements.txt .venv/.ready
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-suites
-	$(BIN)/uv pip install --quiet --python .venv-suites --requirement $<
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-suites --requirement $<
 	touch $@
 
 .venv-quick/.ready: pyproject.toml
