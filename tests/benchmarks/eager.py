@@ -21,7 +21,8 @@ python, script = PADDLE_3 / "bin" / "python", sys.argv[1:] or [SCRIPTS / "eager_
 with tempfile.TemporaryDirectory() as folder:
     run = [*PROGDIFF, "run", "--python", python, "--device", "cpu", "--out", folder, "--overwrite"]
     commands = [[python, "-c", "import paddle"], *([*run, "--ranks", ranks, "--", *script] for ranks in (2, 8))]
-    alone, two, eight = (seconds for seconds, _ in time_in_turns(commands, 5))
+    commands.append([*run, "--no-equivalence", "--", *script])
+    alone, two, eight, uncompared = (seconds for seconds, _ in time_in_turns(commands, 5))
     assert record_of(Path(folder) / "as-written")["status"] == "trained"
     (Path(folder) / "hangs.py").write_text(HANGS)
     progdiff("run", "--python", python, "--device", "cpu", "--", "hangs.py", cwd=folder)
@@ -33,6 +34,7 @@ report(
             f"two ranks take {two:.2f} s, {two / alone:.1f} times the import's {alone:.2f} s (at most 3)",
             two <= 3 * alone,
         ),
+        (f"that is {two / uncompared:.1f} times a verdict with no comparison (at most 2.5)", two <= 2.5 * uncompared),
         (f"eight ranks take {eight:.2f} s, {eight / alone:.1f} times (at most 6)", eight <= 6 * alone),
         (f"the command ends {delay:.2f} s after the last rank of a deadlock blocks (at most 2)", delay <= 2),
     ]

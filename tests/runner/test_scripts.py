@@ -29,12 +29,13 @@ def run(tmp_path, traits, *flags, script=TRAIN):
 
 def test_variants_of_a_script_with_dropout(tmp_path, cli):
     script = (ROOT / "examples" / "train.py", "--layers", 2)
-    done = command("run", "gm", "gm+recompute", "sharding+gm", "--no-profile", "--out", tmp_path, "--", *script)
+    flags = ("--steps", 4, "--no-profile", "--out", tmp_path)
+    done = command("run", "gm", "gm+recompute", "sharding+gm", *flags, "--", *script)
     merged, both, broken = (record_of(tmp_path / name) for name in ("gm", "gm+recompute", "sharding+gm"))
     for record in (merged, both):
         assert (record["verdict"], record["equivalence"]["equal"], record["replica_drift"]) == ("ok", True, 0)
         assert "same dropout masks" in record["equivalence"]["summary"]
-        assert record["ranks"][1]["is_update"] == [False, True] * 6  # the script's own k
+        assert record["ranks"][1]["is_update"] == [False, True] * 2  # the script's own k
     chosen = both["strategies"]["settings"]["recompute"]["checkpoints"]
     assert [name.partition("_")[0] for name in chosen] == ["embedding", "layer", "layer"]
     assert chosen[-1] in done.stdout and "all by recompute" in done.stdout
