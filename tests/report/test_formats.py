@@ -3,6 +3,10 @@ from html.parser import HTMLParser
 
 import pytest
 
+from progdiff.diff.compare import compare
+from progdiff.ir.job import Job
+from progdiff.report.diff_report import diff_document
+from tests.support import tiny
 from tests.support.paths import FIXTURES, SAMPLES
 
 RUNS = SAMPLES / "v1" / "runs"
@@ -78,3 +82,11 @@ def test_a_finding_shows_its_op_among_its_neighbours(cli):
 def test_pir_constants_fold_into_their_users(cli, corpus):
     out = cli(corpus / "built/3.3.1/pir/auto_dp", corpus / "built/3.3.1/pir/auto_dp_gm")[1]
     assert "accumulators reset, with 32 constants" in out
+
+
+def test_a_long_communication_table_keeps_only_its_changed_rows():
+    reduced = [f"y{ring} = c_allreduce_sum(x) ring_id={ring}" for ring in range(8)]
+    jobs = [Job([tiny.program("\n".join(lines))], "tiny") for lines in (reduced, [*reduced, reduced[3]])]
+    (section,) = (part for part in diff_document(compare(*jobs), None).sections if part.label == "Communication")
+    table, rest = section.content
+    assert [row[1] for row in table.rows] == ["3"] and rest.text.startswith("7 other rows are unchanged")

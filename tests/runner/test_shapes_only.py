@@ -24,6 +24,26 @@ for step in range(9):
     optimizer.clear_grad()
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2**20
 """
+MASKED = """
+import sys, paddle
+from paddle.distributed.fleet.utils import recompute
+class Block(paddle.nn.Linear):
+    def forward(self, x):
+        x = super().forward(x) + paddle.triu(paddle.full([2048, 64], -1.0))
+        for _ in range(4):
+            x = paddle.nn.functional.gelu(x)
+        return x
+blocks = paddle.nn.LayerList(Block(64, 64) for _ in range(8))
+optimizer = paddle.optimizer.SGD(parameters=blocks.parameters())
+for step in range(4):
+    x = paddle.randn([2048, 64])
+    x.stop_gradient = False
+    for block in blocks:
+        x = block(x) if "plain" in sys.argv else recompute(block, x, use_reentrant="reentrant" in sys.argv)
+    x.mean().backward()
+    optimizer.step()
+    optimizer.clear_grad()
+"""
 
 
 def capture(folder, python, *arguments):
@@ -69,6 +89,19 @@ def test_the_matrix_ranks_what_fits(tmp_path, paddle3):
     done = command("matrix", *flags, "--", SCRIPTS / "layered.py", *LARGE, "dp=2", cwd=tmp_path)
     said = " ".join(done.stdout.split())
     assert "1. as-written" in said and "too large" in said.partition("1. as-written")[2], done.stdout + done.stderr
+
+
+def test_both_kinds_of_recompute_are_the_cause_of_their_ops_and_lower_the_estimate(tmp_path, paddle3):
+    (tmp_path / "masked.py").write_text(MASKED)
+    plain, *recomputed = (
+        capture(tmp_path / kind, paddle3, "--shapes-only", "--ranks", 1, "--", "masked.py", kind)
+        for kind in ("plain", "reentrant", "hooks")
+    )
+    for kind, record in zip(("reentrant", "hooks"), recomputed):
+        estimate = record["cost"]["peak_bytes"]
+        assert estimate < plain["cost"]["peak_bytes"] / 2
+        assert estimate == pytest.approx(record["ranks"][0]["peak_memory_bytes"], rel=0.25)
+        assert "64  forward ops run again" in command("diff", "plain", kind, cwd=tmp_path).stdout
 
 
 def test_a_static_script_is_refused(tmp_path, paddle3):

@@ -52,6 +52,30 @@ class Memory:
             self._add_what_a_trace_hides()
         self._add_micro_batches(in_flight)
 
+    @cached_property
+    def _reads(self) -> list[list[int]]:
+        """The values that each op really reads.
+
+        Under recompute with `use_reentrant=False`, a gradient op belongs to the first forward pass, and a trace lists
+        that pass's values. Those were dropped, and Paddle hands it the recomputed ones.
+        """
+        flow, lineage = self._flow, lineage_of(self._program)
+        reads = [list(values) for values in flow.reads]
+        if not (self._traits.is_recorded and lineage.original):
+            return reads
+        recomputed: dict[tuple[int, str, int], int] = {}
+        for position, op in enumerate(flow.ops):
+            if op.spec.forward:
+                for at, value in enumerate(reads[position]):
+                    maker = flow.producer[value]
+                    if maker != ENTRY and flow.ops[maker].phase == "forward":
+                        identity = lineage.root[value], flow.ops[maker].type, self._bytes[value]
+                        reads[position][at] = recomputed.get(identity, value)
+            elif op.phase == "backward":
+                for value in flow.writes[position]:
+                    recomputed[lineage.root[value], op.type, self._bytes[value]] = value
+        return reads
+
     def _last_reads(self) -> list[int]:
         flow, copies = self._flow, lineage_of(self._program).original
         last, is_recorded, makers = flow.producer.copy(), self._traits.is_recorded, dict[tuple[str, int], int]()
@@ -60,23 +84,22 @@ class Memory:
             if op.spec.transfer is Transfer.SHAPE and not op.is_in_place:
                 continue
             needs_shapes_only = forward and forward.transfer in _LINEAR
-            for value in flow.reads[position]:
+            reads = self._reads[position]
+            for value, listed in zip(reads, flow.reads[position]):
                 if needs_shapes_only:
-                    maker = flow.producer[value]
+                    maker = flow.producer[listed]
                     is_forward = maker == ENTRY or maker in copies or flow.ops[maker].phase == "forward"
                     if is_forward and "float" in (flow.var(flow.name[value]).dtype or ""):
                         continue
-                if not (
-                    is_recorded and forward and forward.gradient_needs_result and value != flow.reads[position][-1]
-                ):
+                if not (is_recorded and forward and forward.gradient_needs_result and value != reads[-1]):
                     last[value] = position
             if is_recorded and forward and forward.gradient_needs_result:
                 # A trace lists a gradient op's forward operands, though this one keeps the result instead.
-                made_at = makers.get((forward.name, flow.reads[position][0]))
+                made_at = makers.get((forward.name, reads[0]))
                 for value in flow.writes[made_at][:1] if made_at is not None else ():
                     last[value] = position
-            elif is_recorded and op.spec.gradient_needs_result and flow.reads[position]:
-                makers[op.spec.name, flow.reads[position][0]] = position
+            elif is_recorded and op.spec.gradient_needs_result and reads:
+                makers[op.spec.name, reads[0]] = position
         return last
 
     def _host(self, position: int, value: int, holders: list[Allocation | None]) -> Allocation | None:

@@ -59,7 +59,9 @@ class _Tracer:
         self.stand_ins = {name: flow.entry_value(base_name(name)) for name in flow.writers if is_borrowed(name)}
         self.lineage = Lineage(list(range(len(flow.name))))
         self.forward: dict[tuple[object, ...], list[int]] = {}
+        #: For a value that is made of constants alone, a label that all values made in the same way share.
         self.constants: dict[int, str] = {}
+        self._labels: dict[tuple[object, ...], str] = {}
         self.repeated: set[int] = set()
 
     def trace(self) -> Lineage:
@@ -114,6 +116,10 @@ class _Tracer:
         name = flow.name[writes[-1]]
         if not ((op.role or 0) & BACKWARD or is_recomputed(name)):
             self.forward.setdefault(key, []).append(position)
+            if not op.spec.is_random and all(root[value] in self.constants for value in reads):
+                # Every layer may build the same mask. What reads it shows which layer's a copy is.
+                label = self._labels.setdefault((*key, repr(_settings(op))), str(position))
+                self.constants |= {value: f"{label}.{at}" for at, value in enumerate(writes)}
             return None
         twins = self.forward.get(key)
         if not twins:
@@ -140,7 +146,7 @@ class _Tracer:
             repeats_an_input = (
                 ENTRY not in (supplier, first_supplier)
                 and supplier != first_supplier
-                and not flow.reads[supplier]
+                and (not flow.reads[supplier] or first in self.constants)
                 and flow.ops[supplier].type == flow.ops[first_supplier].type
             )
             if repeats_an_input and flow.name[value] not in self.stand_ins:

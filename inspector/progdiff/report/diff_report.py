@@ -19,6 +19,7 @@ from progdiff.strategies.recompute import RUN_AGAIN, segments
 FOLDS_SHOWN, STARTUP_FOLDS_SHOWN, GROUPS_SHOWN, _OTHERS_SHOWN = 6, 2, 8, 4
 _ORDER = ("added", "removed", "fused", "split", "moved", "changed")
 _INDENT = 8
+_TRAFFIC_ROWS_SHOWN = 6
 
 
 def group_title(program: ProgramDiff, ranks: list[int]) -> str:
@@ -172,8 +173,12 @@ def _add_totals(document: Document, diff: Diff, a: Program, b: Program) -> None:
         )
     else:
         table = program_report.communication_table([before, after], ["before", "after"])
+        changed, folded = [row for row in table.rows if row[-2] != row[-1]], list[Line]()
+        if len(table.rows) > _TRAFFIC_ROWS_SHOWN and 0 < len(changed) < len(table.rows) - 1:
+            rest = f"{len(table.rows) - len(changed)} other rows are unchanged (`progdiff show` lists them)"
+            table.rows, folded = changed, [line((rest, "dim"), target="communication")]
         table.targets = ["communication"] * len(table.rows)
-        document.add("Communication", table)
+        document.add("Communication", table, *folded)
     if "startup" not in (a.name, b.name):
         document.add("Cost", *cost_report.cost_lines([(diff.a, a), (diff.b, b)]))
 
