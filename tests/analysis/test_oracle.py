@@ -65,6 +65,21 @@ def test_verified_implies_equal_and_an_error_implies_not_equal():
     check_properties()
 
 
+RARE_FAULTS = {
+    "an updated parameter broadcast on another ring": 1_000_048,
+    "a second sum behind one that a scale makes up for": 1_010_099,
+    "a parameter's gradient gathered on another ring": 1_003_454,
+    "an activation's gradient gathered on another ring": 1_003_803,
+    "a scattered gradient never gathered": 1_005_530,
+}
+
+
+@pytest.mark.parametrize("fault", RARE_FAULTS)
+def test_a_fault_that_few_seeds_make_is_not_verified(fault):
+    made = trial(RARE_FAULTS[fault])
+    assert not made.is_equal and made.broken is None
+
+
 @pytest.mark.parametrize("family", dimensions.EQUATIONS)
 def test_a_bug_in_a_familys_equation_is_noticed(monkeypatch, family):
     right = dimensions.EQUATIONS[family]

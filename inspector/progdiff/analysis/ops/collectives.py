@@ -81,7 +81,8 @@ def _reduce_tensor(state: State, position: int, value: Tensor, axis: int) -> Ten
         value, after = replace(value, unproven=value.unproven or "it depends on a sum of unrelated values"), UNKNOWN
     # A factor on the loss itself is weighed when its gradient arrives.
     if misuse and excess != 1 and (value.parameter or state.flow.var(op.input_names[0]).elements != 1):
-        value = replace(value, excess=value.excess or Excess(excess, state.violation(misuse, position)))
+        earlier = value.excess.factor if value.excess else 1
+        value = replace(value, excess=Excess(earlier * excess, state.violation(misuse, position)))
     elif misuse and excess == 1:
         value = replace(value, violation=value.violation or state.violation(misuse, position))
     return replace(
@@ -176,8 +177,15 @@ def _move_term(state: State, position: int, term: Term, axis: int) -> Term | Mis
     return replace(term, places=placed(term.places, axis, after.bare))
 
 
+def scattered_on(term: Term) -> set[int]:
+    """The axes on which each rank has only a slice of this gradient."""
+    return {axis for axis, place in enumerate(term.places) if place == SLICED or (term.owner and place == BATCH)}
+
+
 def _on_term(state: State, position: int, term: Term, axes: tuple[int, ...]) -> Term:
-    op = state.flow.ops[position]
+    op, scattered = state.flow.ops[position], scattered_on(term)
+    if op.kind is Kind.ALL_GATHER and axes and scattered and scattered.isdisjoint(axes):
+        term = replace(term, unproven=term.unproven or "a gradient is gathered from other ranks than hold its slices")
     for axis in axes:
         if term.places[axis] == UNKNOWN:
             continue

@@ -15,12 +15,13 @@ from progdiff.analysis.domain import (
     placed,
 )
 from progdiff.analysis.ops import backward, forward, gradients
-from progdiff.analysis.ops.collectives import communicate, owned
+from progdiff.analysis.ops.collectives import communicate, owned, scattered_on
 from progdiff.analysis.state import State, Update
 from progdiff.ir import operands
 from progdiff.ir.catalogue import Transfer
 from progdiff.ir.kinds import COLLECTIVES, CONTROL, Kind
 from progdiff.ir.names import NO_VARIABLE, is_borrowed
+from progdiff.ir.program import Op
 
 Results = dict[str, Value]
 
@@ -87,6 +88,14 @@ def _updated(state: State, position: int, name: str) -> Value:
     return Gradient((Term(places, float(size), None, name, owner=name, source=position),))
 
 
+def _is_slice_for_whole(state: State, op: Op, parameter: str, gradient: str) -> bool:
+    """A trace gives a parameter's name to its slices too."""
+    if state.program.traits.is_recorded or parameter not in op.input_names:
+        return False
+    whole, given = state.flow.var(parameter).elements, state.flow.var(gradient).elements
+    return whole is not None and given is not None and given < whole
+
+
 def _update(state: State, position: int) -> Results:
     op, routes = state.flow.ops[position], state.group.routes_of.get(position, [])
     rate = next(iter(flattened([state.read(name) for name in operands.learning_rates(op)])), None)
@@ -98,6 +107,9 @@ def _update(state: State, position: int) -> Results:
         terms = tuple(term for term in terms if term.owner == route.parameter) or terms
         if op.spec.reduces_gradients:
             terms = tuple(_reduced_inside(state, position, term) for term in terms)
+        if _is_slice_for_whole(state, op, route.parameter, route.gradient):
+            reason = "a slice of its gradient updates the whole of it"
+            terms = tuple(replace(term, unproven=reason) if scattered_on(term) else term for term in terms)
         state.updates.append(Update(route.parameter, position, route.gradient, value, terms, rate))
     _note_flag(state, position)
     return {

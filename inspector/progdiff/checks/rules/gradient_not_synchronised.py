@@ -8,6 +8,7 @@ from progdiff.checks.findings import ERROR, WARNING
 from progdiff.checks.rule import Fault, Occurrence, Reports, Rule, Skipped, withdrawn
 from progdiff.checks.violations import occurrence_of
 from progdiff.ir.kinds import COLLECTIVES, Kind
+from progdiff.ir.program import Op
 from progdiff.strategies.fp16_allreduce import round_trips
 
 _DRIFT = "Each rank trains on its own gradient, so the replicas drift apart."
@@ -71,6 +72,14 @@ def _is_handed_out(state: State, update: Update) -> bool:
     return any(at > update.position and flow.ops[at].kind in (Kind.BROADCAST, Kind.ALL_GATHER) for at in writers)
 
 
+def _reaches(state: State, update: Update, op: Op) -> bool:
+    """Whether it is a collective among the ranks that leave this update to one of them. An unknown ring may be."""
+    if op.kind not in COLLECTIVES:
+        return False
+    axes = state.axes_of(op)
+    return not axes or any(term.places[axis] == OWNED for term in update.terms for axis in axes)
+
+
 def _is_kept_in_step(context: Context, state: State, update: Update) -> bool:
     """Copies that take different batches and stay equal share their gradients somehow, unless one overwrites all."""
     is_spared = update.parameter in context.kept_in_step
@@ -108,7 +117,7 @@ def _check_update(context: Context, state: State, update: Update) -> Reports:
         for holder in holders:
             is_kept = parameter in holder.flow.persistent and parameter not in holder.gradients.updated
             is_read = holder.flow.entry.get(parameter) in holder.flow.consumers
-            is_sent = any(holder.flow.ops[at].kind in COLLECTIVES for at in holder.flow.writers.get(parameter, ()))
+            is_sent = any(_reaches(state, update, holder.flow.ops[at]) for at in holder.flow.writers.get(parameter, ()))
             if is_kept and is_read and not is_sent and holder.main.traits.has_stable_names:
                 yield NOT_SHARED_OUT.at(group.at(update.position), parameter)
     elif not reductions and round_trips(group.main):
