@@ -94,3 +94,22 @@ def test_the_nodes_are_read_together_and_their_environment_stays_out(tmp_path, c
             (write(tmp_path / f"n{node}", *logs) / f"envlog.{local}").write_text(str(variables))
     status, output, _ = cli("check", tmp_path)
     assert status == 1 and "Rank 3 failed first" in output and "hunter2" not in output
+    status, output, _ = cli("check", tmp_path / "n1", tmp_path / "n0")
+    assert status == 1 and "Rank 3 failed first" in output and "only 2 of 4" not in output
+
+
+def test_folders_that_do_not_give_their_ranks_are_counted_as_they_are_named(tmp_path, cli):
+    first = write(tmp_path / "z", STOPPED, STOPPED)
+    second = write(tmp_path / "a", TRAINS + raised("ValueError: bad data"), STOPPED)
+    assert "Rank 2 failed first" in cli("check", first, second)[1]
+
+
+def test_folders_of_two_jobs_are_not_read_as_nodes(tmp_path, cli):
+    for name in "ab":
+        (write(tmp_path / name, STOPPED) / "envlog.0").write_text(
+            str({"PADDLE_TRAINER_ID": "0", "PADDLE_TRAINERS_NUM": "1"})
+        )
+    status, _, error = cli("check", tmp_path / "a", tmp_path / "b")
+    assert status == 2 and "do not fit together" in error
+    status, _, error = cli("check", tmp_path / "a", tmp_path / "missing")
+    assert status == 2 and "missing: is no folder" in error

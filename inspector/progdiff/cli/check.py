@@ -14,7 +14,7 @@ def _rule_names(context: click.Context, parameter: click.Parameter, incomplete: 
 
 
 @click.command("check")
-@click.argument("path", type=click.Path(allow_dash=True, readable=False))
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(allow_dash=True, readable=False))
 @output.format_option
 @click.option("--expect", metavar="VARIANT", help="The strategies that were asked for, as in gm+recompute.")
 @click.option("--select", multiple=True, metavar="RULE", shell_complete=_rule_names, help="Run only these rules.")
@@ -28,7 +28,7 @@ def _rule_names(context: click.Context, parameter: click.Parameter, incomplete: 
 )
 @output.partial_option
 def command(
-    path: str,
+    paths: tuple[str, ...],
     output_format: str | None,
     expect: str | None,
     select: tuple[str, ...],
@@ -36,10 +36,14 @@ def command(
     fail_on: str,
     partial: bool,
 ) -> int:
-    """Find hangs and silent wrong results in dumps, or the cause in a launch's logs. Exit 1 on an error."""
+    """Find hangs and silent wrong results in dumps, or the cause in a launch's logs. Exit 1 on an error.
+
+    Several paths are the log folders of one launch's nodes.
+    """
     chosen, left_out = ([name for given in names for name in given.split(",")] for names in (select, ignore))
     request = expected(expect)
-    result = check(Loader(partial).load(path, logs_suffice=True), request, chosen, left_out)
+    job = Loader.load_nodes(paths) if len(paths) > 1 else Loader(partial).load(paths[0], logs_suffice=True)
+    result = check(job, request, chosen, left_out)
     if output_format == "json":
         from progdiff.report import as_json
 

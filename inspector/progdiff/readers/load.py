@@ -3,7 +3,7 @@
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,16 @@ class Loader:
             return None
         request = records.request_in_log(files[0].path)
         return Job([], str(path), request=request, is_folder=True, launch=logs.read_launch(files))
+
+    @staticmethod
+    def load_nodes(paths: Sequence[str]) -> Job:
+        """A launch, from the log folder of each of its nodes."""
+        from progdiff.readers import log_folders, logs
+
+        folders = {Path(path).resolve(): Path(path) for path in paths}
+        files = log_folders.log_files_of_nodes(list(folders.values()))
+        request = records.request_in_log(files[0].path)
+        return Job([], ", ".join(paths), request=request, is_folder=True, launch=logs.read_launch(files))
 
     def _load(self, what: Any) -> Job:
         if isinstance(what, Job):

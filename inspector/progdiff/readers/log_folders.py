@@ -67,6 +67,16 @@ def _natural_order(path: Path) -> list[object]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(path))]
 
 
+def _share_a_rank(files: list[LogFile]) -> bool:
+    ranks = [file.rank for file in files if file.is_of_last_launch]
+    return len(set(ranks)) < len(ranks)
+
+
+def _number_in_order(files: list[LogFile]) -> None:
+    for number, file in enumerate(files):
+        file.rank = number
+
+
 def log_files(folder: Path) -> list[LogFile]:
     """They are in this folder, or in one for each node, up to two levels down."""
     if _logs_in(folder):
@@ -74,11 +84,28 @@ def log_files(folder: Path) -> list[LogFile]:
     below = {path.parent for pattern in ("*/workerlog.*", "*/*/workerlog.*") for path in folder.glob(pattern)}
     places = sorted((place for place in below if not (place / "run.json").exists()), key=_natural_order)
     nodes = [node for node in map(_of_node, places) if node]
-    ranks = [file.rank for node in nodes for file in node if file.is_of_last_launch]
-    if len(set(ranks)) < len(ranks):
+    files = [file for node in nodes for file in node]
+    if _share_a_rank(files):
         named = ", ".join(str(node[0].path.parent.relative_to(folder)) for node in nodes[:4])
-        if any(file.world_size for node in nodes for file in node) or not re.search("node|host|worker|pod", named):
+        if any(file.world_size for file in files) or not re.search("node|host|worker|pod", named):
             raise ProgdiffError(f"{folder}: holds the logs of several jobs ({named}); name one of them")
-        for number, file in enumerate(file for node in nodes for file in node):  # only the folders' names tell
-            file.rank = number
-    return [file for node in nodes for file in node]
+        _number_in_order(files)  # only the folders' names tell
+    return files
+
+
+def log_files_of_nodes(folders: list[Path]) -> list[LogFile]:
+    """The user says that these are the nodes of one launch. Their order counts if nothing else gives the ranks."""
+    files = []
+    for folder in folders:
+        if not folder.is_dir() or not _logs_in(folder) or (folder / "run.json").exists():
+            raise ProgdiffError(
+                f"{folder}: is no folder of a launcher's workerlog files. Give one job, or the log folder of each node"
+            )
+        files += _of_node(folder)
+    sizes = {file.world_size for file in files if file.is_of_last_launch}
+    if len(sizes - {0}) > 1 or (any(sizes) and _share_a_rank(files)):
+        named = ", ".join(map(str, folders[:4]))
+        raise ProgdiffError(f"{named}: their ranks do not fit together as the nodes of one launch; name one of them")
+    if _share_a_rank(files):
+        _number_in_order(files)
+    return files
