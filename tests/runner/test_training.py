@@ -147,8 +147,7 @@ def test_the_peak_holds_the_weights_and_their_fused_gradients_once(tmp_path):
     assert command("run", "--steps", 2, "--device", "cpu", "--", "wide.py", cwd=tmp_path).returncode == 0
     record, weight = record_of(tmp_path / "runs/as-written"), 256 * 256 * 4
     assert record["cost"]["peak_bytes"] == pytest.approx(32 * weight, rel=0.02)
-    # The stand-in copies the buffer that it reduces, which holds four.
-    assert record["ranks"][0]["peak_memory_bytes"] == pytest.approx(36 * weight, rel=0.05)
+    assert record["ranks"][0]["peak_memory_bytes"] == pytest.approx(32 * weight, rel=0.05)
 
 
 def test_recompute_saves_memory(tmp_path):

@@ -17,7 +17,7 @@ IN_ALL = {
     "paddle.amp.AmpScaler": "_enable _scale",
     "paddle.amp.auto_cast": "_is_gpu_bfloat16_supported _is_gpu_float16_supported _update_list",
     "paddle.base.core": "_append_python_callable_object_and_return_id _get_phi_kernel_name",
-    "paddle.base.core.LoDTensor": "_dtype",
+    "paddle.base.core.LoDTensor": "_dtype _ptr",
     "paddle.base.core.eager": "_run_custom_op",
     "paddle.base.core.eager.Tensor": (
         "_copy_gradient_from _copy_to _get_tensor_from_selected_rows _getitem_dygraph _getitem_from_offset "

@@ -1,7 +1,9 @@
 """What CPUs need in place of a static program's NCCL ops: Python functions, for a copy of the program to call."""
 
+import ctypes
 import os
 from functools import cache
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -54,6 +56,15 @@ def _has_no_stand_in(op: Op) -> bool:
     return is_fused or not op.spec.is_even or bool(op.attrs.get("dynamic_shape"))
 
 
+def _values_of(tensor: Any) -> Any:
+    """`np.array(tensor)` takes its copy from Paddle's allocator, where it would count in the rank's peak."""
+    shape, dtype = tensor.shape(), np.dtype(DTYPE_CODES[int(tensor._dtype())].replace("bfloat16", "uint16"))
+    if not prod(shape):
+        return np.empty(shape, dtype)
+    memory = (ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(tensor._ptr())
+    return np.frombuffer(memory, dtype).reshape(shape).copy()
+
+
 def _as_tensor(values: Any, target: Any = None) -> Any:
     target = Tensor() if target is None else target
     target.set(np.ascontiguousarray(values).reshape(values.shape), core.CPUPlace())
@@ -76,7 +87,11 @@ class OnCpu(Rewrite):
             return [op_desc("assign", {"X": inputs}, {"Out": outputs})]
         if op.kind is Kind.SPLIT_INPUT:
             parts, own = op.attrs["nranks"], op.attrs["rank"]
-            return [python_op(lambda whole: (_as_tensor(np.split(np.array(whole), parts, -1)[own]),), inputs, outputs)]
+
+            def own_part(whole: Any) -> tuple[Any]:
+                return (_as_tensor(np.split(_values_of(whole), parts, -1)[own]),)
+
+            return [python_op(own_part, inputs, outputs)]
         for attr in descs[0].attrs:
             if attr.name == "op_device":
                 attr.s = ""
@@ -93,7 +108,7 @@ class OnCpu(Rewrite):
             if op.kind is Kind.RECV:
                 given = np.empty(op.attrs["out_shape"], "float32" if dtype in HALF_DTYPES else dtype)
             else:
-                given = np.array(tensors[0]) if tensors and tensors[0] is not None else np.empty(0, "float32")
+                given = _values_of(tensors[0]) if tensors and tensors[0] is not None else np.empty(0, "float32")
             result = self._rings.exchange(op, place, given, dtype if dtype in HALF_DTYPES else given.dtype.name)
             if not outputs:
                 return (None,)
