@@ -3,8 +3,9 @@ import json
 import pytest
 
 import progdiff
-from progdiff.strategies.marks import detect
+from progdiff.strategies.marks import detect, marks_of
 from progdiff.strategies.registry import all_strategies
+from tests.support import tiny
 from tests.support.paths import CORPUS
 
 DATA_PARALLEL = {"data_parallel": {"ranks": 2}}
@@ -38,3 +39,16 @@ def test_marks_agree_with_what_fleet_applied(truth):
     applied = set(json.loads(truth.read_text())["applied"]) - {"RawProgramOptimizer"}
     found = {all_strategies()[name].meta_optimizer for name in detect(progdiff.load(truth.parent))}
     assert found - {None, "RawProgramOptimizer"} == applied
+
+
+def test_a_collective_that_works_in_place_is_recomputed_with_its_layer():
+    main = tiny.program("""
+        part = matmul_v2(x, w)
+        part = c_allreduce_sum(part) ring_id=1 use_model_parallel=True
+        loss = mean(part)
+        B again = matmul_v2(x, w)
+        again = c_allreduce_sum(again) ring_id=1 use_model_parallel=True
+        again@GRAD = mean_grad(again)
+        again@GRAD = c_allreduce_sum(again@GRAD) ring_id=1 use_model_parallel=True
+    """)
+    assert [position for position, claims in sorted(marks_of(main).claims.items()) if "recompute" in claims] == [3, 4]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from progdiff.ir.flow import flow_of
-from progdiff.ir.kinds import Kind
+from progdiff.ir.kinds import COLLECTIVES, Kind
 from progdiff.ir.lineage import lineage_of
 from progdiff.ir.names import (
     Origin,
@@ -28,6 +28,15 @@ def segments(program: Program) -> list[list[int]]:
     return [run for run in runs if run]
 
 
+def _repeated_collectives(program: Program) -> Iterator[int]:
+    """One that works in place makes no value of its own, so it is known by the recomputed op whose result it takes."""
+    flow, original = flow_of(program), lineage_of(program).original
+    for position in flow.of_kind(*COLLECTIVES):
+        firsts = [original[supplier] for supplier in flow.suppliers(position) if supplier in original]
+        if any(flow.ops[user].type == flow.ops[position].type for first in firsts for user in flow.users(first)):
+            yield position
+
+
 class Recompute(Strategy):
     name, order, meta_optimizer = "recompute", 10, "RecomputeOptimizer"
     modes = {"static": (), "pir": (), "eager": ()}
@@ -43,6 +52,8 @@ class Recompute(Strategy):
 
     def also_claims(self, program: Program) -> Iterator[Claim]:
         flow = flow_of(program)
+        for position in _repeated_collectives(program):
+            yield position, RUN_AGAIN
         for position in flow.of_kind(Kind.COPY):
             if any(has_origin(name, Origin.OFFLOADED) for name in flow.ops[position].output_names):
                 yield position, "checkpoints offloaded to host memory"
