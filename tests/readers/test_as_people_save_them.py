@@ -192,6 +192,13 @@ def test_a_trace_with_sorted_keys(tmp_path):
     assert blocks_of(tmp_path, reordered.encode()) == blocks_of(tmp_path, trace)
 
 
+def test_a_trace_whose_numbers_became_text_is_refused(tmp_path, cli):
+    trace = (SAMPLES / "v3" / "sound" / "main_program.trace.0").read_text()
+    (tmp_path / "trace").write_text(json.dumps(json.loads(trace, parse_int=str, parse_float=str)))
+    status, _, error = cli("check", tmp_path / "trace")
+    assert status == 2 and "malformed trace" in error
+
+
 def test_a_saved_model_of_paddle_3_and_what_its_text_cannot_show(tmp_path, cli):
     for name, sample in (("model/inference.json", "pir_main_program.json"), ("text", "pir_small_program.txt")):
         (tmp_path / name).parent.mkdir(exist_ok=True)

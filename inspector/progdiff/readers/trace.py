@@ -37,6 +37,8 @@ def parse(document: dict[str, Any]) -> Program:
         for index, op in enumerate(document["ops"]):
             inputs, outputs = _slots(op["inputs"]), _slots(op["outputs"])
             attrs, role, stack = dict(op["attrs"]), int(op["role"]), op.get("callstack", ())
+            if isinstance(attrs.get("ring_id"), str):  # every collective would seem to be on ring 0
+                raise DamagedDump(f"op {index}", "malformed trace: its ring_id is text, not a number", program)
             callstack = stacks[stack] if isinstance(stack, int) else tuple(map(str, stack))  # in full before version 3
             block.ops.append(Op(str(op["type"]), inputs, outputs, attrs, role, 0, index, callstack=callstack))
             block.ops[-1].layer = None if op.get("layer") is None else str(op["layer"])
