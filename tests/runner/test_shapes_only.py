@@ -74,6 +74,7 @@ def test_a_job_that_the_machine_cannot_hold_is_refused_and_then_checked(tmp_path
     assert (record["verdict"], record["coverage"]["verified"], record["fit"]["fits"]) == ("ok", 2, False)
     # Each weight takes 4 GiB, five times over. A matrix of scores would add 32 GiB.
     assert 40 < record["fit"]["peak_bytes"] / 2**30 < 55
+    assert "stepped for 2 ranks with shapes only" in command("show", tmp_path / "job").stdout
     assert any("NaNs" in reason for reason in record["not_judged"]) and record["measured"] == {}
 
 

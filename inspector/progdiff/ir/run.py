@@ -190,6 +190,8 @@ class Stuck(TypedDict, total=False):
     rank: int
     where: str
     op: OpPlace | None
+    #: Whether it met a peer that is in another collective.
+    is_mismatched: bool
 
 
 class Hang(TypedDict):

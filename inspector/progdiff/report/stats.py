@@ -99,28 +99,21 @@ def seconds_by(job: Job, rank: int, key: Callable[[Op], str]) -> Counter[str]:
     return Counter(totals)
 
 
+def _how_it_ran(run: RunRecord) -> str:
+    ranks = run.get("world_size") or len(run.get("ranks", ()))
+    if run.get("shapes_only"):
+        return f"stepped for {ranks} ranks with shapes only, and no values"
+    if not (device := run.get("device")):
+        return f"built for {ranks} ranks, not run"
+    backend = run.get("backend")
+    return f"ran on {ranks} {device.upper()} rank{'s' * (ranks != 1)} over {_BACKENDS.get(backend or '', backend)}"
+
+
 def device_line(runs: Sequence[RunRecord]) -> Line:
-    places = dict.fromkeys(
-        (
-            run.get("device"),
-            run.get("backend"),
-            run.get("world_size") or len(run.get("ranks", ())),
-            run.get("paddle"),
-            run.get("mode", "static"),
-        )
-        for run in runs
+    described = dict.fromkeys(
+        f"{_how_it_ran(run)} (Paddle {run.get('paddle')}, {run.get('mode', 'static')} mode)" for run in runs
     )
-    described = [
-        (
-            f"ran on {ranks} {str(device).upper()} rank{'s' * (ranks != 1)} over "
-            f"{_BACKENDS.get(backend or '', backend)}"
-            if device
-            else f"built for {ranks} ranks, not run"
-        )
-        + f" (Paddle {paddle}, {mode} mode)"
-        for device, backend, ranks, paddle, mode in places
-    ]
-    on_cpu = any(run.get("device") == "cpu" for run in runs)
+    on_cpu = any(run.get("device") == "cpu" and not run.get("shapes_only") for run in runs)
     caveats = ". CPU timings say little about GPUs" * on_cpu
     caveats += ". Half precision was emulated, and has no time or memory" * any(run.get("emulated") for run in runs)
     return line("; ".join(described), (caveats, "dim"))

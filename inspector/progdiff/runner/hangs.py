@@ -27,7 +27,12 @@ def find_hang(latest: dict[int, Event], ranks: int) -> Hang | None:
 
 def hang_of(kind: str, latest: dict[int, Event]) -> Hang:
     ranks: list[Stuck] = [
-        {"rank": rank, "where": event.get("where", "is running"), "op": event.get("op")}
+        {
+            "rank": rank,
+            "where": event.get("where", "is running"),
+            "op": event.get("op"),
+            "is_mismatched": bool(event.get("is_mismatched")),
+        }
         for rank, event in sorted(latest.items())
     ]
     return {"kind": kind, "ranks": ranks}
@@ -35,7 +40,11 @@ def hang_of(kind: str, latest: dict[int, Event]) -> Hang:
 
 def describe(hang: Hang) -> str:
     alike: dict[str, list[int]] = {}
-    for stuck in hang["ranks"]:
+    ranks_stuck = hang["ranks"]
+    if len({stuck["where"] for stuck in ranks_stuck}) > _PLACES_SHOWN:
+        # The others only wait for those that disagree.
+        ranks_stuck = sorted(ranks_stuck, key=lambda stuck: not stuck.get("is_mismatched"))
+    for stuck in ranks_stuck:
         alike.setdefault(stuck["where"], []).append(stuck["rank"])
     told = [f"{'each of ' * (len(ranks) > 1)}{rank_list(ranks)} {where}" for where, ranks in alike.items()]
     return "; ".join(told[:_PLACES_SHOWN] + ["…"] * (len(told) > _PLACES_SHOWN)) or "no rank started"
