@@ -233,3 +233,26 @@ def test_ranks_that_slice_at_different_places(axes, placed):
     probe = f"    probe = slice(h) axes={axes} starts=[{{rank}}]\n    total ="
     texts = [edited(SPLIT_MLP, "    total =", probe)]
     assert placements(progdiff.check(job(*texts, split={0: "w1 w2"})))["probe"] == placed
+
+
+@pytest.mark.parametrize("rest", ["loss = scale(one_penalty) scale=1.0", "loss = elementwise_add(one_m, one_penalty)"])
+@pytest.mark.parametrize(("share", "rules"), [(0.5, set()), (1.0, {"gradient-scale"})])
+def test_a_penalty_that_is_the_mean_of_the_ranks_means(rest, share, rules):
+    penalty = f"""one_m = mean(out)
+    one_own = mean(up)
+    one_sum = mp_allreduce_sum(one_own) ring_id=0
+    one_penalty = scale(one_sum) scale={share}
+    {rest}"""
+    result = checked(SPLIT_MLP, "loss = mean(out)", penalty)
+    assert {finding.rule for finding in result.errors if "w1" in finding.variables} == rules
+    assert ("w1" in result.coverage.unverified) == bool(rules)
+
+
+def test_the_factor_of_a_mean_over_ranks_counts_once_when_something_is_divided_by_it():
+    norm = """one_own = mean(up)
+    one_sum = mp_allreduce_sum(one_own) ring_id=0
+    one_mean = scale(one_sum) scale=0.5
+    one_error = mean(out)
+    loss = elementwise_div(one_error, one_mean)"""
+    result = checked(SPLIT_MLP, "loss = mean(out)", norm)
+    assert (result.findings, result.coverage.unverified) == ([], {})

@@ -74,7 +74,8 @@ class Excess(NamedTuple):
     """A factor that a reduction has put on a value. It is a violation unless the next op divides it out."""
 
     factor: float
-    violation: Violation
+    #: None on a loss, whose factor is weighed when its gradient arrives.
+    violation: Violation | None
 
 
 class Tensor(Struct, frozen=True):

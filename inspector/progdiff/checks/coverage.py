@@ -85,6 +85,9 @@ def coverage_of(context: Context, findings: list[Finding]) -> Coverage:
             reasons.setdefault(name, "another program updates it" if is_elsewhere else why_no_update)
     for finding in errors:
         reasons |= dict.fromkeys(reasons.keys() & finding.variables, f"it has an error ({finding.rule})")
+    if [finding.rule for finding in errors] == ["equivalence"]:
+        # The analysis found nothing, so one of its assumptions is false for this job.
+        reasons = {name: reason or "the run departs from one card" for name, reason in reasons.items()}
     made = set[Assumption]().union(*(state.assumptions for state in context.states.values() if state.updates))
     assumptions = {assumption.label: assumption.value for assumption in Assumption if assumption in made}
     return Coverage(len(reasons), {name: reason for name, reason in reasons.items() if reason}, assumptions)

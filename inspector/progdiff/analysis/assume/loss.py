@@ -26,6 +26,8 @@ def constants_on(state: State, loss: str) -> tuple[tuple[float, ...], bool]:
     while at != ENTRY:
         op, given = flow.ops[at], operands.data_inputs(flow.ops[at])
         other = state.read(second) if (second := operands.second_input(op)) else None
+        if not state.corrections.keys().isdisjoint(op.output_names):
+            break  # it completes a mean over the ranks, and its gradient carries it
         if op.kind is Kind.SCALE:
             factors.append(flow.scale_factor(at) or 1)
         elif op.kind in (Kind.MULTIPLY, Kind.DIVIDE) and isinstance(other, Tensor) and not other.has_data:

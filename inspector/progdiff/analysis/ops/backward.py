@@ -146,9 +146,9 @@ def _incoming(state: State, position: int, values: list[Value], tensors: list[Te
         gradient = gradient.changed(
             lambda t: replace(t, violation=t.violation or violation, unproven=t.unproven or unproven)
         )
-    factor = next(
-        (state.corrections[name] for name in map(differentiated, op.input_names) if name in state.corrections), 1
-    )
+    # The forward op's result is named by its gradient. PIR has no such names, but passes a quotient third.
+    results = (*map(differentiated, filter(is_gradient, op.input_names)), *op.inputs.get("2", ()))
+    factor = next((state.corrections[name] for name in results if name in state.corrections), 1)
     terms = (
         [replace(t, factor=t.factor and t.factor * factor) for t in gradient.terms]
         if factor != 1 and op.spec.forward and op.spec.forward.kind in (Kind.SCALE, Kind.DIVIDE)

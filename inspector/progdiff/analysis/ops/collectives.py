@@ -79,10 +79,10 @@ def _reduce_tensor(state: State, position: int, value: Tensor, axis: int) -> Ten
         value = replace(value, pooled_over=value.pooled_over | {axis}, weight=weight)
     elif held == UNKNOWN or (held == VARYING and is_activation):
         value, after = replace(value, unproven=value.unproven or "it depends on a sum of unrelated values"), UNKNOWN
-    # A factor on the loss itself is weighed when its gradient arrives.
-    if misuse and excess != 1 and (value.parameter or state.flow.var(op.input_names[0]).elements != 1):
+    is_loss = not value.parameter and state.flow.var(op.input_names[0]).elements == 1
+    if misuse and excess != 1 and (not is_loss or misuse is Misuse.MEANS_SUMMED):
         earlier = value.excess.factor if value.excess else 1
-        value = replace(value, excess=Excess(earlier * excess, state.violation(misuse, position)))
+        value = replace(value, excess=Excess(earlier * excess, None if is_loss else state.violation(misuse, position)))
     elif misuse and excess == 1:
         value = replace(value, violation=value.violation or state.violation(misuse, position))
     return replace(

@@ -32,7 +32,7 @@ from progdiff.ir.program import Op
 _LINEAR = frozenset({Transfer.LINEAR, Transfer.RESHAPE, Transfer.SLICE, Transfer.SUM, Transfer.MEAN})
 _BILINEAR = frozenset({Transfer.PRODUCT, Transfer.CONTRACTION, Transfer.LOOKUP})
 POOLING = frozenset({Transfer.SUM, Transfer.MEAN, Transfer.POOL})
-UNTRACED = "the trace does not show how the slices of its buffer are moved"
+UNTRACED = "it depends on what the trace does not show, such as paddle.grad or the moves of a buffer's slices"
 _KEEPS_THE_TENSOR = frozenset({Kind.CAST, Kind.COPY, Kind.DEPEND, Kind.PUBLISH})
 _PARTIAL_KINDS = frozenset(PARTIALS.values())
 
@@ -176,7 +176,7 @@ def _settle_excess(
         if tensor.excess and tensor is inputs[0] and factor and isclose(factor * tensor.excess.factor, 1, rel_tol=1e-4):
             state.corrections[op.output_names[0]] = factor
             return replace(tensor, excess=None)
-        if tensor.excess:
+        if tensor.excess and tensor.excess.violation:
             return tensor.excess.violation
     if op.kind is Kind.SCALE and op.phase == "forward":
         state.model_factors.add(factor)
