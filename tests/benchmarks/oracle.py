@@ -1,4 +1,4 @@
-"""Holds the analysis to the numpy oracle on 20,000 generated jobs. An argument gives another number."""
+"""Holds the analysis to the numpy oracle on 20,000 generated jobs. Arguments give another number and first seed."""
 
 import sys
 from collections import Counter
@@ -7,11 +7,9 @@ from concurrent.futures import ProcessPoolExecutor
 from tests.benchmarks.common import report
 from tests.support.properties import trial
 
-FIRST_SEED = 1_000_000
 
-
-def main(wanted=20_000):
-    trials, seed = {}, FIRST_SEED
+def main(wanted=20_000, first_seed=1_000_000):
+    trials, seed = {}, first_seed
     with ProcessPoolExecutor() as pool:
         while len(trials) < wanted:
             seeds = range(seed, seed := seed + wanted - len(trials))
