@@ -103,8 +103,8 @@ else:
     model, optimizer = fleet.distributed_model(net), fleet.distributed_optimizer(optimizer)
 
 first = 0
-if "resumes" in FORM and os.path.exists("saved.pdparams"):
-    saved, lost = paddle.load("saved.pdparams"), FORM["resumes"]
+if "resumes" in FORM and os.path.exists("latest"):
+    saved, lost = paddle.load("latest"), FORM["resumes"]
     first = 0 if lost == "data" else saved["step"]
     if lost != "weights":
         net.set_state_dict(saved["weights"])
@@ -134,6 +134,6 @@ for step in range(first, int(FORM.get("steps", 6))):
         state = optimizer.state_dict()
         forgetful = {name: value * 0 if "velocity" in name else value for name, value in state.items()}
         saved = {"weights": net.state_dict(), "optimizer": state, "forgetful": forgetful, "step": step + 1}
-        paddle.save(saved, "saved.pdparams")
+        paddle.save(saved, "latest")
     if step == 2 and "saves_own_part" in FORM and dist.get_rank() == 0:
         paddle.save(net.state_dict(), "part.pdparams")

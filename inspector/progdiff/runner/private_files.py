@@ -3,6 +3,7 @@
 import json
 import mmap
 import os
+import pickle
 import platform
 import shutil
 import signal
@@ -29,7 +30,7 @@ _CACHES = (
 )
 _CACHE_VARIABLES = ("PPNLP_HOME", "HF_HOME", "PADDLE_EXTENSION_DIR")
 _MOST_LISTED = 100
-_NO_CHECKPOINT = (".pyc", ".log", ".txt", ".csv", ".lock", ".so", ".py", ".yaml", ".yml", ".json", ".npy", "")
+_NO_CHECKPOINT = (".pyc", ".log", ".txt", ".csv", ".lock", ".so", ".py", ".yaml", ".yml", ".json", ".npy")
 _CAN_GUARD = (sys.platform, platform.machine()) == ("linux", "x86_64")
 
 
@@ -139,9 +140,18 @@ def _stored(task: Task) -> Iterator[tuple[Path, Path]]:
         yield path, "/" / path.relative_to(store)
 
 
+def _may_be_a_checkpoint(stored: Path) -> bool:
+    if stored.suffix:
+        return stored.suffix not in _NO_CHECKPOINT
+    if stored.is_symlink() or not stored.is_file() or not os.access(stored, os.R_OK):
+        return False
+    with stored.open("rb") as file:
+        return file.read(1) == pickle.PROTO  # `paddle.save` writes a pickle, and a marker such as `latest` is text
+
+
 def paths_written(task: Task) -> list[str]:
     """Those that could be a checkpoint's, as the script names them."""
-    return [str(path) for _, path in _stored(task) if path.suffix not in _NO_CHECKPOINT]
+    return [str(path) for stored, path in _stored(task) if _may_be_a_checkpoint(stored)]
 
 
 def share_downloads(task: Task) -> None:
