@@ -98,6 +98,7 @@ def try_attention():
 def try_layers():
     norm = (ROWS, (8,), (8,))
     compare("linear", fused.fused_linear, F.linear, ROWS, (8, 5), (5,))
+    compare("linear, as split layers call it", fused.fused_linear_activation, F.linear, ROWS, (8, 5), (5,))
     compare("dropout", lambda x, y: fused.fused_dropout_add(x, y, 0.5, training=False), paddle.add, ROWS, ROWS)
     compare("rms norm", lambda x, w: fused.fused_rms_norm(x, w, None, 1e-6, 2), rms_norm, *norm[:2])
     compare("layer norm", lambda x, w, b: fused.fused_layer_norm(x, w, b, 1e-5, begin_norm_axis=2), layer_norm, *norm)

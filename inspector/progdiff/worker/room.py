@@ -36,10 +36,12 @@ def _require(needed: int, what: str) -> None:
         )
 
 
-def _make_parameter(make: Any, parameter: Any, shape: Any, dtype: Any, **options: Any) -> None:
-    ranks, width = int(os.environ["PADDLE_LOCAL_SIZE"]), dtype_bytes(dtype_name(dtype)) or 4
-    _require(prod(map(int, shape or ())) * width * ranks, f"its next parameter, on {ranks} ranks,")
-    make(parameter, shape, dtype, **options)
+def _make_parameter(make: Any, parameter: Any, *arguments: Any, **options: Any) -> None:
+    given = dict(zip(("shape", "dtype"), arguments)) | options
+    if isinstance(given.get("shape"), (list, tuple)):  # Paddle 3 also takes a tensor, which has its memory already
+        ranks, width = int(os.environ["PADDLE_LOCAL_SIZE"]), dtype_bytes(dtype_name(given.get("dtype"))) or 4
+        _require(prod(map(int, given["shape"])) * width * ranks, f"its next parameter, on {ranks} ranks,")
+    make(parameter, *arguments, **options)
 
 
 def _make_optimizer(make: Any, optimizer: Any, *arguments: Any, **options: Any) -> None:

@@ -18,11 +18,11 @@ _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 def without_paddles_exit_handlers() -> Iterator[None]:
     register = atexit.register
 
-    def register_others(function: Any, *arguments: Any, **options: Any) -> Any:
+    def register_others(function: Any, /, *arguments: Any, **options: Any) -> Any:
         is_paddles = sys._getframe(1).f_globals["__name__"].partition(".")[0] == "paddle"
         return function if is_paddles else register(function, *arguments, **options)
 
-    atexit.register = register_others  # type: ignore[assignment]
+    atexit.register = register_others
     try:
         yield
     finally:

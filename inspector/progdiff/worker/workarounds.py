@@ -63,7 +63,10 @@ def replace_everywhere(original: object, replacement: object) -> None:
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Replace a function everywhere by `around`, which gets the original before the arguments."""
+    """Replace a function everywhere by `around`, which gets the original before the arguments.
+
+    Scripts pass arguments by name too, so `around` must use Paddle's names, and keep its own positional-only.
+    """
     original = getattr(owner, name)
 
     @wraps(original)

@@ -165,7 +165,7 @@ class Overrides:
     def _make_scaler(self, make: Any, scaler: Any, enable: bool = True, *arguments: Any, **options: Any) -> None:
         make(scaler, enable and self._keeps("amp"), *arguments, **options)
 
-    def _recompute(self, recompute: Any, function: Any, *arguments: Any, **options: Any) -> Any:
+    def _recompute(self, recompute: Any, /, function: Any, *arguments: Any, **options: Any) -> Any:
         if self._keeps("recompute"):
             with self._parameters.under_recompute() as see_result:
                 return see_result(recompute(function, *arguments, **options))
@@ -178,9 +178,9 @@ class Overrides:
         )
         return function(*arguments, **{name: value for name, value in options.items() if name not in own})
 
-    def _recompute_hybrid(self, recompute: Any, context: Any, function: Any, *arguments: Any, **options: Any) -> Any:
+    def _recompute_hybrid(self, recompute: Any, /, ctx: Any, function: Any, *arguments: Any, **options: Any) -> Any:
         if self._keeps("recompute"):
-            return recompute(context, function, *arguments, **options)
+            return recompute(ctx, function, *arguments, **options)
         return function(*arguments, **options)
 
     def _shard(self, shard: Any, model: Any, optimizer: Any, level: str, *arguments: Any, **options: Any) -> Any:

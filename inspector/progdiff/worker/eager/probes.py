@@ -128,7 +128,7 @@ class Probes:
             with self._dispatch.hidden():
                 self._follower.begins_training(layer, batch) if is_training else self._follower.begins_evaluation(layer)
 
-    def _call_layer(self, call: Any, layer: Any, *inputs: Any, **options: Any) -> Any:
+    def _call_layer(self, call: Any, layer: Any, /, *inputs: Any, **options: Any) -> Any:
         if not self._dispatch.is_visible:
             return call(layer, *inputs, **options)
         if self.is_outside_models:
@@ -148,7 +148,7 @@ class Probes:
             self._follower.has_output(result)
         return result
 
-    def _apply(self, apply: Any, kind: Any, *arguments: Any, **options: Any) -> Any:
+    def _apply(self, apply: Any, kind: Any, /, *arguments: Any, **options: Any) -> Any:
         if self.is_at_top and paddle.is_grad_enabled() and any(map(callable, arguments)):
             self.begin_training()  # a whole model may be recomputed
         with self._nested():
@@ -202,7 +202,8 @@ class Probes:
             self._divisors[result] = other
         return result
 
-    def _scale(self, scale: Any, scaler: Any, loss: Any) -> Any:
+    def _scale(self, scale: Any, scaler: Any, var: Any) -> Any:
+        loss = var  # a script may give it by Paddle's name
         if (step_trace := self._tracer.step_trace) and scaler._enable:
             step_trace.cells.assign(
                 scaler._scale, step_trace.cells.named(scaler._scale, "loss_scaling", persistable=True)

@@ -80,9 +80,9 @@ def _in_one_stage(make: Any, pipeline: Any, layers: Any, num_stages: Any = None,
     make(pipeline, layers, num_stages=1, topology=named.get("topology"), loss_fn=named.get("loss_fn"))
 
 
-def _whole_cross_entropy(forward: Any, layer: Any, logits: Any, label: Any) -> Any:
-    label = label if label.ndim == logits.ndim else label.unsqueeze(-1)
-    return paddle.nn.functional.cross_entropy(logits, label, ignore_index=layer.ignore_index, reduction="none")
+def _whole_cross_entropy(forward: Any, layer: Any, input: Any, label: Any) -> Any:
+    label = label if label.ndim == input.ndim else label.unsqueeze(-1)
+    return paddle.nn.functional.cross_entropy(input, label, ignore_index=layer.ignore_index, reduction="none")
 
 
 def _make_linear(make: Any, layer: Any, *arguments: Any, **options: Any) -> None:

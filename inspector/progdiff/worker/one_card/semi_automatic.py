@@ -76,8 +76,8 @@ def _as_tensor(shard: Any, data: Any, *arguments: Any, stop_gradient: bool | Non
     return tensor
 
 
-def _from_function(make: Any, function: Any, mesh: Any, placements: Any, *arguments: Any, **options: Any) -> Any:
-    return function(*arguments, **options)
+def _from_function(make: Any, fn: Any, mesh: Any, placements: Any, *arguments: Any, **options: Any) -> Any:
+    return fn(*arguments, **options)
 
 
 def _parallelize(parallelize: Any, model: Any, optimizer: Any = None, *arguments: Any, **options: Any) -> Any:

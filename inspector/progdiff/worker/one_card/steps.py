@@ -171,7 +171,7 @@ class Steps:
                 data = [inputs, labels] if isinstance(data, list) else (inputs, labels)
         return run(pipeline, data, *arguments, **options)
 
-    def _call_layer(self, call: Any, layer: Any, *inputs: Any, **options: Any) -> Any:
+    def _call_layer(self, call: Any, layer: Any, /, *inputs: Any, **options: Any) -> Any:
         if not self.is_in_forward or self.sources.is_open:
             return call(layer, *inputs, **options)
         is_model = self.parameters.add_layer(layer) and self.probes.is_at_top

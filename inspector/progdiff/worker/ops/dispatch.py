@@ -116,7 +116,10 @@ class Dispatch:
         names = [] if call.is_legacy else calls.argument_names(call.op)
         # Some attributes may be given as tensors.
         attrs = {names[int(slot)]: found[0].item() for slot, found in call.operands.items() if int(slot) >= len(given)}
-        return kernel(*given, **call.attrs, **attrs)
+        result = kernel(*given, **call.attrs, **attrs)
+        # An op's legacy form leaves out the results that only its gradient needs.
+        has_one_result = call.is_legacy and isinstance(result, tuple) and all(other is None for other in result[1:])
+        return result[0] if has_one_result else result
 
     def _wrap(self, owner: Any, name: str, op: str, describe: Describe) -> None:
         entry = Entry(op, getattr(owner, name), describe)

@@ -97,9 +97,9 @@ class Execution:
         if self._on_cpu and not self.task.is_alone:
             self._rings.connect(ring, members)
 
-    def _init_parallel_env(self, initialise: Any, *arguments: Any) -> Any:
+    def _init_parallel_env(self, initialise: Any, *arguments: Any, **options: Any) -> Any:
         if paddle.in_dynamic_mode():
-            return initialise(*arguments)
+            return initialise(*arguments, **options)
         self._made_in_python(0, list(range(self.task.ranks)))
         return None if self._makes_no_rings else initialise(*arguments)
 
