@@ -2,9 +2,9 @@
 
 import pytest
 
-from progdiff.ir.values import Summary, gaps_between
-from progdiff.runner.one_card.comparison import Sides, compare
-from progdiff.runner.one_card.layouts import possibly_fused
+from progdiff.ir.values import Gaps, Summary, gaps_between
+from progdiff.runner.one_card.comparison import Comparison, Gap, Sides, compare
+from progdiff.runner.one_card.layouts import departed_outputs, possibly_fused
 from progdiff.runner.one_card.steps import steps_in
 from progdiff.runner.restart import not_restored
 
@@ -81,6 +81,14 @@ def test_only_a_layer_that_is_cut_apart_has_a_doubtful_layout(made, suspects):
     for block in "01":
         guessed |= {f"{block}.up.weight": (1, [8, made]), f"{block}.down.weight": (0, [16, 8])}
     assert possibly_fused(guessed, ["0.up", "0.down", "1.up", "1.down"], "0.down") == suspects
+
+
+def test_a_layout_is_in_doubt_though_the_departure_is_first_named_in_a_gradient():
+    tolerances = Gaps(0.2, 0.2)
+    outputs = [Gap(1, "forward", name, Gaps(gap, gap), tolerances) for name, gap in (("down", 0.9), ("head", 0.1))]
+    gradient = Gap(1, "backward", "down.weight", Gaps(0.9, 0.9), tolerances)
+    assert departed_outputs(Comparison([*outputs, gradient], gradient), 1, is_half_precision=True) == ["down"]
+    assert departed_outputs(Comparison(outputs), 1, is_half_precision=True) == []
 
 
 def test_a_lost_loss_scale_is_named():

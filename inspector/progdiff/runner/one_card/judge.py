@@ -13,7 +13,7 @@ from progdiff.protocol.events import EventReader
 from progdiff.protocol.task import COMPARED_UPDATES, Task
 from progdiff.runner.one_card import fairness
 from progdiff.runner.one_card.comparison import Comparison, Gap, Sides, compare
-from progdiff.runner.one_card.layouts import Guessed, possibly_fused
+from progdiff.runner.one_card.layouts import Guessed, departed_outputs, possibly_fused
 from progdiff.runner.one_card.steps import Step, as_values, batch_groups, follows, steps_in
 from progdiff.runner.record import facts_in
 from progdiff.runner.variant import Variant
@@ -173,17 +173,18 @@ class _OneCard:
     def attempt_layouts(self, one_by_one: bool, tried: int = 0) -> Comparison:
         """A departure that a wrong guess of ours could explain is never the job's fault."""
         attempt = self.attempt(one_by_one)
-        first, start = attempt.comparison.first, attempt.reference[0]
-        if first is None or (first.step, first.phase) != (start.number, FORWARD):
-            return attempt.comparison
+        start, is_coarse = attempt.reference[0], _rounding(self._record, self._facts) > _ROUNDING["tf32"]
+        called = [name for phase, name in start.tensors if phase == FORWARD]
+        outputs = departed_outputs(attempt.comparison, start.number, is_coarse)
         guessed: Guessed = start.reports[0].get("guessed", {})
-        fused = possibly_fused(guessed, [name for phase, name in start.tensors if phase == FORWARD], first.name)
-        if not fused:
+        doubts = ((output, fused) for output in outputs if (fused := possibly_fused(guessed, called, output)))
+        if (doubt := next(doubts, None)) is None:
             return attempt.comparison
+        output, fused = doubt
         if tried == _MOST_LAYOUTS or fused.items() <= self._fused.items():
             self._fused = {}
             raise _NotCompared(
-                f"the output of {first.name} departs, but the parts of {next(iter(fused))} may have been put together "
+                f"the output of {output} departs, but the parts of {next(iter(fused))} may have been put together "
                 "wrongly. With weights that the script loads whole, their layout need not be guessed"
             )
         self._fused |= fused

@@ -2,12 +2,29 @@
 
 import re
 
+from progdiff.ir.values import FORWARD
+from progdiff.runner.one_card.comparison import Comparison
+
 #: For each split weight, in the model's order: the axis that it is split on, and its whole shape.
 Guessed = dict[str, tuple[int, list[int]]]
 
 
 def _without_numbers(layer: str) -> str:
     return re.sub(r"\d+", "", layer)
+
+
+def departed_outputs(comparison: Comparison, first_step: int, is_half_precision: bool) -> list[str]:
+    """The outputs of the first step at which the departure may have begun, as one from a wrong layout would.
+
+    Half precision's tolerances are wide, so most outputs after such a layer may keep within them, up to the loss.
+    """
+    first = comparison.first
+    departed = [gap for gap in comparison.gaps if (gap.step, gap.phase) == (first_step, FORWARD) and gap.departs]
+    if first is None:
+        return []
+    if first in departed:
+        departed = departed[: departed.index(first) + 1] if is_half_precision else [first]
+    return [gap.name for gap in departed]
 
 
 def possibly_fused(guessed: Guessed, called: list[str], departure: str) -> dict[str, int]:
