@@ -29,7 +29,16 @@ def rules_of(record):
 
 @pytest.mark.parametrize(
     "traits",
-    ["dp=2", "dp=2 dropout bf16", "mp=2", "mp=2 fused", "mp=2 sequence", "pp=2", "sharding=2", "dp=2 level=p_g_os"],
+    [
+        "dp=2 looks_first",
+        "dp=2 dropout bf16",
+        "mp=2",
+        "mp=2 fused",
+        "mp=2 sequence",
+        "pp=2",
+        "sharding=2",
+        "dp=2 level=p_g_os",
+    ],
 )
 def test_a_sound_form_equals_one_card(run, traits):
     record = run(traits)

@@ -92,6 +92,11 @@ if "sequence" in FORM:
     net.register_forward_pre_hook(lambda layer, given: sequences.ScatterOp.apply(*given))
 for parameter in net.parameters() if "same_masks" in FORM else ():
     parameter.set_value(np.random.default_rng(dist.get_rank()).normal(0, 0.1, parameter.shape).astype("float32"))
+if "looks_first" in FORM:
+    net[0].gain = paddle.create_parameter([WIDTH], "float32", default_initializer=nn.initializer.Constant(1.0))
+    net[0].register_forward_post_hook(lambda layer, given, output: output * layer.gain)
+    if dist.get_rank() == 1:
+        print(net[0].gain.norm())
 schedule = paddle.optimizer.lr.ExponentialDecay(0.1, 0.9)
 optimizer = paddle.optimizer.Momentum(schedule, parameters=net.parameters())
 if "no_decay" in FORM:

@@ -9,10 +9,14 @@ from paddle.distributed import fleet
 from progdiff.worker.ops.tensors import ByTensor
 
 
-def _is_wrapper(layer: Any) -> bool:
-    """DataParallel, Fleet's models, sharding's and mixed precision's."""
-    is_paddles = type(layer).__module__.startswith("paddle.distributed") or isinstance(layer, paddle.DataParallel)
-    return is_paddles and not isinstance(layer, fleet.meta_parallel.PipelineLayer)
+def _wraps(layer: Any, child_name: str) -> bool:
+    """DataParallel, Fleet's models, sharding's and mixed precision's wrap a model, and so do the suites' adapters."""
+    module = type(layer).__module__
+    if child_name == "model":
+        return ".peft." in module
+    is_paddles = module.startswith("paddle.distributed") or isinstance(layer, paddle.DataParallel)
+    is_pipeline = isinstance(layer, fleet.meta_parallel.PipelineLayer)
+    return child_name in ("_layers", "_layer") and is_paddles and not is_pipeline
 
 
 def joined(*names: str) -> str:
@@ -25,7 +29,7 @@ def _children(layer: Any) -> Iterator[tuple[str, Any]]:
         if type(child).__name__ == "PipelineLayerChunk":
             yield from ((str(int(name) + int(at)), inner) for at, inner in child._sub_layers.items())
         elif child is not None:
-            yield "" if name in ("_layers", "_layer") and _is_wrapper(layer) else name, child
+            yield "" if _wraps(layer, name) else name, child
 
 
 def _renamed_by(layer: Any) -> dict[int, str]:
@@ -45,7 +49,8 @@ class LayerPaths:
 
     def _walk(self, layer: Any, path: str, renamed: dict[int, str]) -> Iterator[tuple[str, Any]]:
         renamed = _renamed_by(layer) or renamed
-        for name, parameter in list(layer.named_parameters())[:1] if renamed and path.isdecimal() else ():
+        is_entry = path.isdecimal() or path.rpartition(".")[0] == "shared_layers"
+        for name, parameter in list(layer.named_parameters())[:1] if renamed and is_entry else ():
             whole = renamed.get(id(parameter), "")
             path = whole.removesuffix(f".{name}") if whole.endswith(f".{name}") else path
         yield path, layer

@@ -260,6 +260,7 @@ class EagerMode(Mode):
         cycle = self._cycle = self._cycle or Cycle(self.watch.now(), None)
         if not self._learners:
             self._find_own_parallelism(cycle)
+            self._parameters.are_names_final = True
         learner, main, watch = self._learner_of(optimizer, cycle), self._main, self.watch
         if main is None or (learner is not main and learner.is_distributed and not main.is_distributed):
             self._choose_main(learner)

@@ -64,6 +64,10 @@ class Parameters:
         self.are_sliced = False
         self._by_paddles_name: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._has_news = False
+        #: Those that an op has read before the first update, and that no layer has claimed yet.
+        self._unclaimed: ByTensor[bool] = ByTensor()
+        #: Set at the first update, from which on the ranks' records go by the names as they are.
+        self.are_names_final = False
 
     def has_news(self) -> bool:
         """Whether any have been added since this was last asked."""
@@ -105,6 +109,7 @@ class Parameters:
                 continue
             if not any(parameter is fusion.buffer for fusion in self.fusions):
                 self._add(parameter, parameter.name)
+                self._unclaimed[parameter] = True
 
     def add_layer(self, layer: Any) -> bool:
         """Whether it has any parameters."""
@@ -124,6 +129,8 @@ class Parameters:
             for name, parameter in layer._parameters.items():
                 if parameter is not None and parameter not in self:
                     self._add(parameter, joined(path, name))
+                elif parameter is not None and self._unclaimed.get(parameter) and not self.are_names_final:
+                    self.known(parameter).name, self._unclaimed[parameter] = joined(path, name), False
 
     def _add_shared(self, stage: Any) -> None:
         for key, layer in stage.shared_layers.items():
@@ -225,7 +232,8 @@ class Progress:
             return (updates, "detached") if updates else None
         if gradient is None and updates and self._parameters.cut_off_by_recompute.get(parameter):
             return updates, "recomputed"
-        if updates < _UPDATES_NEEDED or (parameter.dtype in tensors.HALF and self._has_masters and gradient):
+        may_have_gradient = gradient or is_sharded  # only its owner keeps a sharded gradient
+        if updates < _UPDATES_NEEDED or (parameter.dtype in tensors.HALF and self._has_masters and may_have_gradient):
             return None  # its master weight may be moving by less than it can show
         if not gradient and self._parameters.beside_shared.get(parameter):
             return None

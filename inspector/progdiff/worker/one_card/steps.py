@@ -52,7 +52,8 @@ class Steps:
         self.is_on, self._is_evaluating = not self._to_pass, False
         self._updates = 0
         self._first_optimizer: Any = None
-        self._started: tensors.ByTensor[bool] = tensors.ByTensor()
+        #: The names under which they were met. One that an op reads before its layer is called is met twice.
+        self._started: tensors.ByTensor[str] = tensors.ByTensor()
         self._not_summarised: list[Any] = []
         self._of_layers: tensors.ByTensor[bool] = tensors.ByTensor()
         self._lines: dict[str, str | None] = {}
@@ -122,12 +123,13 @@ class Steps:
 
     @own_work
     def _meet_new_parameters(self) -> None:
-        new = [parameter for parameter in self.parameters if not self._started.get(parameter)]
+        known = self.parameters.known
+        new = [parameter for parameter in self.parameters if self._started.get(parameter) != known(parameter).name]
         with self.dispatch.hidden():
             self.start_from(new)
+        self._not_summarised += [parameter for parameter in new if not self._started.get(parameter)]
         for parameter in new:
-            self._started[parameter] = True
-        self._not_summarised += new
+            self._started[parameter] = known(parameter).name
 
     def _summarise_weights(self) -> None:
         """Just before their first update, so that whatever the script has done to them since they were met shows."""
@@ -292,7 +294,7 @@ class Steps:
             self.is_on = not self._to_pass
             for parameter in self.parameters:
                 if self.is_on and has_values(tensors.gradient_of(parameter)):  # it is the other model's
-                    self._started[parameter] = True
+                    self._started[parameter] = self.parameters.known(parameter).name
                     self._not_summarised.append(parameter)
             return
         if not self.is_on:
