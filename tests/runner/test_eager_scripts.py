@@ -29,7 +29,16 @@ def run(tmp_path, paddle3):
 
 @pytest.mark.parametrize(
     "traits",
-    ["O1 dropout", "O2 bf16", "O2 shard recompute", "experts", "split O1", "async clip", "skips together crops"],
+    [
+        "O1 dropout",
+        "O2 bf16",
+        "O2 shard recompute",
+        "experts",
+        "split O1",
+        "async clip",
+        "skips together crops",
+        "recurrent adversarial",
+    ],
 )
 def test_a_sound_script_has_no_finding(run, tmp_path, traits):
     run(traits)
@@ -59,6 +68,7 @@ def test_a_loss_scale_that_is_too_high_backs_off(run, tmp_path):
         ("dropout anew", "recompute-random", None),
         ("split O1 own_flag", "overflow-flag", None),
         ("split clip", "global-norm", None),
+        ("cleared", "gradient-merge", None),
         ("async unawaited", "stream-sync", None),
     ],
 )

@@ -48,14 +48,27 @@ class Split(nn.Layer):
         return self.down(inner.tanh())
 
 
+class Recurrent(nn.Layer):
+    """Paddle makes these parameters in unusual ways, and `layer` is a name that a wrapper of calls might use too."""
+
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.gain = nn.LSTM(16, 16), nn.Parameter(paddle.ones([16]))
+
+    def forward(self, hidden, layer):
+        return self.lstm(hidden.reshape([4, 4, 16]))[layer].reshape([16, 16]) * self.gain
+
+
 class Model(nn.Layer):
     def __init__(self):
         super().__init__()
         self.first, self.last = nn.Linear(8, 16), nn.Linear(16, 4)
         self.middle = Experts() if "experts" in TRAITS else Split() if "split" in TRAITS else nn.Linear(16, 16)
+        self.recurrent = Recurrent() if "recurrent" in TRAITS else None
 
     def forward(self, values):
         hidden = self.first(values).tanh()
+        hidden = self.recurrent(hidden, layer=0) if self.recurrent else hidden
         hidden = recompute(self.middle, hidden, use_reentrant=False) if "recompute" in TRAITS else self.middle(hidden)
         if "dropout" in TRAITS:
             dropout = nn.Dropout(0.3)
@@ -96,6 +109,14 @@ for step in range(3 if "early" in TRAITS and rank else 100):
         if "nan" in TRAITS and step == 2:
             logits = logits.log()  # the first NaN
         loss = nn.functional.cross_entropy(logits, paddle.to_tensor(features[:, :4].argmax(1)))
+    if {"adversarial", "cleared"} & TRAITS:
+        share = 0.5 if "cleared" in TRAITS else 1
+        (loss * share).backward()
+        with paddle.no_grad():
+            for found in parameters if "adversarial" in TRAITS else ():
+                found.add_(found.grad / 100)
+        optimizer.clear_grad()
+        loss = model(paddle.to_tensor(features)).square().mean() * share
     scaler.scale(loss).backward()  # the reducer waits here
     if "async" in TRAITS:
         tasks = [dist.all_reduce(found.grad, dist.ReduceOp.AVG, sync_op=False) for found in parameters]

@@ -6,13 +6,14 @@ from collections.abc import Generator
 from msgspec.structs import replace
 
 from progdiff.analysis.assume.layout import Layout
-from progdiff.analysis.domain import Gradient, Summary, Tensor, Value
+from progdiff.analysis.domain import UNKNOWN, Gradient, Summary, Tensor, Value
 from progdiff.analysis.ops import backward
 from progdiff.analysis.ops.branches import Branches
 from progdiff.analysis.ops.dispatch import execute
 from progdiff.analysis.ranks import RankGroup, Ranks
 from progdiff.analysis.state import State
 from progdiff.ir.kinds import COMMUNICATION, MARKERS, SETUP, TRANSFERS, Kind
+from progdiff.ir.names import is_gradient
 from progdiff.ir.traffic import phase_order, runs_by_role
 
 _NO_EFFECT = MARKERS | SETUP | {Kind.DECLARE, Kind.ALIAS, Kind.BARRIER}
@@ -75,6 +76,15 @@ def _write(state: State, position: int, name: str, value: Value) -> None:
     state.write(name, value)
 
 
+def _take_gradients_as_data(state: State, position: int) -> None:
+    """Adversarial training moves weights or inputs along a gradient, and runs the model on them."""
+    for name in state.flow.ops[position].input_names:
+        if isinstance(state.values.get(name), (Gradient, Summary)) and not is_gradient(name):
+            places, parameter = (UNKNOWN,) * len(state.whole), name if name in state.parameters else None
+            reason = "the model runs on values that were computed from gradients"
+            state.write(name, Tensor(places, unproven=reason, has_data=True, has_weights=True, parameter=parameter))
+
+
 def _run(state: State, sent: dict[_Channel, Value]) -> Generator[_Channel, None, None]:
     """Yields whenever it needs what another stage sends."""
     flow, group, branches, turns = state.flow, state.group, Branches(state), Counter[tuple[Kind, int]]()
@@ -98,6 +108,8 @@ def _run(state: State, sent: dict[_Channel, Value]) -> Generator[_Channel, None,
                 yield channel
             results = dict.fromkeys(op.output_names, _received(state, position, sent.get(channel) if channel else None))
         else:
+            if op.phase == "forward" and state.program.traits.is_recorded and op.kind not in COMMUNICATION:
+                _take_gradients_as_data(state, position)
             results = execute(state, position)
         for name, value in results.items():
             _write(state, position, name, value)

@@ -1,5 +1,6 @@
 """Accumulated gradients are added in full precision, applied once and then reset."""
 
+from progdiff.analysis.assume.loss import is_close
 from progdiff.analysis.domain import Term
 from progdiff.analysis.ranks import RankGroup
 from progdiff.analysis.state import Update
@@ -7,6 +8,7 @@ from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, WARNING
 from progdiff.checks.rule import Fault, Reports, Rule
 from progdiff.ir.kinds import REDUCTIONS, Kind
+from progdiff.ir.names import gradient_name
 from progdiff.ir.program import HALF_DTYPES
 
 UNMERGED = Fault(
@@ -14,6 +16,12 @@ UNMERGED = Fault(
     "The optimizer reads the unmerged gradient",
     "Only the last micro-step's gradient is applied; the others are thrown away.",
     "Make the update read the accumulator.",
+)
+CLEARED_EARLY = Fault(
+    ERROR,
+    "The loss is divided among {passes} passes, but the gradients are cleared between them",
+    "Only the last pass is applied, at 1/{passes} of its size; the others are thrown away.",
+    "Call clear_grad() once for each update, after optimizer.step().",
 )
 NEVER_RESET = Fault(
     ERROR,
@@ -93,11 +101,24 @@ def _check_accumulation(group: RankGroup, update: Update, term: Term) -> Reports
                 yield SCALED_AGAIN.at(group.at(step), update.parameter)
 
 
+def _check_clearing(group: RankGroup, update: Update) -> Reports:
+    """A script may discard a pass on purpose, as adversarial training does. It then does not divide by their number."""
+    flow, seeds = group.flow, {term.seed for term in update.terms}
+    writers = (at for at in flow.writers.get(gradient_name(update.parameter), ()) if at < update.position)
+    starts = [at for at in writers if flow.ops[at].kind is Kind.COPY and flow.ops[at].phase == "backward"]
+    if len(starts) < 2 or len(seeds) != 1 or (seed := seeds.pop()) is None:
+        return
+    if any(is_close(constant * len(starts), 1) for constant in seed.constants):
+        yield CLEARED_EARLY.at(group.at(starts[-1], update.position), update.parameter, passes=len(starts))
+
+
 def check(context: Context) -> Reports:
     for group, state in context.states.items():
         flow = group.flow
         if group.main.traits.is_recorded:
-            continue  # a trace holds one update's steps, and gradients are cleared outside it
+            for update in state.updates:
+                yield from _check_clearing(group, update)
+            continue  # a trace holds one update's steps, and the last clearing is outside it
         adding = (flow.ops[at] for at in flow.of_kind(Kind.ADD) if flow.ops[at].phase == "backward")
         merges = any(name in flow.persistent and name in op.input_names for op in adding for name in op.output_names)
         for update in state.updates:

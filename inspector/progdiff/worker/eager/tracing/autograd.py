@@ -164,7 +164,8 @@ class Autograd:
         if (inbox := self.of_leaf(leaf)) and inbox.parts:
             self._observe(inbox, gradient_of(leaf))
             total, inbox.parts, cell = self.total(inbox), [], self._cells.of_gradient(leaf)
-            op = self._recording.copy(total or "", cell, "add_" if cell.version else "assign")
+            op = self._recording.copy(total or "", cell, "add_" if cell.version and not cell.is_cleared else "assign")
+            cell.is_cleared = False
             if self._recording.observer:
                 with self._hidden():
                     self._recording.observe(op, {cell.name: gradient_of(leaf)})

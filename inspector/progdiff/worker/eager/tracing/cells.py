@@ -36,6 +36,8 @@ class Cell:
     is_whole_view: bool = True
     members: list["Cell"] = field(default_factory=list)
     version: int = 0
+    #: Whether it is a gradient that the script has cleared since the last backward pass.
+    is_cleared: bool = False
     #: A gradient has moved into it, so it is to be looked up by its memory.
     holds_gradients: bool = False
 

@@ -13,7 +13,7 @@ from paddle.autograd import py_layer
 from progdiff.ir.names import gradient_name
 from progdiff.ir.program import BACKWARD, Slots, Var
 from progdiff.worker.compat import core
-from progdiff.worker.eager.parameters import Parameters
+from progdiff.worker.eager.parameters import Parameters, given_to
 from progdiff.worker.eager.tracing.autograd import Autograd, Node
 from progdiff.worker.eager.tracing.recording import Observer, Recording
 from progdiff.worker.failures import own_work
@@ -84,6 +84,7 @@ class Tracer:
             wrap(Tensor, name, partial(self._share, False))
         for name in ("numpy", "_getitem_from_offset", "value", "get_tensor"):
             wrap(Tensor, name, self._read)
+        wrap(paddle.optimizer.Optimizer, "clear_grad", self._clear_gradients)
         wrap(Tensor, "_grad_ivar", self._get_gradient)
         own = Tensor.grad
         Tensor.grad = property(partial(self._get_gradient, own.__get__), partial(self._set_gradient, own.__set__))
@@ -278,6 +279,13 @@ class Tracer:
         if gradient is not None and (step_trace := self.step_trace):
             step_trace.cells.see_gradient(tensor, gradient)
         return gradient
+
+    def _clear_gradients(self, clear: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+        if step_trace := self.step_trace:
+            for parameter in given_to(optimizer):
+                if parameter in self.parameters and has_values(parameter.grad):
+                    step_trace.cells.of_gradient(parameter).is_cleared = True
+        return clear(optimizer, *arguments, **options)
 
     def _set_gradient(self, store: Any, tensor: Any, gradient: Any) -> Any:
         if (step_trace := self.step_trace) and has_values(gradient) and not tensor.stop_gradient:
