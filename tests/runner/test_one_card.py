@@ -129,3 +129,12 @@ def test_the_diff_of_two_runs_says_where_they_part(run, tmp_path, cli):
     assert "weights already differ" in " ".join(cli(a, c)[1].split())
     assert "<h2>Values</h2>" in cli(a, b, "--format", "html")[1]
     assert not list(a.rglob("*.np[yz]")) and not progdiff.check(a).findings
+
+
+@pytest.mark.parametrize(
+    ("trait", "lost", "warnings"), [("same_batches", [], {"data-split"}), ("weights_only", ["optimizer state"], set())]
+)
+def test_a_static_script_s_restart_and_data_are_judged_too(tmp_path, trait, lost, warnings):
+    command("run", "--device", "cpu", "--no-profile", "--", SCRIPTS / "static_resumes.py", trait, cwd=tmp_path)
+    record = record_of(tmp_path / "runs" / "as-written")
+    assert (record["resume"]["step"], record["resume"]["not_restored"], rules_of(record)) == (3, lost, warnings)

@@ -43,11 +43,12 @@ def not_restored(unbroken: list[Reports], restarted: list[Reports], device: str,
     lost = ["weights"] if _differ(unbroken[0], restarted[0], "checksums") else []
     names = {
         "rate": "schedule",
+        "learning_rate": "schedule",
         "loss_scale": "loss scale",
         "batch": RANDOM_STATE if draws_batches else "data position",
     }
     for at, (before, after) in enumerate(zip(unbroken[1:], restarted[1:])):
-        lost += [name for fact, name in names.items() if _differ(before, after, fact)]
+        lost += dict.fromkeys(name for fact, name in names.items() if _differ(before, after, fact))
         if not lost and _losses_differ(before, after, _LOSS_TOLERANCE[device]):
             lost.append("optimizer state" if at and device == "gpu" else RANDOM_STATE)
         if not lost and device == "cpu" and _differ(before, after, "checksums"):
@@ -95,7 +96,7 @@ def _compare(workers: Workers, task: Task, reader: EventReader, saved_at: list[i
 
 def compare_restart(workers: Workers, task: Task, reader: EventReader) -> Resume | None:
     """None if the script left no checkpoint in the middle of its training."""
-    saved_at = sorted({event["step"] for event in reader.of_kind("saved")} - {0})
+    saved_at = sorted({event["step"] for event in reader.of_kind("checkpoint")} - {0})
     if not saved_at or not task.has_private_files or not private_files.paths_written(task):
         return None
     try:

@@ -14,6 +14,7 @@ import paddle
 
 from progdiff.errors import ProgdiffError
 from progdiff.worker import exchange, hints, inputs, paddle_api, room, shutdown, workarounds
+from progdiff.worker.checkpoints import watch_checkpoints
 from progdiff.worker.compat import IS_PADDLE_2_4, IS_PADDLE_3
 from progdiff.worker.eager.mode import EagerMode
 from progdiff.worker.failures import CannotRun
@@ -123,6 +124,8 @@ def perform(rank: Rank) -> None:
     modes = _modes(watch, dispatch)
     for mode in modes:
         mode.install()
+    if task.action == "train":
+        watch_checkpoints(watch)
     _fail_with_unittest(rank)
     _notice_optimizers(watch)
     workarounds.wrap(paddle.distributed, "spawn", partial(_spawn, rank))

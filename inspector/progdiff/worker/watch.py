@@ -65,6 +65,9 @@ class Mode:
         """The checksums of those parts of split parameters that ought to start from values of their own."""
         return {}
 
+    def steps_done(self) -> int:
+        return self.watch.steps
+
     def why_unmoved(self, name: str) -> tuple[int, str] | None:
         """For a parameter that has not changed: over how many updates, and why. None if that proves nothing."""
         return None

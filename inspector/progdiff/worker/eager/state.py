@@ -1,9 +1,7 @@
 """Probes of what a script keeps beside its parameters: master weights, the optimizer's settings, and checkpoints."""
 
-import os
 import sys
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,16 +34,6 @@ class StateProbes:
         wrap(paddle, "save", self._save)
         if hasattr(paddle.distributed, "save_state_dict"):
             wrap(paddle.distributed, "save_state_dict", self._save)
-        if checkpoint := set(self._rank.task.extra.get("checkpoint", ())):
-            sys.addaudithook(partial(self._see_open, checkpoint))
-
-    def _see_open(self, checkpoint: set[str], event: str, arguments: Any) -> None:
-        if event != "open":
-            return
-        path, _, flags = arguments
-        is_read = isinstance(path, (str, os.PathLike)) and flags & os.O_ACCMODE == os.O_RDONLY
-        if is_read and not self._steps_done() and os.path.realpath(path) in checkpoint:
-            self._rank.tell(has_loaded=True)
 
     def _key(self, parameter: Any) -> str:
         part = self._parameters.part(parameter)

@@ -164,6 +164,7 @@ class PirMode(Mode):
         shapes = [np.array(values).shape for values in feed.values()]
         samples = next((shape[0] for shape in shapes if shape), None)
         details = {"replicated_data": self._data, "recorded": is_profiled}
+        details["batch"] = sum(checksums_of({name: np.array(values) for name, values in feed.items()}).values())
         if scale:
             rate["loss_scale"], details["skipped"] = scale.before, scale.was_skipped()
         loss = as_float(results[0][0]) if results[0] else None

@@ -98,7 +98,12 @@ class Examination:
             if fetch:
                 compared.see_loss(as_float(values[0]))
             if number % main.merged_steps == 0:
-                compared.see_update(self.trained[main].values(), bool(scale and scale.was_skipped()), replica=[batch])
+                compared.see_update(
+                    self.trained[main].values(),
+                    bool(scale and scale.was_skipped()),
+                    replica=[batch],
+                    is_distributed=True,
+                )
 
     def _find_origin(self, steps: list[RecordedStep]) -> None:
         """A gradient can wait in an accumulator, so the steps since the last update are followed too."""

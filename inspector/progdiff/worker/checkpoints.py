@@ -1,0 +1,36 @@
+"""Notes when a script saves a checkpoint, and whether it reads one when it is started again."""
+
+import os
+import sys
+from functools import partial
+from typing import Any
+
+import paddle
+
+from progdiff.worker.watch import Watch
+from progdiff.worker.workarounds import wrap
+
+
+def _save(watch: Watch, save: Any, /, *arguments: Any, **options: Any) -> Any:
+    result = save(*arguments, **options)
+    watch.rank.report("checkpoint", step=watch.mode.steps_done() if watch.mode else 0)
+    return result
+
+
+def _see_open(watch: Watch, checkpoint: set[str], event: str, arguments: Any) -> None:
+    if event != "open":
+        return
+    path, _, flags = arguments
+    is_read = isinstance(path, (str, os.PathLike)) and flags & os.O_ACCMODE == os.O_RDONLY
+    if is_read and not watch.rank.has_stepped and os.path.realpath(path) in checkpoint:
+        watch.rank.tell(has_loaded=True)
+
+
+def watch_checkpoints(watch: Watch) -> None:
+    savers = {paddle: "save", paddle.static: "save", paddle.distributed.io: "save_persistables"}
+    if hasattr(paddle.distributed, "save_state_dict"):
+        savers[paddle.distributed] = "save_state_dict"
+    for owner, name in savers.items():
+        wrap(owner, name, partial(_save, watch))
+    if checkpoint := set(watch.rank.task.extra.get("checkpoint", ())):
+        sys.addaudithook(partial(_see_open, watch, checkpoint))
