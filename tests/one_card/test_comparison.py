@@ -61,6 +61,23 @@ def test_a_gap_that_one_kink_could_make_is_not_clear():
     assert comparison.first and not comparison.is_clear
 
 
+@pytest.mark.parametrize(
+    ("changed", "follows_signs", "is_equal"),
+    [
+        ({0: -1}, True, True),
+        ({0: -1}, False, False),
+        ({0: 3}, True, False),
+        (dict.fromkeys((0, 2, 4), -1), True, False),
+    ],
+)
+def test_one_gradient_of_the_other_sign_is_rounding_under_adam(changed, follows_signs, is_equal):
+    def with_update(factors):
+        return side([row("update", "b", [(-1) ** at * 0.01 * factors.get(at, 1) for at in range(16)])], rate=0.01)
+
+    sides = Sides(with_update(changed), with_update({}), with_update({}), 1e-3, [[]], follows_signs=follows_signs)
+    assert compare(sides).is_equal is is_equal
+
+
 def test_other_batches_are_no_divergence():
     comparison = judged({("batch", "x"): 2, ("backward", "a.w"): 2})
     assert comparison.first is None and "the same x" in comparison.obstacle

@@ -17,6 +17,7 @@ if "split" in TRAITS:
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 2, "pp_degree": 1}
     strategy.hybrid_configs["mp_configs"].sync_param = True
     strategy.sync_param_name = ["linear"]
+np.random.seed(0)  # Fleet draws the seed of split layers from numpy
 fleet.init(is_collective=True, strategy=strategy)
 rank = dist.get_rank()
 

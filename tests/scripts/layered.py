@@ -81,6 +81,7 @@ def plant(net, optimizer):
 strategy = fleet.DistributedStrategy()
 strategy.hybrid_configs = {f"{name}_degree": int(FORM.get(name, 1)) for name in ("dp", "mp", "pp", "sharding")}
 strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 4}
+np.random.seed(0)  # Fleet draws the seed of split layers from numpy
 fleet.init(is_collective=True, strategy=strategy)
 groups = fleet.get_hybrid_communicate_group()
 paddle.seed(int(FORM.get("seed", 0)) + 100 * groups.get_model_parallel_rank() * ("same_masks" not in FORM))

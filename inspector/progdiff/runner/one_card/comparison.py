@@ -26,6 +26,9 @@ _WIDEST_USEFUL = 0.3
 #: Rounding can tip one value over a ReLU's kink. That moves a gradient by less than the first of these, and Adam, which
 #: makes a whole update of any gradient's sign, then moves the sum of an update by less than the second.
 _KINK, _KINK_AFTER_ADAM = 1e-2, 0.25
+#: A value whose gradient rounds to the other sign moves Adam's update by two whole steps. From a small part of that up
+#: to two such values are put down to rounding, if the update's norm keeps within the last of these.
+_FEWEST_TIPPED_STEPS, _MOST_TIPPED_STEPS, _TIPPED_NORM = 0.2, 4.5, 0.05
 
 
 @dataclass
@@ -190,6 +193,8 @@ class Sides:
     trained: set[str] | None = None
     #: Whether the losses of the job mean what one card's do. A script may scale its own by the number of ranks.
     trusts_loss: bool = False
+    #: Whether the optimizer makes a whole step of a gradient's sign, however small it is, as Adam does.
+    follows_signs: bool = False
 
 
 def _gaps_of_step(sides: Sides, at: int, tolerances: _Tolerances) -> list[Gap]:
@@ -207,6 +212,22 @@ def _gaps_of_step(sides: Sides, at: int, tolerances: _Tolerances) -> list[Gap]:
         if gap := _gap(step, plain, key, allowed, sides.groups):
             gaps.append(gap)
     return gaps
+
+
+def _tolerances_if_tipped(gap: Gap, step: Step, plain: Step) -> Gaps | None:
+    """For an update that departs only as one does in which a value or two have gone the other way."""
+    expected = plain.tensors[gap.phase, gap.name][0].summary
+    if gap.phase != UPDATE or not expected.norm:
+        return None
+    typical, size_of_sum = expected.norm / sqrt(expected.elements), max(expected.norm, abs(expected.total))
+    rate = step.says("rate")
+    whole_step = max(typical, rate) if isinstance(rate, float) else typical
+    norm = max(gap.tolerances.norm, min(whole_step**2 / expected.squares, _TIPPED_NORM))
+    views = _views(UPDATE, step.tensors[UPDATE, gap.name], expected).values()
+    moved = max(abs(view.total - expected.total) for view in views)
+    if gap.gaps.norm > norm or not _FEWEST_TIPPED_STEPS * typical <= moved <= _MOST_TIPPED_STEPS * whole_step:
+        return None
+    return Gaps(norm, _MOST_TIPPED_STEPS * whole_step / size_of_sum)
 
 
 def _is_passing(first: Gap, gaps: list[Gap]) -> bool:
@@ -242,6 +263,12 @@ def compare(sides: Sides) -> Comparison:
         deciding = [gap for gap in gaps if gap.phase in (BACKWARD, UPDATE) or (gap.name == LOSS and sides.trusts_loss)]
         shown.update(gap.name for gap in deciding if gap.tolerances.norm < _WIDEST_USEFUL)
         departed = [gap for gap in deciding if gap.departs]
+        if departed and result.first is None and sides.follows_signs:
+            widened = [_tolerances_if_tipped(gap, step, plain) for gap in departed]
+            if None not in widened:
+                for gap, allowed in zip(departed, filter(None, widened)):
+                    gap.tolerances = allowed
+                break  # the weights have parted by more than rounding, so later steps show nothing
         if departed and result.first is None:
             result.first = _where_it_began(gaps) or departed[0]
             is_in_first_outputs = result.first.phase == FORWARD and result.first.name != LOSS and result.updates == 1

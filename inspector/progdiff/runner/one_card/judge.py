@@ -156,7 +156,8 @@ class _OneCard:
             raise _NotCompared(f"the script does not train on one card: {why.removeprefix('rank 0 ')}. {_ONE_CARD}")
         groups = self.groups if base.ranks > 1 and not self._is_static else [[]]
         trained = self._trained if self._record["mode"] == "eager" else None
-        sides = Sides(self.steps, plain, perturbed, rounding, groups, trained, self._is_static)
+        follows_signs = not any(name in (self._record["optimizer"] or "") for name in ("SGD", "Momentum"))
+        sides = Sides(self.steps, plain, perturbed, rounding, groups, trained, self._is_static, follows_signs)
         if obstacle := (comparison := compare(sides)).obstacle:
             raise _NotCompared(obstacle)
         if comparison.first and not self._is_static:
