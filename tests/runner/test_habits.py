@@ -36,6 +36,11 @@ def test_a_habit_is_no_fault_and_exit_handlers_run(run, tmp_path, habit):
     assert (tmp_path / "runs/as-written/files/atexit.1").read_text() == "bye\n"
 
 
+def test_a_script_that_ends_with_os_exit_was_not_killed(run):
+    status, record, _ = run("exits-hard")
+    assert (status, record["verdict"], len(record["ranks"][1]["loss"])) == (0, "ok", 12)
+
+
 def test_a_save_in_the_background_outlasts_the_time_limit(run, tmp_path):
     assert run("saves", "--timeout", 2)[0] == 0
     assert (tmp_path / "runs/as-written/files/checkpoint").read_text() == "part\n" * 10

@@ -70,6 +70,8 @@ for step in range(1, 4 if has("short") else 100):
         box = paddle.ones([256])
         for call in (dist.send, dist.recv) if has("facing") or rank else (dist.recv, dist.send):
             call(box, 1 - rank)
+    if has("exits-hard") and step == 12:
+        os._exit(0)
     if has("closes") and step == 12:
         sys.stdout.close()
         break

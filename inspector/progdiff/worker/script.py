@@ -6,9 +6,10 @@ import importlib.util
 import os
 import runpy
 import sys
+import threading
 import unittest
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import paddle
 
@@ -19,6 +20,7 @@ from progdiff.worker.compat import IS_PADDLE_2_4, IS_PADDLE_3
 from progdiff.worker.eager.mode import EagerMode
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.gpu import flags, transfers
+from progdiff.worker.gpu.callers import asker, is_script
 from progdiff.worker.gpu.process_group import ProcessGroup
 from progdiff.worker.gpu.setup import put_stand_ins_in_place
 from progdiff.worker.hollow.groups import HollowGroup
@@ -104,6 +106,35 @@ def _agree_on_the_device(rank: Rank) -> None:
         )
 
 
+def _end_script(watch: Watch, modes: list[Mode]) -> None:
+    if watch.has_script_ended:
+        return
+    watch.has_script_ended = True
+    transfers.synchronise(watch.rank)
+    watch.rank.tell(likely_mode="eager" if paddle.in_dynamic_mode() else "static")
+    for mode in modes:
+        mode.at_script_end()
+    watch.at_script_end()
+
+
+def _see_hard_exits(watch: Watch, modes: list[Mode]) -> None:
+    """Scripts end with `os._exit` to be spared Paddle's teardown. Unseen, that would look like a kill."""
+    rank, hard_exit = watch.rank, os._exit
+
+    def end(status: int) -> NoReturn:
+        if rank.is_forked or not is_script(asker()) or threading.current_thread() is not threading.main_thread():
+            hard_exit(status)
+        try:
+            if status:
+                raise SystemExit(status)
+            _end_script(watch, modes)
+        except BaseException as error:
+            rank.fail(error)
+        rank.conclude("has ended")
+
+    os._exit = end
+
+
 def perform(rank: Rank) -> None:
     task, watch = rank.task, Watch(rank)
     hints.rank, rank.on_finish = rank, partial(exchange.collect_files, rank)
@@ -128,6 +159,7 @@ def perform(rank: Rank) -> None:
         watch_checkpoints(watch)
     _fail_with_unittest(rank)
     _notice_optimizers(watch)
+    _see_hard_exits(watch, modes)
     workarounds.wrap(paddle.distributed, "spawn", partial(_spawn, rank))
     is_module = task.script[0] == "-m"
     if task.directory:
@@ -155,8 +187,4 @@ def perform(rank: Rank) -> None:
             raise
     if rank.is_forked:
         shutdown.end_forked_child(None)
-    transfers.synchronise(rank)
-    rank.tell(likely_mode="eager" if paddle.in_dynamic_mode() else "static")
-    for mode in modes:
-        mode.at_script_end()
-    watch.at_script_end()
+    _end_script(watch, modes)

@@ -143,7 +143,7 @@ class Watch:
         self.wanted_steps = self.task.steps
         self.has_optimizer = False
         self.collectives = 0
-        self.is_concluded = False
+        self.is_concluded = self.has_script_ended = False
         #: Set while one mode's step runs another mode's code, as PIR's runs the executor.
         self.is_inside_step = False
         self._initial: dict[str, int] = {}
