@@ -42,7 +42,7 @@ def project(tmp_path, paddle3, monkeypatch):
     ("command", "ranks"),
     [
         ("python -m paddle.distributed.launch --gpus 0,1,2 --log_dir log pkg/train.py", 3),
-        ("fleetrun --devices=0,1,2 pkg/train.py", 3),
+        ("env A=1 fleetrun --devices=0,1,2 pkg/train.py", 3),
         ("python -m pkg.train", 2),
         ("fit", 2),
         ("bash run.sh --wide", 3),

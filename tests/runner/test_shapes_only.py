@@ -54,7 +54,13 @@ def capture(folder, python, *arguments):
 
 @pytest.mark.parametrize(
     ("ranks", "form"),
-    [(2, "dp=2"), (2, "mp=2 sequence bf16"), (2, "sharding=2"), (2, "dp=2 level=p_g_os"), (4, "pp=2 mp=2 dropout")],
+    [
+        (2, "dp=2"),
+        (2, "mp=2 sequence flash bf16"),
+        (2, "sharding=2"),
+        (2, "dp=2 level=p_g_os"),
+        (4, "pp=2 mp=2 dropout"),
+    ],
 )
 def test_it_equals_a_real_capture(tmp_path, paddle3, ranks, form):
     script = ["--ranks", ranks, "--", SCRIPTS / "layered.py", *LARGE, *form.split()]

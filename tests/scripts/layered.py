@@ -42,6 +42,9 @@ class Block(nn.Layer):
 
     def forward(self, hidden):
         inner = self.up(hidden)
+        if "flash" in FORM:
+            heads = inner.reshape([0, 0, 2, -1])
+            inner = nn.functional.flash_attention.flash_attention(heads, heads, heads, causal=True)[0].flatten(2)
         if "fused" in FORM:
             gate, inner = inner.chunk(2, -1)
             inner = inner * paddle.sigmoid(gate)

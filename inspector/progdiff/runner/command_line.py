@@ -87,6 +87,8 @@ def parse(command: Command, words: list[str]) -> Command:
     name, local = Path(first).name, os.path.join(command.directory, first)
     if rest and re.match(r"[A-Za-z_]\w*=", first):
         return parse(replace(command, variables=command.variables | dict([first.split("=", 1)])), rest)
+    if name in ("env", "nohup") and rest and not rest[0].startswith("-"):
+        return parse(command, rest)
     if first == "-m" or first.endswith(".py"):
         return _after_python(command, words)
     if _PYTHON.fullmatch(name):

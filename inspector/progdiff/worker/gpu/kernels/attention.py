@@ -39,11 +39,18 @@ def attend(q: Any, k: Any, v: Any, hidden: Any, bias: Any, dropout: float, scale
     return result.contiguous(), weights.detach(), made_of(sums, paddle.float32)
 
 
+def _flash_results(attended: tuple[Any, ...], attrs: dict[str, Any]) -> tuple[Any, ...]:
+    """The kernel hands out its weights only when it is asked to. Last come its seed and offset."""
+    result, weights, sums = attended
+    weights = weights if attrs.get("return_softmax") else paddle.empty([0], weights.dtype)
+    return result, weights, sums, made_of([0, 0], paddle.int64)
+
+
 def flash_attn(
     q: Any, k: Any, v: Any, seed: Any, mask: Any, dropout: float, causal: bool, is_test: bool, **others: Any
 ) -> tuple[Any, ...]:
     hidden = _future(q.shape[1], k.shape[1]) if causal else None
-    return *attend(q, k, v, hidden, mask, 0 if is_test else dropout, None), made_of([0, 0], paddle.int64)
+    return _flash_results(attend(q, k, v, hidden, mask, 0 if is_test else dropout, None), others)
 
 
 def _unpacked(qkv: Any) -> tuple[Any, Any, Any]:
@@ -89,7 +96,7 @@ def flashmask_attention(
     below = (rows >= ends[0]) & (rows < ends[1] if has_ends else True)
     above = _future(q.shape[1], k.shape[1]) if causal else (rows < ends[-1]) & (rows >= ends[2] if has_ends else True)
     hidden = np.repeat(below | above, q.shape[2] // bounds.shape[1], 1)
-    return *attend(q, k, v, hidden, None, 0 if is_test else dropout, None), made_of([0, 0], paddle.int64)
+    return _flash_results(attend(q, k, v, hidden, None, 0 if is_test else dropout, None), others)
 
 
 def memory_efficient_attention(
