@@ -224,3 +224,11 @@ def test_an_update_under_a_condition_of_each_rank_s_own():
 
 def test_no_rule_is_left_out():
     assert {row[0] for row in EDITS + ON_ONE_RANK + IN_STARTUP + REQUESTS} | set(MEASUREMENTS) == set(all_rules())
+
+
+def test_a_parameter_that_comes_back_in_its_owner_s_buffer_needs_no_update_here():
+    shared = f"Output=w b, FusedOutput=fused = coalesce_tensor(Input=w b) copy_data=True\n{PLAIN}".strip()
+    owner = f"    {shared}\n    fused = c_broadcast(fused) ring_id=0 root=0"
+    other = edited(owner, "update w b", "update w")
+    assert "missing-update" not in {finding.rule for finding in progdiff.check(job(owner, other)).findings}
+    assert "missing-update" in {finding.rule for finding in progdiff.check(job(other, other)).findings}

@@ -94,9 +94,8 @@ def check(context: Context) -> Reports:
             reductions = group.reductions_of.get(parameter, [])
             updated_elsewhere = any(parameter in holder.gradients.updated for holder in context.holders[parameter])
             is_handed_over = any(flow.ops[at].kind is not Kind.ALL_REDUCE for at in reductions)
-            is_borrowed = parameter not in flow.persistent or any(
-                flow.ops[at].kind is Kind.BROADCAST for at in flow.writers.get(parameter, ())
-            )
+            writes = (*flow.writers.get(parameter, ()), *flow.writers.get(flow.buffer_of.get(parameter, ""), ()))
+            is_borrowed = parameter not in flow.persistent or any(flow.ops[at].kind is Kind.BROADCAST for at in writes)
             if (is_handed_over or is_borrowed) and (updated_elsewhere or not context.communicators.is_whole_job):
                 continue  # its owner updates it
             has_state = any(name.startswith((f"{parameter}_", f"{parameter}@")) for name in flow.persistent)
