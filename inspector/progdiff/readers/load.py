@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from progdiff.errors import ProgdiffError
 from progdiff.ir.job import Job
@@ -17,9 +17,19 @@ from progdiff.readers import folder, records, source
 from progdiff.readers.dump import read_programs
 from progdiff.readers.readable import ReadableParser
 
+if TYPE_CHECKING:
+    from progdiff.readers.log_folders import LogFile
+
 _INITIALISERS = SETUP | {Kind.CONSTANT, Kind.RANDOM}
 #: The files of a folder that was copied differ in their times by up to about this much.
 _COPYING_SECONDS = 10
+
+
+def _job_of_launch(name: str, files: "list[LogFile]") -> Job:
+    from progdiff.readers import logs
+
+    request = records.request_in_log(files[0].path)
+    return Job([], name, request=request, is_folder=True, launch=logs.read_launch(files))
 
 
 class Loader:
@@ -41,24 +51,21 @@ class Loader:
 
     @staticmethod
     def _logs_alone(path: Path) -> Job | None:
-        from progdiff.readers import log_folders, logs
+        from progdiff.readers import log_folders
 
         if (path / "run.json").is_file() and not folder.has_dumps(path):
             return Job([], str(path), records.read_run(path / "run.json"), is_folder=True)
         if not path.is_dir() or folder.is_job_folder(path) or not (files := log_folders.log_files(path)):
             return None
-        request = records.request_in_log(files[0].path)
-        return Job([], str(path), request=request, is_folder=True, launch=logs.read_launch(files))
+        return _job_of_launch(str(path), files)
 
     @staticmethod
     def load_nodes(paths: Sequence[str]) -> Job:
         """A launch, from the log folder of each of its nodes."""
-        from progdiff.readers import log_folders, logs
+        from progdiff.readers import log_folders
 
         folders = {Path(path).resolve(): Path(path) for path in paths}
-        files = log_folders.log_files_of_nodes(list(folders.values()))
-        request = records.request_in_log(files[0].path)
-        return Job([], ", ".join(paths), request=request, is_folder=True, launch=logs.read_launch(files))
+        return _job_of_launch(", ".join(paths), log_folders.log_files_of_nodes(list(folders.values())))
 
     def _load(self, what: Any) -> Job:
         if isinstance(what, Job):
