@@ -101,7 +101,7 @@ class Execution:
         if paddle.in_dynamic_mode():
             return initialise(*arguments, **options)
         self._made_in_python(0, list(range(self.task.ranks)))
-        return None if self._makes_no_rings else initialise(*arguments)
+        return None if self._makes_no_rings else initialise(*arguments, **options)
 
     def _new_group(self, new_group: Any, *arguments: Any, **options: Any) -> Any:
         if paddle.in_dynamic_mode():
