@@ -7,13 +7,15 @@ from typing import Any
 
 import paddle
 
-from progdiff.worker.watch import Watch
+from progdiff.worker.watch import Mode, Watch
 from progdiff.worker.workarounds import wrap
 
 
-def _save(watch: Watch, save: Any, /, *arguments: Any, **options: Any) -> Any:
+def _save(watch: Watch, modes: list[Mode], save: Any, /, *arguments: Any, **options: Any) -> Any:
     result = save(*arguments, **options)
     watch.rank.report("checkpoint", step=watch.mode.steps_done() if watch.mode else 0)
+    for mode in modes:
+        mode.see_save(next(iter((*arguments, *options.values()))))
     return result
 
 
@@ -26,11 +28,11 @@ def _see_open(watch: Watch, checkpoint: set[str], event: str, arguments: Any) ->
         watch.rank.tell(has_loaded=True)
 
 
-def watch_checkpoints(watch: Watch) -> None:
+def watch_checkpoints(watch: Watch, modes: list[Mode]) -> None:
     savers = {paddle: "save", paddle.static: "save", paddle.distributed.io: "save_persistables"}
     if hasattr(paddle.distributed, "save_state_dict"):
         savers[paddle.distributed] = "save_state_dict"
     for owner, name in savers.items():
-        wrap(owner, name, partial(_save, watch))
+        wrap(owner, name, partial(_save, watch, modes))
     if checkpoint := set(watch.rank.task.extra.get("checkpoint", ())):
         sys.addaudithook(partial(_see_open, watch, checkpoint))

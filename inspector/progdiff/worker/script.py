@@ -156,7 +156,7 @@ def perform(rank: Rank) -> None:
     for mode in modes:
         mode.install()
     if task.action == "train":
-        watch_checkpoints(watch)
+        watch_checkpoints(watch, modes)
     _fail_with_unittest(rank)
     _notice_optimizers(watch)
     _see_hard_exits(watch, modes)

@@ -68,6 +68,9 @@ class Mode:
     def steps_done(self) -> int:
         return self.watch.steps
 
+    def see_save(self, content: Any) -> None:
+        """The script has saved this."""
+
     def why_unmoved(self, name: str) -> tuple[int, str] | None:
         """For a parameter that has not changed: over how many updates, and why. None if that proves nothing."""
         return None
@@ -109,6 +112,10 @@ def part_of(whole: Any, shape: list[int], part: int) -> Any:
 
 def checksums_of(parameters: Arrays) -> dict[str, int]:
     return {name: zlib.crc32(np.ascontiguousarray(values)) for name, values in parameters.items()}
+
+
+def checksum_of_feed(feed: Arrays) -> int:
+    return sum(checksums_of(feed).values())
 
 
 def checksums_in_pieces(parameters: Values) -> dict[str, int]:

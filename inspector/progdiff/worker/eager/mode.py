@@ -94,7 +94,6 @@ class EagerMode(Mode):
             side = ReferenceSteps if self.task.is_one_card else JobSteps
             self.compared = side(self.rank, self._dispatch, self._parameters, self._probes)
             self.compared.install()
-            self._state.install(self.steps_done)
             if self.task.is_one_card:
                 wrap_unsplit(self.compared.run_pipeline)
         self._tracer.on_trained_op, self.rank.on_standstill = self._on_trained_op, self.at_standstill
@@ -102,6 +101,10 @@ class EagerMode(Mode):
     def steps_done(self) -> int:
         """A step is closed only when the next begins."""
         return self.watch.steps + bool(self._cycle and self._cycle.updated)
+
+    def see_save(self, content: Any) -> None:
+        if self.compared:
+            self._state.report_save(content, self.steps_done())
 
     def _on_trained_op(self) -> None:
         """A model need not be a layer that is called."""

@@ -1,17 +1,15 @@
 """Probes of what a script keeps beside its parameters: master weights, the optimizer's settings, and checkpoints."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import paddle
 
 from progdiff.worker.eager.parameters import Parameters, given_to
 from progdiff.worker.ops import tensors
 from progdiff.worker.source_lines import line_of_frame
 from progdiff.worker.watch import Watch
-from progdiff.worker.workarounds import wrap
 
 #: A master weight rounds to its parameter, so they differ by less than this share, or than float16's smallest step.
 _ROUNDING, _SMALLEST = 2**-7, 2**-23
@@ -29,20 +27,13 @@ class StateProbes:
         self._rank, self._parameters = watch.rank, parameters
         self._seen: tensors.ByTensor[bool] = tensors.ByTensor()
 
-    def install(self, steps_done: Callable[[], int]) -> None:
-        self._steps_done = steps_done
-        wrap(paddle, "save", self._save)
-        if hasattr(paddle.distributed, "save_state_dict"):
-            wrap(paddle.distributed, "save_state_dict", self._save)
-
     def _key(self, parameter: Any) -> str:
         part = self._parameters.part(parameter)
         is_split = part and not parameter.is_dist()
         return self._parameters.known(parameter).name + (f"#{part}" if is_split else "")
 
-    def _save(self, save: Any, *arguments: Any, **options: Any) -> Any:
-        result = save(*arguments, **options)
-        entries = _entries(next(iter((*arguments, *options.values()))))
+    def report_save(self, content: Any, step: int) -> None:
+        entries = _entries(content)
         own = {self._key(parameter): parameter for parameter in self._parameters}
         held = {id(value) for _, value in entries}
         names = {key for key, _ in entries}
@@ -50,8 +41,7 @@ class StateProbes:
         # A copy under a parameter's name may have been gathered from all ranks.
         copies = [key.partition("#")[0] for key in own if key.partition("#")[0] in names and key not in saved]
         line = line_of_frame(sys._getframe())
-        self._rank.report("saved", step=self._steps_done(), line=line, saved=saved, copies=copies, held=list(own))
-        return result
+        self._rank.report("saved", step=step, line=line, saved=saved, copies=copies, held=list(own))
 
     def before_update(self, optimizer: Any) -> None:
         if self._seen.get(optimizer):

@@ -18,7 +18,17 @@ from progdiff.worker.pir import cpu, half, profile
 from progdiff.worker.pir.lowering import Lowering
 from progdiff.worker.profiling import time_ops
 from progdiff.worker.scopes import copy_of, tensor_in, widened
-from progdiff.worker.watch import Mode, Step, Values, Watch, as_float, checksums_of, current_rate, in_pieces
+from progdiff.worker.watch import (
+    Mode,
+    Step,
+    Values,
+    Watch,
+    as_float,
+    checksum_of_feed,
+    checksums_of,
+    current_rate,
+    in_pieces,
+)
 
 #: The first step also compiles.
 _PROFILED_STEP = 2
@@ -161,10 +171,9 @@ class PirMode(Mode):
         finally:
             watch.is_inside_step = False
         seconds = None if self.rank.emulated else watch.now() - started
-        shapes = [np.array(values).shape for values in feed.values()]
-        samples = next((shape[0] for shape in shapes if shape), None)
-        details = {"replicated_data": self._data, "recorded": is_profiled}
-        details["batch"] = sum(checksums_of({name: np.array(values) for name, values in feed.items()}).values())
+        fed = {name: np.array(values) for name, values in feed.items()}
+        samples = next((len(values) for values in fed.values() if values.ndim), None)
+        details = {"replicated_data": self._data, "recorded": is_profiled, "batch": checksum_of_feed(fed)}
         if scale:
             rate["loss_scale"], details["skipped"] = scale.before, scale.was_skipped()
         loss = as_float(results[0][0]) if results[0] else None

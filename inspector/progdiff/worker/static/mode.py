@@ -28,7 +28,7 @@ from progdiff.worker.static.parameters import Parameters
 from progdiff.worker.static.programs import ScriptProgram
 from progdiff.worker.static.recording import Recording
 from progdiff.worker.static.rewriting import as_ir, plain_run
-from progdiff.worker.watch import Arrays, Mode, Step, Values, Watch, as_float, checksums_of, in_pieces
+from progdiff.worker.watch import Arrays, Mode, Step, Values, Watch, as_float, checksum_of_feed, in_pieces
 
 _RUN_SIGNATURE = inspect.signature(plain_run)
 
@@ -183,9 +183,7 @@ class StaticMode(Mode):
         loss = as_float(fetched.pop(program.loss)) if program.loss in fetched else None
         shapes = [max((np.asarray(values).shape for values in feed.values()), key=len, default=()) for feed in feeds]
         step = Step(loss, None, sum(shape[0] for shape in shapes if shape), program.steps % program.merged_steps == 0)
-        step.details["batch"] = (
-            sum(checksums_of({name: np.array(fed) for name, fed in feeds[0].items()}).values()) if feeds else 0
-        )
+        step.details["batch"] = checksum_of_feed(feeds[0]) if feeds else 0
         if rate is not None:
             step.metrics["learning_rate"], parameters.largest_rate = rate, max(rate, parameters.largest_rate or 0)
         labels = {var.name: label for label, var in hints.metrics.items()}
