@@ -3,6 +3,11 @@ PYTHON ?= python3
 EXTRA ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),gpu,cpu)
 BIN := .venv/bin
 BENCHMARKS ?= speed shapes matching oracle faults many_ranks matrix watching eager planted docstrings sizes large cost tui
+# Runs the command after it on progdiff as users get it: a wheel, installed outside the checkout.
+INSTALLED = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
+	$(BIN)/uv build --quiet --wheel --out-dir "$$folder" && \
+	$(BIN)/uv pip install --quiet --no-deps --compile-bytecode --python .venv --target "$$folder/site-packages" "$$folder"/*.whl && \
+	PYTHONPATH="$$folder/site-packages"
 
 .PHONY: demo test test-quick test-lowest test-suites lint benchmarks fixtures picture
 
@@ -10,8 +15,7 @@ demo: .venv/.ready
 	$(BIN)/progdiff run gm gm+recompute --steps 12 --out runs/demo --overwrite -- examples/train.py
 
 test: .venv/.ready .venv-paddle3/.ready
-	$(BIN)/python -m compileall -q inspector tui
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(INSTALLED) $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-quick: .venv-quick/.ready
 	PROGDIFF_CORPUS=none .venv-quick/bin/pytest --quick --numprocesses 2 $(ARGS)
@@ -24,7 +28,7 @@ test-lowest: .venv/.ready
 	PROGDIFF_CORPUS=none .venv-lowest/bin/pytest --quick --numprocesses 2 --ignore tests/tui --ignore tests/analysis/test_oracle.py $(ARGS)
 
 test-suites: .venv/.ready .venv-suites/.ready
-	PROGDIFF_SUITES=$(CURDIR)/.venv-suites $(BIN)/pytest tests/suites $(ARGS)
+	$(INSTALLED) PROGDIFF_SUITES=$(CURDIR)/.venv-suites $(BIN)/pytest tests/suites $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

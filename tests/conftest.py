@@ -5,6 +5,7 @@ import pytest
 
 import progdiff
 from progdiff.cli.main import run
+from tests.support.guarded import Server, Starts
 from tests.support.jobs import unpack_committed_jobs
 from tests.support.paths import CORPUS, FIXTURES, PADDLE_3
 from tests.support.warm import progdiff as command
@@ -13,7 +14,8 @@ os.environ["PROGDIFF_DEBUG"] = "1"
 
 
 def pytest_report_header():
-    return f"corpus: {CORPUS if CORPUS.is_dir() else 'absent, so the tests of each of its dumps are skipped as one'}"
+    corpus = CORPUS if CORPUS.is_dir() else "absent, so the tests of each of its dumps are skipped as one"
+    return [f"progdiff: {progdiff.__path__[0]}", f"corpus: {corpus}"]
 
 
 def pytest_addoption(parser):
@@ -90,3 +92,14 @@ def trained(tmp_path_factory):
         "amp",
     ]
     return out, command("run", *variants, "--device", "cpu", "--out", out)
+
+
+@pytest.fixture
+def starts(tmp_path):
+    return Starts(tmp_path)
+
+
+@pytest.fixture
+def server():
+    with Server() as serving:
+        yield serving

@@ -81,11 +81,22 @@ def test_an_exception_in_a_loaders_thread_is_named(run):
     assert "KeyError: 'no such sample'" in run("bad-loader")[1]["reason"]
 
 
+def killing_the_fork_server(*arguments, cwd):
+    process = psutil.Popen([*PROGDIFF, *arguments], cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    while not any(b"last words" in log.read_bytes() for log in cwd.glob("runs/.*/*/workerlog.0")):
+        assert process.poll() is None
+        time.sleep(0.1)
+    next(child for child in process.children() if "serve" in child.cmdline()).kill()
+    said = process.communicate(timeout=100)
+    return subprocess.CompletedProcess(arguments, process.returncode, *said)
+
+
 @pytest.mark.parametrize(
-    ("habit", "said"), [("kills-server", "forks its ranks was killed"), ("fills-disk", "disk is full")]
+    ("habit", "command", "said"),
+    [("pauses", killing_the_fork_server, "forks its ranks was killed"), ("fills-disk", warm.progdiff, "disk is full")],
 )
-def test_progdiffs_own_failure_is_not_the_scripts(run, tmp_path, habit, said):
-    status, record, report = run(habit, command=commands.progdiff)
+def test_progdiffs_own_failure_is_not_the_scripts(run, tmp_path, habit, command, said):
+    status, record, report = run(habit, command=command)
     assert (status, record["status"]) == (2, "interrupted") and said in report and "not at fault" in report
     assert (tmp_path / "runs/as-written/workerlog.0").exists()
     assert [found.rule for found in progdiff.check(tmp_path / "runs/as-written").findings] == ["run-incomplete"]
@@ -118,7 +129,7 @@ def test_no_secret_reaches_a_job_folder_or_a_report(tmp_path):
     assert not any(b"s3cr3t" in content for content in (*stored, done.stdout.encode(), done.stderr.encode()))
     record = record_of(tmp_path / "matrix/as-written")
     assert record["command"].endswith('--hf_token "$HF_TOKEN"') and record["inputs"]["variables"]["MY_API_KEY"] == "set"
-    assert b"*****" in (tmp_path / "matrix/as-written/files/arguments.txt").read_bytes()
+    assert b"$HF_TOKEN" in (tmp_path / "matrix/as-written/files/arguments.txt").read_bytes()
 
 
 def test_a_drifted_weight_of_26_million_values_is_measured(run, tmp_path):

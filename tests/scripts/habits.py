@@ -9,7 +9,6 @@ import time
 
 import paddle
 import paddle.distributed as dist
-import psutil
 
 has = sys.argv[1:].__contains__
 if has("timeouts"):
@@ -77,9 +76,8 @@ for step in range(1, 4 if has("short") else 100):
         break
     if has("saves") and step == 12 and rank == 0:
         threading.Thread(target=save_slowly).start()
-    if has("kills-server") and step == 3 and rank == 0:
-        print("last words")
-        psutil.Process().parent().kill()
+    if has("pauses") and step == 3 and rank == 0:
+        print("last words", flush=True)
         time.sleep(100)
     if has("fills-disk") and step == 3:
         with open("/dev/full", "w") as full:

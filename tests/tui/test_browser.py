@@ -7,7 +7,7 @@ from progdiff.ir.operands import source_line
 from progdiff.report.as_text import render
 from progdiff.report.words import op_place
 from progdiff.runner import session
-from progdiff.runner.plan import Options, make_plan
+from progdiff.runner.plan import Options, planned
 from progdiff.runner.variant import read_variants
 from progdiff_tui.app import ProgdiffApp, WatchingApp
 from progdiff_tui.browser import Browser
@@ -209,13 +209,14 @@ def test_no_color_keeps_the_symbols(monkeypatch):
 
 @pytest.mark.paddle
 def test_a_run_is_watched_live(tmp_path):
-    plan = make_plan(
-        Options(out=str(tmp_path), steps=200, device="cpu", profile=False, equivalence=False),
-        read_variants(["gm"], None, []),
-    )
+    options = Options(out=str(tmp_path), steps=200, device="cpu", profile=False, equivalence=False)
+
+    def run(progress):
+        with planned(options, read_variants(["gm"], None, [])) as plan:
+            return session.run(plan, progress)
 
     async def main():
-        app = WatchingApp(lambda progress: session.run(plan, progress))
+        app = WatchingApp(run)
         async with app.run_test(size=(120, 40)) as pilot:
             await until(
                 pilot, lambda: app.screen is app.live and "gm: step" in text_of(app) and "steps/s" in text_of(app)

@@ -36,8 +36,11 @@ def command(strategies: tuple[str, ...], output_format: str | None, max_size: in
     switches = read_switches(chosen["config"], chosen["switch"])
     parts = list(strategies or switches)
     first = AS_WRITTEN if set(parts) <= switches.keys() else "baseline"
-    plan = running.plan_from(read(combinations_of(parts, max_size, first)) if parts else [], **chosen)
-    with running.live_progress(plan.steps) as progress:
+    variants = read(combinations_of(parts, max_size, first)) if parts else []
+    with (
+        running.plan_from(variants, records_inputs=True, **chosen) as plan,
+        running.live_progress(plan.steps) as progress,
+    ):
         records = run_matrix(plan, progress, max_size, read)
     if output_format == "json":
         rows = [

@@ -51,17 +51,18 @@ def command(
         AS_WRITTEN if chosen["script"] else None,
         chosen["switch"],
     )
-    plan = running.plan_from(named, cluster=Cluster(nnodes, master, node_rank, host), **chosen)
-    if tui and output_format is None:
-        if not output.is_interactive():
-            raise ProgdiffError("--tui needs a terminal")
-        from progdiff_tui.app import watch
+    is_watched = tui and output_format is None
+    if is_watched and not output.is_interactive():
+        raise ProgdiffError("--tui needs a terminal")
+    with running.plan_from(named, cluster=Cluster(nnodes, master, node_rank, host), **chosen) as plan:
+        if is_watched:
+            from progdiff_tui.app import watch
 
-        with running.ending_cleanly():
-            records = watch(lambda progress: session.run(plan, progress))
-    else:
-        with running.live_progress(plan.steps) as progress:
-            records = session.run(plan, progress)
+            with running.ending_cleanly():
+                records = watch(lambda progress: session.run(plan, progress))
+        else:
+            with running.live_progress(plan.steps) as progress:
+                records = session.run(plan, progress)
     jobs = [running.job_of(record) for record in records]
     built = [job for job, record in zip(jobs, records) if job.programs and record["status"] != "build failed"]
     diffs = [compare(built[0], job) for job in built[1:]]

@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from progdiff.protocol.events import Event
 from progdiff.report.document import printable
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.job_folder import json_safe
-from progdiff.runner.plan import USUAL_RANKS, USUAL_STEPS, Options, Plan, make_plan
+from progdiff.runner.plan import USUAL_RANKS, USUAL_STEPS, Options, Plan, planned
 from progdiff.runner.record import load_dumps
 from progdiff.runner.variant import AS_WRITTEN, Variant
 from progdiff.runner.workers import Progress
@@ -85,6 +85,7 @@ rank_options: Callable[[Any], Any] = output.options(
     ),
     click.option("--overwrite", is_flag=True, help="Replace job folders that progdiff wrote before."),
     click.option("--in-place", is_flag=True, help="Let the script change your files, as it would on its own."),
+    click.option("--network", is_flag=True, help="Let the script change what is on servers, at each of its starts."),
     output.format_option,
 )
 training_options: Callable[[Any], Any] = output.options(
@@ -136,10 +137,10 @@ def plan_from(
     config: str | None,
     cluster: Cluster | None = None,
     **chosen: Any,
-) -> Plan:
+) -> AbstractContextManager[Plan]:
     flags = [part for setting in shared for part in ("--set", setting)] + (["--config", config] if config else [])
     flags += [part for text in switch for part in ("--switch", text)]
-    return make_plan(Options(**chosen, cluster=cluster or Cluster(), setting_flags=flags), variants)
+    return planned(Options(**chosen, cluster=cluster or Cluster(), setting_flags=flags), variants)
 
 
 def job_of(record: RunRecord) -> Job:

@@ -2,6 +2,7 @@
 
 import re
 
+from progdiff.ir.authors import Author, author_of
 from progdiff.ir.flow import ENTRY, Flow, flow_of
 from progdiff.ir.gradients import gradients_of
 from progdiff.ir.kinds import MARKERS, Kind
@@ -11,7 +12,7 @@ from progdiff.ir.program import Op, Program, derived
 
 #: From the outermost layer inwards. Empty for an op that serves the whole model.
 Path = tuple[str, ...]
-_USERS_FORWARD = re.compile(r'File "(?!.*[/\\]paddle[/\\])(?:.*[/\\])?(.+)", line (\d+), in forward')
+_FORWARD = re.compile(r'File "((?:.*[/\\])?(.+))", line (\d+), in forward')
 
 
 def _scope(op: Op) -> Path:
@@ -19,7 +20,8 @@ def _scope(op: Op) -> Path:
     if scope := tuple(filter(None, named.split("/"))):
         return scope
     # The innermost call is the parameter's own layer.
-    return tuple(f"{found[1]}:{found[2]}" for found in map(_USERS_FORWARD.search, op.callstack) if found)[:-1]
+    calls = filter(None, map(_FORWARD.search, op.callstack))
+    return tuple(f"{found[2]}:{found[3]}" for found in calls if author_of(found[1]) is not Author.PADDLE)[:-1]
 
 
 def _of_parameter(name: str, user: Op) -> Path:

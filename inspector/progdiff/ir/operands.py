@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from progdiff.ir.authors import Author, author_of
 from progdiff.ir.catalogue import RESULTS
 from progdiff.ir.kinds import REDUCTIONS, Kind
 from progdiff.ir.program import Op
@@ -186,7 +187,8 @@ def line_in(callstack: tuple[str, ...]) -> str | None:
     ]
     if not frames:
         return None
-    users = [at for at, (place, _) in enumerate(frames) if not re.search(r"[/\\\"]paddle[/\\]", place)]
+    paths = (place.removeprefix('File "').rpartition('", line')[0] for place, _ in frames)
+    users = [at for at, path in enumerate(paths) if author_of(path) not in (Author.PADDLE, Author.PROGDIFF)]
     inside_paddle = frames[users[-1] + 1 :] if users else frames
     rewrites = [frame for frame in inside_paddle if re.search(r"meta_optimizers|/amp/|optimizer[/.]", frame[0])]
     place, code = rewrites[-1] if rewrites else frames[users[-1] if users else -1]

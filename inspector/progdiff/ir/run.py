@@ -288,12 +288,23 @@ class Inputs(TypedDict, total=False):
     variables: dict[str, str]
 
 
-class WrittenFiles(TypedDict):
+class Outside(TypedDict):
+    """What the script tried beyond its files, and was kept from. The lists are cut short."""
+
+    #: The requests that progdiff answered in a server's place.
+    answered: list[str]
+    denied: list[str]
+    signals: list[str]
+
+
+class WrittenFiles(TypedDict, total=False):
     """What the script did in its private view of the files. The lists are cut short."""
 
     count: int
     bytes: int
     paths: list[str]
+    #: Those that hold a secret, and so are not kept.
+    withheld: list[str]
     removed: list[str]
     denied: list[str]
 
@@ -346,6 +357,7 @@ class RunRecord(TypedDict, total=False):
     inputs: Inputs
     #: Absent if the script wrote in place.
     written: WrittenFiles
+    outside: Outside
     #: The checks that could not be made, and the findings that the run has withdrawn, in words.
     not_judged: list[str]
     #: The files of the job folder that progdiff wrote.

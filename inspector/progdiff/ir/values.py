@@ -79,6 +79,21 @@ class Value(TypedDict, total=False):
     tolerances: list[float]
 
 
+def damage_in(value: Value) -> str | None:
+    """What its types cannot say."""
+    if missing := {"step", "phase", "name", "summary", *["gap"] * ("tolerance" in value)} - value.keys():
+        return f"`{min(missing)}` is missing"
+    if value["phase"] not in PHASES:
+        return f"{value['phase']!r} is no phase"
+    count, _, squares = value["summary"] if len(value["summary"]) == len(Summary._fields) else (None, None, None)
+    if count is None or not 0 <= count < inf or (squares or 0) < 0:
+        return "`summary` is not a count, a sum and a sum of squares"
+    tolerances = value.get("tolerances", [1, 1])
+    if len(tolerances) != len(Gaps._fields) or not min(value.get("tolerance", 1), *tolerances) > 0:
+        return "its tolerances are not two positive numbers"
+    return None
+
+
 def summary_of(value: Value) -> Summary:
     """JSON has null for what is not finite."""
     return Summary(*(inf if number is None else number for number in value["summary"]))

@@ -1,69 +1,65 @@
 """Finds passwords and tokens in a command and in the environment, so that no job folder or report holds them."""
 
+import json
 import re
 import shlex
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
+from urllib.parse import quote
 
-_SECRET_WORDS = {"secret", "secrets", "password", "passwd", "pass", "passphrase", "credential", "credentials"}
-_LAST_WORDS = {"token", "key", "apikey", "auth", "authorization", "cookie", "pwd", "pat", "ak", "sk", "dsn", "webhook"}
-#: Before `token` or `key`, these make it one of a vocabulary or of a data set.
-_HARMLESS_WORDS = {"eos", "bos", "pad", "unk", "mask", "sep", "cls", "start", "end", "stop", "special", "per", "max"}
-_HARMLESS_WORDS |= {"label", "text", "input", "output", "image", "sort", "data", "metric", "target", "source", "prompt"}
-_NO_SECRETS = re.compile(r"true|false|yes|no|none|null|\d{0,3}", re.IGNORECASE)
-#: What gives itself away wherever it stands: a password or a token in a URL, and the tokens of common services.
-_SECRET_VALUES = re.compile(
-    r"://[^/\s:@]*:([^/\s]+)@|://([\w-]{20,})@"
-    r"|\b(hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[opsu]_\w{20,}|glpat-[\w-]{20,}|AKIA[A-Z0-9]{16}|bce-v3/[\w/-]{20,})"
-)
-_ASSIGNMENT = re.compile(r"""([\w.-]+)["']?(?:=|["']: ?)["']?([^\s&,;"']+)""")
-#: A shorter one would be found by chance in logs and checkpoints.
+from progdiff.protocol.secret_forms import is_secret, looks_random, secrets_in_text
+
+#: A shorter one would be found by chance in a log, so it is masked only beside its name.
 _SHORTEST_MASKED = 6
-
-
-def is_secret_name(name: str) -> bool:
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    if not words or name in ("PWD", "OLDPWD") or words[-1] in ("file", "path", "dir"):
-        return False
-    if words[-1] in _LAST_WORDS or words[-2:] == ["key", "id"]:
-        return _HARMLESS_WORDS.isdisjoint(words[-2:-1])
-    return words[-1] in _SECRET_WORDS or "secret" in words or "password" in words
+_LOGINS = ("-u", "--user", "--login", "--auth", "--proxy-user")
 
 
 def _shell_name(name: str) -> str:
-    return re.sub(r"\W+", "_", name).strip("_").upper()
+    return re.sub(r"\W+", "_", name).strip("_").upper() or "SECRET"
 
 
 def _secrets_in(word: str, before: str) -> Iterable[tuple[str, str]]:
-    """Each with the name of the shell variable that stands for it."""
-    if before.startswith("-") and "=" not in before and is_secret_name(before) and not word.startswith("--"):
-        yield word, _shell_name(before)
-        return
+    """Each with its name. A suite's options may be `NAME VALUE`, with no dashes."""
     name, equals, value = word.partition("=")
-    if equals and re.fullmatch(r"[\w.-]+", name) and is_secret_name(name):
-        yield value, _shell_name(name)
-        return
-    for start in (0, len(name) + 1):
-        for name, value in _ASSIGNMENT.findall(word, start):
-            if is_secret_name(name):
-                yield value, _shell_name(name)
-    for groups in _SECRET_VALUES.findall(word):
-        yield "".join(groups), "SECRET"
+    is_a_name = re.fullmatch(r"-[\w.-]+|\w+[._][\w.]+", before) and not before.endswith((".py", ".sh", ".yaml", ".yml"))
+    if is_a_name and not word.startswith("--") and is_secret(before, word):
+        yield word, before
+    elif equals and re.fullmatch(r"[\w.-]+", name) and is_secret(name, value):
+        yield value, name
+    elif (before in _LOGINS or name in _LOGINS) and (login := re.fullmatch(r"[^:/]+:([^/].*)", word)):
+        yield login[1], "password"
+    else:
+        yield from secrets_in_text(word)
+
+
+def _as_printed(secret: str) -> set[str]:
+    """A script may print it escaped, or a line at a time."""
+    escaped = {repr(secret)[1:-1], repr(secret + "\"'")[1:-4], json.dumps(secret)[1:-1]}
+    lines = {line for line in secret.splitlines() if len(line) >= 2 * _SHORTEST_MASKED}
+    return {secret, quote(secret, safe="", errors="surrogateescape"), *escaped, *lines}
 
 
 class Secrets:
     def __init__(self, words: list[str], environment: Mapping[str, str]) -> None:
         #: The shell variable for each secret.
         self._names: dict[str, str] = {}
+        #: The short ones of the command, each with the word before it.
+        self._short: list[tuple[str, str]] = []
         for before, word in zip(["", *words], words):
             for value, name in _secrets_in(word, before):
-                if not _NO_SECRETS.fullmatch(value) and value not in self._names:
-                    is_taken = name in self._names.values()
-                    self._names[value] = f"{name}_{len(self._names) + 1}" if is_taken else name
+                if value not in self._names:
+                    name = _shell_name(name)
+                    self._names[value] = f"{name}_{len(self._names) + 1}" if name in self._names.values() else name
+                if len(value) < _SHORTEST_MASKED:
+                    self._short.append((before if word == value else word[: word.rindex(value)], value))
+        #: The environment's variables that hold one.
+        self.variables: set[str] = set()
         for name, value in environment.items():
-            inside = [secret for secret, _ in _secrets_in(value, "")]
-            for secret in [value] if is_secret_name(name) else inside:
-                if len(secret) > _SHORTEST_MASKED:
+            is_one = is_secret(name, value) or (looks_random(value) and value not in words)
+            for secret in [value] if is_one else [secret for secret, _ in secrets_in_text(value)]:
+                self.variables.add(name)
+                if len(secret) >= _SHORTEST_MASKED:
                     self._names.setdefault(secret, name)
         self._masked = sorted((value for value in self._names if len(value) >= _SHORTEST_MASKED), key=len, reverse=True)
 
@@ -93,14 +89,28 @@ class Secrets:
             quoted.append("".join(parts) or "''")
         return " ".join(quoted)
 
+    @cached_property
+    def _printed(self) -> list[tuple[str, str]]:
+        forms = {form: self._names[secret] for secret in self._masked for form in _as_printed(secret)}
+        return sorted(forms.items(), key=lambda item: -len(item[0]))
+
+    def in_text(self, text: str) -> str:
+        """Without these secrets, and without any other that gives itself away."""
+        for form, name in self._printed:
+            text = text.replace(form, f"${name}")
+        for before, secret in self._short:
+            text = re.sub(rf"({re.escape(before)}[\"', ]*){re.escape(secret)}", r"\1***", text)
+        for secret in sorted({secret for secret, _ in secrets_in_text(text)}, key=len, reverse=True):
+            is_short = len(secret) < _SHORTEST_MASKED
+            text = re.sub(r"([=:] ?[\"']?)" * is_short + re.escape(secret), r"\1***" if is_short else "***", text)
+        return text
+
     def in_json(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {key: self.in_json(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.in_json(item) for item in value]
-        for secret in self._masked if isinstance(value, str) else ():
-            value = value.replace(secret, f"${self._names[secret]}")
-        return value
+        return self.in_text(value) if isinstance(value, str) else value
 
     @property
     def as_bytes(self) -> list[bytes]:

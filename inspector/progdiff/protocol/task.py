@@ -22,7 +22,7 @@ STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
 @dataclass
 class Task:
-    #: resolve, survey, build, train, reference or try_devices
+    #: resolve, survey, build, train, reference or try_devices; or shell, for a shell script up to its job
     action: str
     #: Where dumps go. Events and Paddle's own files go in its `work` subfolder.
     folder: str
@@ -46,6 +46,18 @@ class Task:
     #: Whether the user's code runs, and if so whether it writes for real.
     runs_users_code: bool = False
     in_place: bool = False
+    #: Whether it may change what is on servers.
+    network: bool = False
+    #: The folders of earlier downloads: this command's, and those that last.
+    kept_downloads: list[str] = field(default_factory=list)
+    #: Which of a shell script's calls of Python is its job, if that is known.
+    job_number: int | None = None
+    #: If there is one, the files and variables that the script looks at are reported, as digests with this salt.
+    salt: str = ""
+    #: The environment's secrets. They do not go through Paddle's launcher, which would log them.
+    secret_variables: dict[str, str] = field(default_factory=dict, repr=False)
+    #: This machine's addresses, if the job has several.
+    addresses: list[str] = field(default_factory=list)
     #: The folder of an earlier task, whose changes to the files this one begins with.
     files_from: str | None = None
     #: The process id of the guard that the ranks put themselves under.

@@ -8,6 +8,7 @@ from typing import Any
 from progdiff.errors import ProgdiffError
 from progdiff.ir.job import Request
 from progdiff.ir.run import RUN_SCHEMA, RunRecord
+from progdiff.ir.values import damage_in
 from progdiff.readers import source
 from progdiff.readers.literals import parse_number
 from progdiff.readers.migrations import migrate_run
@@ -35,6 +36,9 @@ def read_run(path: Path) -> RunRecord:
     except msgspec.ValidationError as error:
         raise ProgdiffError(f"{path}: not a run record: {error}") from None
     run: RunRecord = document  # with any keys that a later release added
+    for at, value in enumerate(run.get("values", ())):
+        if damage := damage_in(value):
+            raise ProgdiffError(f"{path}: not a run record: {damage} - at `$.values[{at}]`")
     migrate_run(run, path.parent)
     return run
 

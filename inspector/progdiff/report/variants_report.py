@@ -10,7 +10,7 @@ from progdiff.diff.result import STATUSES, Diff
 from progdiff.ir.inventory import MEMORY_KINDS, memory_table, role_counts
 from progdiff.ir.job import Job
 from progdiff.ir.program import ROLE_NAMES
-from progdiff.ir.run import Problem, RunRecord, steps_watched
+from progdiff.ir.run import Outside, Problem, RunRecord, steps_watched
 from progdiff.report import check_report, cost_report, fit_report, program_report, stats, words
 from progdiff.report.document import Document, Line, Span, Table, line
 
@@ -91,10 +91,21 @@ def _written_lines(record: RunRecord) -> Iterator[str]:
             f"the script wrote {_first_few(written['paths'], written['count'])} ({words.size(written['bytes'])}): see "
             f"{record.get('folder', record['variant'])}/files. Your own files are unchanged"
         )
+    if withheld := written.get("withheld"):
+        yield f"left out of the job folder, for the secrets in them: {_first_few(withheld, len(withheld))}"
     if removed := written["removed"]:
         yield f"the script removed {_first_few(removed, len(removed))}, in its own view only"
     if denied := written["denied"]:
         yield f"denied, to keep your files as they are: {_first_few(denied, len(denied))}. --in-place allows that"
+
+
+def _outside_lines(outside: Outside) -> Iterator[str]:
+    if answered := outside["answered"]:
+        yield f"answered here, and not sent: {_first_few(answered, len(answered))}. --network sends them"
+    if denied := outside["denied"]:
+        yield f"denied, as it could change a server: {_first_few(denied, len(denied))}. --network allows that"
+    if signals := outside["signals"]:
+        yield f"not sent, as it would leave the run: {_first_few(signals, len(signals))}"
 
 
 def _data_line(batches: list[list[int]]) -> str:
@@ -155,6 +166,8 @@ def _verdict_lines(record: RunRecord) -> list[Line]:
         add(("not judged", "dim"), reason)
     for told in _written_lines(record):
         add(("files", "note"), told)
+    for told in _outside_lines(record["outside"]) if "outside" in record else ():
+        add(("outside", "note"), told)
     for note in record["notes"]:
         add(("note", "note"), note)
     return lines

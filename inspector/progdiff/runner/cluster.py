@@ -5,6 +5,8 @@ import socket
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
 
+import psutil
+
 from progdiff.errors import ProgdiffError
 
 
@@ -37,6 +39,15 @@ class Cluster:
         if _is_own(master):
             host = master = host or master
         return replace(self, master=f"{master}:{port}", host=host or _address_towards(master))
+
+
+def addresses_of_this_machine() -> list[str]:
+    """NCCL may choose any of them."""
+    addresses = (address for own in psutil.net_if_addrs().values() for address in own)
+    hosts = (
+        found.address.partition("%")[0] for found in addresses if found.family in (socket.AF_INET, socket.AF_INET6)
+    )
+    return [host for host in hosts if not _is_loopback(host)]
 
 
 def _address(name: str, flag: str) -> str:

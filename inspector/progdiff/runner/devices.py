@@ -11,8 +11,8 @@ from progdiff.errors import ProgdiffError
 from progdiff.protocol.task import Task
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.environment import Environment
+from progdiff.runner.guarding import guarded
 from progdiff.runner.launcher import launch
-from progdiff.runner.starts import guarded
 
 _TRIAL_SECONDS = 90
 _PADDLE_3_ON_GPUS = (

@@ -29,6 +29,8 @@ class Environment:
     paddle: str
     has_cuda_build: bool
     numpy: str = "0"
+    #: The name and release of each installed package.
+    packages: tuple[str, ...] = ()
     #: The variables that the user's command sets.
     given: tuple[tuple[str, str], ...] = ()
 
@@ -63,9 +65,6 @@ class Environment:
         if is_local:
             loopback = "lo0" if sys.platform == "darwin" else "lo"
             variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-            variables = {
-                name: value for name, value in variables.items() if name.lower() not in ("http_proxy", "https_proxy")
-            }
         if device == "cpu":
             variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": variables.get("OMP_NUM_THREADS", "1")}
         if mode == "static" and self.is_paddle_3:
@@ -102,7 +101,11 @@ def find_environment(python: str | None) -> Environment:
             f"Paddle is not installed for {path}: {install_advice()}, or point --python at an environment that has it"
         )
     environment = Environment(
-        os.path.abspath(path), found.get("version", "0.0.0"), found.get("cuda", True), found.get("numpy", "0")
+        os.path.abspath(path),
+        found.get("version", "0.0.0"),
+        found.get("cuda", True),
+        found.get("numpy", "0"),
+        tuple(found["packages"]),
     )
     if not (environment.release in ((2, 4), (2, 6)) or environment.is_paddle_3):
         raise ProgdiffError(

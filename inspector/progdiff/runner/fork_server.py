@@ -18,7 +18,7 @@ from progdiff.errors import OwnFailure, ProgdiffError
 from progdiff.protocol.events import Event, EventReader
 from progdiff.protocol.task import Task
 from progdiff.runner.environment import BOOT, Environment
-from progdiff.runner.private_files import Guard
+from progdiff.runner.guarding import Guard
 from progdiff.runner.processes import (
     POLL_SECONDS,
     START_SECONDS,

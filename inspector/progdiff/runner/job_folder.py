@@ -9,7 +9,6 @@ import math
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,7 +19,8 @@ from progdiff.ir.run import FAILURES, RunRecord
 from progdiff.protocol.task import write_whole
 from progdiff.readers.folder import FAILED_SUFFIX
 from progdiff.readers.records import read_run
-from progdiff.runner.private_files import FILES, files_in, make_removable
+from progdiff.runner.kept_files import FILES
+from progdiff.runner.scratch import Scratch, clear_away, files_in
 
 _SCRATCH = re.compile(r"\.progdiff-\w{8}")
 #: Finished results, on their way into a folder that exists. Whoever finds them there completes the move.
@@ -169,11 +169,6 @@ def _in_turn(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def _clear_away(scratch: Path) -> None:
-    make_removable(scratch)
-    shutil.rmtree(scratch, ignore_errors=True)
-
-
 def _live_claims(scratch: Path) -> set[str]:
     """The names that another run holds. If that run is dead, what it left is removed."""
     try:
@@ -185,7 +180,7 @@ def _live_claims(scratch: Path) -> set[str]:
                 return set(map(json.loads, file))
     except OSError:
         return set()  # it has just ended, or is another user's
-    _clear_away(scratch)
+    clear_away(scratch)
     return set()
 
 
@@ -194,15 +189,15 @@ def claim(parent: Path, names: list[str]) -> Iterator[Claim]:
     try:
         parent.mkdir(parents=True, exist_ok=True)
         with _in_turn(parent):
-            scratch = Path(tempfile.mkdtemp(prefix=".progdiff-", dir=parent)).resolve()
-            file = (scratch / "claim").open("w")
+            scratch = Scratch(parent)
+            file = (scratch.folder / "claim").open("w")
             fcntl.flock(file, fcntl.LOCK_EX)
     except OSError as error:
         raise ProgdiffError(f"{parent}: cannot be written: {(error.strerror or '').lower()}") from None
     try:
-        claimed = Claim(parent, scratch, file)
+        claimed = Claim(parent, scratch.folder, file)
         claimed.add(names)
         yield claimed
     finally:
         file.close()
-        _clear_away(scratch)
+        scratch.close()

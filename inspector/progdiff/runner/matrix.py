@@ -13,6 +13,7 @@ from progdiff.runner.fit import add_fit
 from progdiff.runner.plan import Plan
 from progdiff.runner.session import Session, plan_digest, session
 from progdiff.runner.variant import AS_WRITTEN, Variant
+from progdiff.runner.verdict import UNFINISHED
 from progdiff.runner.workers import Progress
 
 
@@ -37,11 +38,13 @@ def _combinations_in_script(started: Session, largest: int | None) -> list[str]:
 def _what_changed(plan: Plan, variant: Variant, record: RunRecord) -> str | None:
     if record["status"] == "interrupted":
         return "it was interrupted"
+    if any(problem["key"] == UNFINISHED for problem in record.get("problems", ())):
+        return "its comparison was cut short"
     if "inputs" not in record:
         return "its inputs are not recorded"
     salt, variables = record["inputs"]["salt"], record["inputs"]["variables"]
     if record["inputs"]["plan"] != plan_digest(plan, variant, salt):
-        return "its settings have changed"
+        return "its settings have changed, or the installed packages have"
     if record["device"] not in (None, plan.device) and not plan.options.build_only:
         return "it ran on another device"
     changed = [path for path, known in record["inputs"]["files"].items() if file_digest(path, salt) != known]
@@ -75,7 +78,7 @@ def run_matrix(
     A plan with no variants gets those of the script's own strategies, through `read`.
     """
     options = plan.options
-    with session(plan, progress, is_matrix=True) as started:
+    with session(plan, progress) as started:
         variants = plan.variants or read(_combinations_in_script(started, largest))
         if not plan.variants:
             started.claim.add([variant.name for variant in variants])

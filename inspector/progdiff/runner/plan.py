@@ -2,8 +2,10 @@
 
 import json
 import os
+import secrets
 import shlex
-import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +20,10 @@ from progdiff.runner import command_line, shell_script
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.command_line import Command
 from progdiff.runner.devices import choose_device
+from progdiff.runner.downloads import own_cache
 from progdiff.runner.environment import Environment, find_environment
+from progdiff.runner.scratch import Scratch
+from progdiff.runner.shell_script import Prepared
 from progdiff.runner.variant import AS_WRITTEN, Variant
 from progdiff.strategies.registry import all_strategies
 
@@ -56,6 +61,9 @@ class Options:
     is_capture: bool = False
     overwrite: bool = False
     in_place: bool = False
+    network: bool = False
+    #: Whether a result is to say what it depends on, so that it can be reused.
+    records_inputs: bool = False
     profile: bool = True
     equivalence: bool = True
     #: More of the script's arguments, for one card and for a restart.
@@ -75,13 +83,18 @@ class Plan:
     model: str
     optimizer: str | None
     #: What the user's command comes to. It has no script if a built-in model is trained.
-    job: Command
-    files_from: str | None
-    #: It holds that folder for as long as the plan lives.
-    scratch: "tempfile.TemporaryDirectory[str]"
+    prepared: Prepared
+    #: What all of its tasks have in common.
+    base: Task
+    #: For what progdiff keeps between commands.
+    cache: Path
     device: str = "cpu"
     #: Why the machine's GPUs are not used.
     why_not_gpus: str | None = None
+
+    @property
+    def job(self) -> Command:
+        return self.prepared.command
 
     @property
     def steps(self) -> int:
@@ -103,12 +116,13 @@ class Plan:
 
     def task(self, action: str, folder: Path, variant: Variant, settings: Settings, **changes: Any) -> Task:
         options = self.options
-        task = Task(
-            action,
-            str(folder.absolute()),
+        task = replace(
+            self.base,
+            action=action,
+            folder=str(folder.absolute()),
             script=self.script_of(variant) or self.shipped_script(self.mode, variant, settings),
             directory=self.job.directory if options.script else None,
-            files_from=self.files_from,
+            files_from=self.prepared.files_from,
             mode=self.mode,
             strategies=variant.strategies,
             keeps_written=variant.keeps_written,
@@ -117,7 +131,7 @@ class Plan:
             steps=self.steps,
             waits_for_updates=options.steps is None,
             runs_users_code=bool(options.script) or self.model not in MODELS,
-            **{name: getattr(options, name) for name in ("ranks", "timeout", "profile", "equivalence", "in_place")},
+            **{name: getattr(options, name) for name in ("ranks", "profile", "equivalence")},
         )
         return replace(task, **changes)
 
@@ -136,19 +150,17 @@ class Plan:
                 words += [f"--{name.replace('_', '-')}", str(getattr(options, name))]
         words += options.setting_flags + ["--build-only"] * (options.build_only if build_only is None else build_only)
         words += ["--in-place"] if options.in_place else []
+        words += ["--network"] if options.network else []
         words += ["--shapes-only"] if options.shapes_only else []
         return self.secrets.as_command(words + (["--", *options.script] if options.script else []))
 
 
-def _command(options: Options, scratch: Path) -> tuple[Command, str | None]:
-    """With the folder whose files every start begins with, if a shell script has prepared any."""
+def _prepare(options: Options, base: Task) -> Prepared:
     for name in _MODEL_OPTIONS:
         if getattr(options, name) != getattr(Options, name):
             raise ProgdiffError(f"--{name.replace('_', '-')} is for built-in models; a script's arguments go after it")
     command = command_line.parse(Command([], python=options.python), options.script)
-    if command.is_shell:
-        return shell_script.resolve(command, scratch, options.timeout, options.in_place)
-    return command, None
+    return shell_script.prepare(command, base) if command.is_shell else Prepared(command)
 
 
 def _variables(command: Command) -> tuple[tuple[str, str], ...]:
@@ -213,7 +225,14 @@ def _optimizer(options: Options, variants: list[Variant], mode: str) -> str:
     return options.optimizer or ("momentum" if "momentum" in needs else "adam" if mode == "static" else "adamw")
 
 
-def make_plan(options: Options, variants: list[Variant]) -> Plan:
+@contextmanager
+def planned(options: Options, variants: list[Variant]) -> Iterator[Plan]:
+    """A plan holds the files that a shell script has prepared, until it is left."""
+    with closing(Scratch()) as scratch:
+        yield _make_plan(options, variants, scratch.folder)
+
+
+def _make_plan(options: Options, variants: list[Variant], scratch: Path) -> Plan:
     for name in _ARGUMENTS:
         try:
             if shlex.split(getattr(options, name)) and not options.script:
@@ -224,8 +243,19 @@ def make_plan(options: Options, variants: list[Variant]) -> Plan:
         if options.mode not in (None, "eager") or options.device == "gpu" or options.cluster.nodes > 1:
             raise ProgdiffError("--shapes-only runs an eager script on this machine's CPUs, whatever its ranks")
         options = replace(options, build_only=True, mode="eager", device="cpu")
-    scratch = tempfile.TemporaryDirectory(prefix="progdiff-")
-    command, files_from = _command(options, Path(scratch.name).resolve()) if options.script else (Command([]), None)
+    cache = own_cache(scratch)
+    base = Task(
+        "shell",
+        str(scratch / "shell"),
+        runs_users_code=True,
+        in_place=options.in_place,
+        network=options.network,
+        kept_downloads=[str(scratch / "downloads"), str(cache / "downloads")],
+        salt=secrets.token_hex(16) if options.records_inputs else "",
+        timeout=options.timeout,
+    )
+    prepared = _prepare(options, base) if options.script else Prepared(Command([]))
+    command = prepared.command
     options = replace(
         options, ranks=options.ranks or command.ranks or USUAL_RANKS, python=options.python or command.python
     )
@@ -250,7 +280,7 @@ def make_plan(options: Options, variants: list[Variant]) -> Plan:
         )
     mode = options.mode or "auto" if options.script else _mode(options, variants, environment)
     optimizer = None if options.script else _optimizer(options, variants, mode)
-    plan = Plan(options, variants, environment, mode, model, optimizer, command, files_from, scratch)
+    plan = Plan(options, variants, environment, mode, model, optimizer, prepared, base, cache)
     if not (options.build_only and (options.script or mode == "static")):
         plan.device, plan.why_not_gpus = choose_device(
             environment, options.device, options.ranks // options.cluster.nodes

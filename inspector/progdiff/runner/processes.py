@@ -5,9 +5,10 @@ import re
 import shutil
 import subprocess
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -34,6 +35,19 @@ class Outcome:
     reason: str | None = None
     hang: Hang | None = None
     notes: list[str] = field(default_factory=list)
+    #: The guard's entries of each kind.
+    journal: Mapping[str, list[Any]] = field(default_factory=dict)
+
+
+def remedy_for_denials(journal: Mapping[str, list[Any]]) -> str:
+    """To follow the reason of a failure that the guard may have caused."""
+    if denied := journal.get("denied_outside"):
+        return f". Before that, {denied[-1]} was denied, as it could change a server; --network allows it"
+    if denied := journal.get("denied_files"):
+        return f". Before that, {denied[-1]} was denied, to keep your files as they are; --in-place allows it"
+    if answered := journal.get("answered"):
+        return f". Before that, progdiff answered {answered[-1]} in the server's place; --network sends it"
+    return ""
 
 
 def check_disk(folder: str | Path) -> None:

@@ -34,7 +34,6 @@ _GATHERED = (
     "emulated",
     "other_programs",
     "python_rings",
-    "files",
     "variables",
     "thread_errors",
     "collectives",

@@ -4,11 +4,10 @@ import shlex
 from dataclasses import replace
 from math import isclose
 
-from progdiff.errors import OwnFailure
 from progdiff.ir.run import RANDOM_STATE, Resume
 from progdiff.protocol.events import Event, EventReader
 from progdiff.protocol.task import Task
-from progdiff.runner import private_files
+from progdiff.runner import kept_files
 from progdiff.runner.record import facts_in
 from progdiff.runner.workers import Workers
 
@@ -72,7 +71,7 @@ def _compare(workers: Workers, task: Task, reader: EventReader, saved_at: list[i
         if _differ(unbroken[step], _by_step(workers.together(saver).reader).get(step, unbroken[0]), "checksums"):
             return {"equal": None, "summary": "not compared: two starts of the script differ. Give it fixed seeds"}
     arguments = shlex.split(workers.plan.options.resume_with)
-    request = {"checkpoint": private_files.paths_written(saver)}
+    request = {"checkpoint": kept_files.paths_written(saver)}
     again = _started_again(workers, task, _COMPARED_STEPS, script=task.script + arguments, extra=request)
     outcome = workers.together(replace(again, files_from=saver.folder))
     restarted = _by_step(outcome.reader)
@@ -97,9 +96,6 @@ def _compare(workers: Workers, task: Task, reader: EventReader, saved_at: list[i
 def compare_restart(workers: Workers, task: Task, reader: EventReader) -> Resume | None:
     """None if the script left no checkpoint in the middle of its training."""
     saved_at = sorted({event["step"] for event in reader.of_kind("checkpoint")} - {0})
-    if not saved_at or not task.has_private_files or not private_files.paths_written(task):
+    if not saved_at or not task.has_private_files or not kept_files.paths_written(task):
         return None
-    try:
-        return _compare(workers, task, reader, saved_at)
-    except OwnFailure as failure:
-        return {"equal": None, "summary": f"not compared: progdiff failed in the restart: {failure}"}
+    return _compare(workers, task, reader, saved_at)

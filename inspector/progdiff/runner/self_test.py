@@ -7,7 +7,7 @@ from pathlib import Path
 
 from progdiff.errors import ProgdiffError
 from progdiff.runner import session
-from progdiff.runner.plan import Options, make_plan
+from progdiff.runner.plan import Options, planned
 from progdiff.runner.variant import AS_WRITTEN, parse_variant
 
 _SCRIPT = Path(__file__).parents[1] / "worker" / "scripts" / "self_test.py"
@@ -38,15 +38,18 @@ class Trial:
 def try_job(job: str, python: str | None, device: str, out: str) -> Trial:
     (verdict, word), started = _JOBS[job], time.monotonic()
     options = Options([str(_SCRIPT), job], ranks=2, steps=4, out=out, device=device, python=python, overwrite=True)
-    options.timeout, options.in_place = _SECONDS_TO_HANG if verdict == "hung" else _SECONDS, True  # it writes nothing
+    options.timeout = _SECONDS_TO_HANG if verdict == "hung" else _SECONDS
     options.equivalence = verdict in ("ok", "diverged")  # the other verdicts do not need its two launches
     try:
-        (record,) = session.run(make_plan(options, [parse_variant(AS_WRITTEN, {})]), lambda variant, event: None)
+        with planned(options, [parse_variant(AS_WRITTEN, {})]) as plan:
+            (record,) = session.run(plan, lambda variant, event: None)
     except ProgdiffError as error:
         return Trial(job, device, verdict, "error", False, time.monotonic() - started, str(error))
     told = [problem["message"] for problem in record["problems"]] + [(record["equivalence"] or {}).get("summary", "")]
     said = "; ".join(filter(None, told))
-    has_passed = record["verdict"] == verdict and word in said
+    if not record["written"]["count"]:
+        said += "; the file that the job wrote was not kept from the disk"
+    has_passed = record["verdict"] == verdict and word in said and bool(record["written"]["count"])
     return Trial(job, device, verdict, record["verdict"], has_passed, time.monotonic() - started, said)
 
 

@@ -1,20 +1,20 @@
 """Carries out a plan: one job folder for each variant."""
 
 import json
-import secrets
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from progdiff import __version__
 from progdiff.cost.estimate import largest_cost
 from progdiff.errors import OwnFailure, ProgdiffError
-from progdiff.ir.run import RunRecord
+from progdiff.ir.run import Outside, RunRecord
 from progdiff.protocol.digests import digest
-from progdiff.protocol.events import EventReader
+from progdiff.protocol.events import Event, EventReader
 from progdiff.protocol.task import Task
-from progdiff.runner import job_folder, private_files, resolution
+from progdiff.runner import job_folder, kept_files, resolution
 from progdiff.runner.fit import add_fit
 from progdiff.runner.measurements import origin_in
 from progdiff.runner.one_card.judge import compare_with_one_card
@@ -27,7 +27,22 @@ from progdiff.runner.verdict import judge
 from progdiff.runner.workers import Progress, Workers
 from progdiff.runner.written import Written
 
-_MAY_QUOTE_THE_SCRIPT = ("reason", "notes", "problems", "warnings", "equivalence", "resume")
+_MAY_QUOTE_THE_SCRIPT = ("reason", "notes", "problems", "warnings", "equivalence", "resume", "written", "outside")
+_JOURNALED = ("looked_for", "answered", "denied_outside", "signals")
+
+
+def _cut_short_by(trouble: BaseException) -> str:
+    if isinstance(trouble, KeyboardInterrupt):
+        return "the job trained, but its comparisons were interrupted. Run it again to finish them"
+    return f"the job trained, but progdiff could not finish its comparisons: {trouble}"
+
+
+def _outside(journal: dict[str, list[Any]]) -> Outside | None:
+    def listed(kind: str) -> list[str]:
+        return list(dict.fromkeys(journal[kind]))[: kept_files.MOST_LISTED]
+
+    outside = Outside(answered=listed("answered"), denied=listed("denied_outside"), signals=listed("signals"))
+    return outside if any(outside.values()) else None
 
 
 def plan_digest(plan: Plan, variant: Variant, salt: str) -> str:
@@ -35,15 +50,13 @@ def plan_digest(plan: Plan, variant: Variant, salt: str) -> str:
     options = plan.options
     decided = [plan.command(variant.name, build_only=False), variant.strategies, variant.given, plan.model]
     decided.append(plan.secrets.in_words(plan.script_of(variant)))
-    return digest(json.dumps([*decided, plan.environment.paddle, __version__, options.equivalence]).encode(), salt)
+    return digest(json.dumps([*decided, plan.environment.packages, __version__, options.equivalence]).encode(), salt)
 
 
 class Session:
-    def __init__(self, plan: Plan, claim: job_folder.Claim, workers: Workers, is_matrix: bool) -> None:
-        self.plan, self.claim, self.workers, self.is_matrix = plan, claim, workers, is_matrix
+    def __init__(self, plan: Plan, claim: job_folder.Claim, workers: Workers) -> None:
+        self.plan, self.claim, self.workers = plan, claim, workers
         self._written: dict[tuple[str, ...], Written | None] = {}
-        #: For the digests of a matrix's inputs.
-        self._salt = secrets.token_hex(16) if is_matrix else ""
         self._resolved: dict[str, resolution.Resolved] = {}
 
     def survey(self, switches: Switches) -> Written | None:
@@ -67,8 +80,8 @@ class Session:
             self._resolved |= resolution.resolve(self.workers, group, self.surveyed(group[0]))
 
     def _task(self, action: str, name: str) -> Task:
-        resolved, extra = self._resolved[name], {"salt": self._salt}
-        return self.plan.task(action, self.claim.new_folder(), resolved.variant, resolved.complete, extra=extra)
+        resolved = self._resolved[name]
+        return self.plan.task(action, self.claim.new_folder(), resolved.variant, resolved.complete)
 
     def run(self, variant: Variant, build_only: bool) -> RunRecord:
         """Build or train one variant, and publish its folder whatever happens to the ranks."""
@@ -89,6 +102,9 @@ class Session:
             raise
         except OwnFailure as failure:
             raise self._keep_logs(variant, task, failure) from None
+        if outcome.journal.get("denied_outside") and "Permission denied" in (outcome.reason or ""):
+            outcome.status = "interrupted"
+            raise ProgdiffError(f"{outcome.reason}. The logs are in {self._publish(variant, task, outcome)['folder']}")
         return self._publish(variant, task, outcome)
 
     def _keep_logs(self, variant: Variant, task: Task, failure: OwnFailure) -> OwnFailure:
@@ -118,45 +134,58 @@ class Session:
             record["cost"] = cost.as_record()
         record["ranks"] = rank_records(outcome.reader, job, strategies["settings"])
         add_fit(record, plan.options.gpu_memory)
-        if self.is_matrix:
-            files, variables = dict(facts["files"]), dict(facts["variables"])
-            record["inputs"] = {"salt": self._salt, "plan": plan_digest(plan, variant, self._salt)}
-            record["inputs"] |= {"files": files, "variables": variables}
+        journal = {kind: plan.prepared.journal.get(kind, []) + outcome.journal.get(kind, []) for kind in _JOURNALED}
+        if task.salt and not task.in_place:  # in place, the guard sees no file
+            record["inputs"] = {"salt": task.salt, "plan": plan_digest(plan, variant, task.salt)}
+            record["inputs"] |= {"files": dict(journal["looked_for"]), "variables": dict(facts["variables"])}
+        if outside := _outside(journal):
+            record["outside"] = outside
         first_rank = min((rank["rank"] for rank in record["ranks"]), default=0)
         if plan.options.cluster.nodes > 1:
             # Rank 0's node gathers the whole job. The nodes may share a file system.
             name += f".from-rank-{first_rank}" * bool(first_rank)
             self.claim.add([name])
             job_folder.check_target(self.claim.parent / name, plan.options.overwrite or bool(first_rank))
-        if job and not first_rank and outcome.status in (None, "built, not run"):
-            if record["mode"] != "eager":
-                own = {} if self.is_matrix or plan.options.is_capture else facts.get("written_settings", {})
-                resolved = self._resolved[variant.name]
-                idle = resolution.settings_without_effect(self.workers, resolved, self.surveyed(variant), own)
-                # What Paddle applied outside the programs leaves no mark in them.
-                strategies["without_effect"] = [
-                    key for key in idle if key.split(".")[0] not in facts.get("applied", ())
-                ]
-            if record["status"] == "trained" and plan.options.equivalence:
-                self.workers.progress(name, {"kind": "comparing"})
-                compare_with_one_card(self.workers, task, outcome.reader, record)
-                if plan.options.cluster.nodes == 1 and (resume := compare_restart(self.workers, task, outcome.reader)):
-                    record["resume"] = resume
-        judge(record, job, was_asked_to_train=task.action == "train")
+        trouble: BaseException | None = None
+        try:
+            if job and not first_rank and outcome.status in (None, "built, not run"):
+                self._start_again(variant, task, outcome, record, facts)
+        except (KeyboardInterrupt, OwnFailure, OSError) as error:
+            trouble = error
+        judge(record, job, task.action == "train", _cut_short_by(trouble) if trouble else None)
         if task.has_private_files:
-            record["written"] = private_files.collect(task)
-        private_files.mask(folder, plan.secrets.as_bytes)
+            record["written"] = kept_files.collect(task, outcome.journal, plan.secrets)
+        for log in folder.glob("workerlog.*"):
+            kept_files.mask(log, plan.secrets)
         record |= plan.secrets.in_json({key: record[key] for key in _MAY_QUOTE_THE_SCRIPT if key in record})  # type: ignore[literal-required]
         target = self.claim.publish(folder, name, record)
         if target.name != name:
             record["notes"].append(f"{self.claim.parent / name} keeps its earlier results; this run is in {target}")
         published = {"kind": "published", "record": record, "folder": str(target), "has_programs": job is not None}
         self.workers.progress(variant.name, published)
+        if isinstance(trouble, KeyboardInterrupt):
+            raise trouble
         return record | RunRecord(folder=str(target))
+
+    def _start_again(self, variant: Variant, task: Task, outcome: Outcome, record: RunRecord, facts: Event) -> None:
+        """Add to the record what further starts of the script show."""
+        options = self.plan.options
+        if record["mode"] != "eager":
+            own = {} if options.records_inputs or options.is_capture else facts.get("written_settings", {})
+            resolved = self._resolved[variant.name]
+            idle = resolution.settings_without_effect(self.workers, resolved, self.surveyed(variant), own)
+            # What Paddle applied outside the programs leaves no mark in them.
+            applied = facts.get("applied", ())
+            record["strategies"]["without_effect"] = [key for key in idle if key.split(".")[0] not in applied]
+        if record["status"] == "trained" and options.equivalence:
+            self.workers.progress(variant.name, {"kind": "comparing"})
+            compare_with_one_card(self.workers, task, outcome.reader, record)
+            if options.cluster.nodes == 1 and (resume := compare_restart(self.workers, task, outcome.reader)):
+                record["resume"] = resume
 
 
 @contextmanager
-def session(plan: Plan, progress: Progress, is_matrix: bool = False) -> Iterator[Session]:
+def session(plan: Plan, progress: Progress) -> Iterator[Session]:
     # Which node writes a variant's folder is known only once its ranks have numbers.
     names = [variant.name for variant in plan.variants] if plan.options.cluster.nodes == 1 else []
     with (
@@ -164,7 +193,7 @@ def session(plan: Plan, progress: Progress, is_matrix: bool = False) -> Iterator
         closing(Workers(plan, claim, progress)) as workers,
     ):
         try:
-            yield Session(plan, claim, workers, is_matrix)
+            yield Session(plan, claim, workers)
         except ProgdiffError as error:
             raise type(error)(plan.secrets.in_json(str(error))) from None
 

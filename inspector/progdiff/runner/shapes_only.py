@@ -24,11 +24,10 @@ _SOURCE = Path(BOOT).parent / "worker" / "hollow" / "kernels.cc"
 _BUILD_SECONDS = 900
 
 
-def hollow_kernels(environment: Environment) -> str:
-    """The library's path. It is built once for each Paddle, and kept in the user's cache."""
+def hollow_kernels(environment: Environment, cache: Path) -> str:
+    """The library's path. It is built once for each Paddle, and kept in progdiff's `cache`."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64") or environment.only_builds:
         raise ProgdiffError("--shapes-only needs Linux on x86-64, and Paddle 2.6 or 3")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "progdiff"
     made_for = _SOURCE.read_bytes() + f"{environment.python} {environment.paddle} {environment.has_cuda_build}".encode()
     library = cache / f"hollow-{hashlib.sha256(made_for).hexdigest()[:16]}.so"
     if library.exists():

@@ -1,50 +1,49 @@
-"""Finds the command that a shell script ends in, by running the script under a guard that holds Python back.
+"""Runs a shell script up to its job, and stops it there. Every start of the job sees the files that it had left.
 
-The first pass skips every Python script and notes it. If the job is not the first of them, a second pass runs those
-before it, which prepare its data. Every start of the job then sees the files that the shell script left.
+The job is the launcher, or else the first Python script that starts ranks or makes an optimizer. If that script had
+already changed a file when it showed itself, the shell script runs once more, and is stopped before it starts.
 """
 
-import contextlib
+import json
 import os
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from progdiff.errors import ProgdiffError
+from progdiff.protocol.secrets import Secrets
 from progdiff.protocol.task import Task, work_folder
-from progdiff.runner import private_files
 from progdiff.runner.command_line import Command, parse
 from progdiff.runner.environment import BOOT
-from progdiff.runner.processes import POLL_SECONDS, end_tree, last_words
-from progdiff.runner.starts import guarded
+from progdiff.runner.guarding import guarded
+from progdiff.runner.processes import POLL_SECONDS, end_tree, remedy_for_denials
 
 #: The shell's own.
 _NOT_PASSED_ON = ("_", "SHLVL", "OLDPWD")
 
 
-def _commands(task: Task, shell: Command) -> list[Command | None]:
-    """Each call of Python so far. None if it cannot be a job."""
-    commands: list[Command | None] = []
-    for call in private_files.held_back(task.folder):
-        changed = {name: value for name, value in call["variables"].items() if os.environ.get(name) != value}
-        changed = {name: value for name, value in changed.items() if name not in _NOT_PASSED_ON}
-        start = replace(shell, directory=call["directory"], variables=changed, is_shell=False, is_of_a_shell=True)
-        commands.append(None)
-        with contextlib.suppress(ProgdiffError):
-            commands[-1] = parse(start, [call["program"], *call["arguments"][1:]])
-    return commands
+@dataclass
+class Prepared:
+    """A job, and what a shell script did before it."""
+
+    command: Command
+    #: The folder of the task whose files it starts from.
+    files_from: str | None = None
+    journal: dict[str, list[Any]] = field(default_factory=dict)
 
 
-def _run(shell: Command, task: Task, first_held: int) -> list[Command | None]:
-    """It is stopped at the launcher, since what follows may wait for the job, or for ever."""
-    log = work_folder(task.folder) / "shell.log"
+def _run(shell: Command, task: Task) -> dict[str, list[Any]]:
+    """The guard's journal, with a call of Python in it."""
+    work = work_folder(task.folder)
     python = Path(shell.python or sys.executable)
     path = os.pathsep.join([str(python / "bin" if python.is_dir() else python.parent), os.environ.get("PATH", "")])
-    with guarded(replace(task, extra={"first_held": first_held}), []) as (task, _), log.open("wb") as output:
+    with guarded(task, []) as (task, guard), (work / "shell.log").open("wb") as output:
+        joining = json.dumps([task.guard, str(work), task.has_private_files])
         process = subprocess.Popen(
-            [sys.executable, "-I", "-S", BOOT, "guarded", task.to_json(), *shell.script],
+            [sys.executable, "-I", "-S", BOOT, "guarded", joining, *shell.script],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -52,33 +51,38 @@ def _run(shell: Command, task: Task, first_held: int) -> list[Command | None]:
             env=os.environ | {"PATH": path} | shell.variables,
             start_new_session=True,
         )
-        deadline = time.monotonic() + task.timeout
+        deadline, journal = time.monotonic() + task.timeout, guard.journal
         try:
-            while process.poll() is None and time.monotonic() < deadline:
-                commands = _commands(task, shell)
-                if any(found and found.is_launched for found in commands) or (first_held and commands):
-                    break
-                time.sleep(POLL_SECONDS)
-            time.sleep(POLL_SECONDS * 4 * (not _commands(task, shell)))  # it may have gone to the background
+            while not (journal["jobs"] or journal["all_have_ended"]) and time.monotonic() < deadline:
+                time.sleep(POLL_SECONDS / 5)
+                guard.check()
         finally:
+            guard.close()
             end_tree(process)
-    commands = _commands(task, shell)
-    if not any(commands):
-        said = log.read_text(errors="replace").strip().rpartition("\n")[2] or last_words(log)
-        raise ProgdiffError(f"{' '.join(shell.script[:2])} did not get to a command that starts Python: {said}")
-    return commands
+    if journal["jobs"] or (journal["calls"] and journal["all_have_ended"] and task.job_number is None):
+        return journal
+    secrets = Secrets(shell.script, os.environ | shell.variables)
+    said = (work / "shell.log").read_text(errors="replace").strip().rpartition("\n")[2] or "it printed nothing"
+    why = said if journal["all_have_ended"] else f"it was still running after {task.timeout:g} s; raise --timeout"
+    told = f"{' '.join(shell.script[:2])} did not get to a command that starts Python's job: {why}"
+    raise ProgdiffError(secrets.in_text(told + remedy_for_denials(journal)))
 
 
-def resolve(shell: Command, scratch: Path, timeout: float, in_place: bool) -> tuple[Command, str | None]:
-    """The job's command, and the folder of the task whose files it starts from."""
-    task = Task("shell", str(scratch / "look"), runs_users_code=True, timeout=timeout)
-    commands = _run(shell, task, 0)
-    jobs = [at for at, found in enumerate(commands) if found]
-    chosen = next((at for at, found in enumerate(commands) if found and found.is_launched), jobs[-1])
-    if chosen or in_place:
-        task = replace(task, folder=str(scratch / "prepare"), in_place=in_place)
-        commands = _run(shell, task, chosen)
-    command = next(filter(None, commands))
+def prepare(shell: Command, task: Task) -> Prepared:
+    """`task` has a folder that does not exist yet, and what the user allows."""
+    first = replace(task, in_place=False)
+    journal = _run(shell, first)
+    # Where none showed itself, the last one gets its run, and with it a report of why it does not train.
+    job = journal["jobs"][0] if journal["jobs"] else {"number": len(journal["calls"]) - 1, "has_changed_files": True}
+    if job["has_changed_files"] or task.in_place:
+        task = replace(task, folder=f"{task.folder}-again", job_number=job["number"])
+        looked_for, journal = journal["looked_for"], _run(shell, task)
+        journal["looked_for"] += looked_for
+    call = journal["calls"][journal["jobs"][0]["number"]]
+    changed = {name: value for name, value in call["variables"].items() if os.environ.get(name) != value}
+    changed = {name: value for name, value in changed.items() if name not in _NOT_PASSED_ON}
+    start = replace(shell, directory=call["directory"], variables=changed, is_shell=False, is_of_a_shell=True)
+    command = parse(start, [call["program"], *call["arguments"][1:]])
     if command.is_shell:
         raise ProgdiffError(f"the launcher starts the shell script {command.script[1]}; give the command inside it")
-    return command, None if in_place else task.folder
+    return Prepared(command, None if task.in_place else task.folder, journal)

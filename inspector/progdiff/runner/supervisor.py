@@ -11,7 +11,7 @@ from progdiff.errors import OwnFailure, ProgdiffError
 from progdiff.protocol.events import Event, EventReader
 from progdiff.protocol.task import STACK_SIGNAL, Task
 from progdiff.runner import hangs
-from progdiff.runner.private_files import Guard
+from progdiff.runner.guarding import Guard
 from progdiff.runner.processes import (
     POLL_SECONDS,
     START_SECONDS,

@@ -122,7 +122,11 @@ def read_switches(config: str | None, given: Sequence[str]) -> Switches:
         if not re.fullmatch(r"[A-Za-z_][\w.-]*", name) or name in ("baseline", AS_WRITTEN):
             raise ProgdiffError(f"'{name}' cannot be a switch's name; use letters, digits, - and _, as in tp2")
         try:
-            switches[name] = list(map(str, words)) if isinstance(words, list) else shlex.split(str(words))
+            switches[name] = (
+                [str(word) for word in words if word is not None]
+                if isinstance(words, list)
+                else shlex.split("" if words is None else str(words))
+            )
         except ValueError as error:
             raise ProgdiffError(f"the switch '{name}' cannot be split into arguments: {str(error).lower()}") from None
     return switches

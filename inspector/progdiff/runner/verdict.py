@@ -15,6 +15,8 @@ VERDICTS = (*FAILURES, "faulty", "dropped", "diverged", "inconclusive", "ok")
 _DIVERGED = {"replica-drift": "drift", "not-finite": "not finite", "equivalence": "equivalence", "restart": "restart"}
 #: The status and the dropped strategies are problems already.
 _TOLD_ALREADY = ("strategy-not-applied", "hang", "run-failed", "run-incomplete")
+#: The key of the problem that progdiff could not finish its comparisons.
+UNFINISHED = "unfinished"
 _NOTHING_HAPPENED = "the script ended before it trained or communicated. Its workerlog may say why"
 
 
@@ -44,8 +46,11 @@ def _lack_of_evidence(record: RunRecord, was_asked_to_train: bool) -> str | None
     )
 
 
-def judge(record: RunRecord, job: Job | None, was_asked_to_train: bool) -> None:
-    """Add the run's problems, warnings and verdict. A problem's key tells when two runs have the same one."""
+def judge(record: RunRecord, job: Job | None, was_asked_to_train: bool, cut_short: str | None) -> None:
+    """Add the run's problems, warnings and verdict. A problem's key tells when two runs have the same one.
+
+    `cut_short` says why progdiff could not finish its comparisons.
+    """
     problems: list[Problem] = []
     warnings = []
 
@@ -72,6 +77,8 @@ def judge(record: RunRecord, job: Job | None, was_asked_to_train: bool) -> None:
             )
         elif finding.severity == WARNING:
             warnings.append(message)
+    if cut_short:
+        add("inconclusive", UNFINISHED, cut_short)
     if not problems and (why := _lack_of_evidence(record, was_asked_to_train)):
         add("inconclusive", "no evidence", why)
     problems.sort(key=lambda problem: VERDICTS.index(problem["verdict"]))

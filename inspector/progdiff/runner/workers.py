@@ -1,21 +1,22 @@
 """Gives each task to the kind of process that suits it."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
 from progdiff.errors import OwnFailure
 from progdiff.protocol.events import Event
-from progdiff.protocol.task import Task
-from progdiff.runner import private_files, shapes_only
+from progdiff.protocol.task import Task, free_port
+from progdiff.runner import shapes_only
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.devices import list_gpus
 from progdiff.runner.fork_server import ForkServer
+from progdiff.runner.guarding import Guard, guarded
 from progdiff.runner.job_folder import Claim
 from progdiff.runner.launcher import launch
 from progdiff.runner.plan import Plan
-from progdiff.runner.processes import Outcome, Watcher
-from progdiff.runner.starts import guarded, on_one_machine
+from progdiff.runner.processes import Outcome, Watcher, remedy_for_denials
 
 #: Told of each event, with the variant that it belongs to; and often with None, so that it can interrupt.
 Progress = Callable[[str, Event | None], None]
@@ -37,9 +38,11 @@ class Workers:
         return watch
 
     def _launch(self, task: Task, cluster: Cluster, variant: str | None, gpus: str | None = None) -> Outcome:
+        variables = os.environ | dict(self.plan.environment.given)
+        task = replace(task, secret_variables={name: variables[name] for name in self.plan.secrets.variables})
         with guarded(task, self._claim.job_folders) as (task, guard):
             outcome = launch(self.plan.environment, task, guard, cluster, self._watcher(variant), gpus)
-        return _settled(task, outcome)
+        return _settled(guard, outcome)
 
     def together(self, task: Task, variant: str | None = None) -> Outcome:
         """Run all ranks at once. Their events are shown if they are a variant's."""
@@ -48,16 +51,16 @@ class Workers:
             return self._in_turns(task, variant)
         if task.device != "cpu" or cluster.nodes > 1:
             return self._launch(task, cluster, variant)
-        with guarded(on_one_machine(task), self._claim.job_folders) as (task, guard):
+        with guarded(replace(task, store_port=free_port("127.0.0.1")), self._claim.job_folders) as (task, guard):
             outcome = self._server.run_together(task, guard, self._watcher(variant))
-        return _settled(task, outcome)
+        return _settled(guard, outcome)
 
     def _in_turns(self, task: Task, variant: str | None) -> Outcome:
-        task = replace(task, hollow_kernels=shapes_only.hollow_kernels(self.plan.environment))
+        task = replace(task, hollow_kernels=shapes_only.hollow_kernels(self.plan.environment, self.plan.cache))
         with guarded(task, self._claim.job_folders) as (task, guard):
             ranks = [replace(task, rank=rank) for rank in range(task.ranks)]
             (outcome,) = self._server.run_alone([ranks], [guard], self._watcher(variant))
-        return _settled(task, shapes_only.with_calls_compared(outcome))
+        return _settled(guard, shapes_only.with_calls_compared(outcome))
 
     def alone(self, tasks: list[Task], ranks: list[int], variant: str | None = None) -> list[Outcome]:
         """Run these ranks of each task on CPUs, with no peers."""
@@ -66,7 +69,7 @@ class Workers:
             started = [stack.enter_context(guarded(task, self._claim.job_folders)) for task in lone]
             groups = [[replace(task, rank=rank) for rank in ranks] for task, _ in started]
             outcomes = self._server.run_alone(groups, [guard for _, guard in started], self._watcher(variant))
-        return list(map(_settled, tasks, outcomes))
+        return [_settled(guard, outcome) for (_, guard), outcome in zip(started, outcomes)]
 
     def on_one_card(self, tasks: list[Task]) -> list[Outcome]:
         """Run references, on their tasks' device. The copies of an eager one run at once, and no others have peers."""
@@ -82,12 +85,9 @@ class Workers:
         return [self._launch(task, Cluster(), None, gpus) for task in lone]
 
 
-def _settled(task: Task, outcome: Outcome) -> Outcome:
-    """Once its processes are gone. A start that was cut short may have left half a download."""
-    if outcome.status is None and not outcome.reader.of_kind("needs peers"):
-        private_files.share_downloads(task)
-    if outcome.reason and (denied := private_files.denials(task.folder)):
-        outcome.reason += (
-            f". Before that, {denied[-1]} was denied, to keep your files as they are; --in-place allows it"
-        )
+def _settled(guard: Guard, outcome: Outcome) -> Outcome:
+    """Once its processes are gone."""
+    outcome.journal = guard.journal
+    if outcome.reason:
+        outcome.reason += remedy_for_denials(guard.journal)
     return outcome

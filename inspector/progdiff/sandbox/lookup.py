@@ -5,6 +5,7 @@ import os
 import stat
 from typing import NamedTuple
 
+from progdiff.sandbox.tracee import Tracee
 from progdiff.sandbox.view import View, error, is_within, mode_of
 
 _MOST_LINKS = 40
@@ -23,10 +24,23 @@ class Lookup:
         self._folders: dict[str, Location] = {}
         self._generation = view.generation
 
+    def find(self, tracee: Tracee, given: str, folder: int, follows_link: bool) -> Location:
+        """`folder` is the descriptor that a relative path starts from."""
+        if not given:
+            raise error(errno.ENOENT)
+        if given.startswith("/"):
+            return self.locate(given, tracee.thread, follows_link)
+        start = tracee.open_file(folder)
+        if not start.startswith("/"):
+            raise error(errno.ENOTDIR)
+        shown = self._view.path_of(start)
+        location = self.locate(os.path.join(shown, given), tracee.thread, follows_link)
+        return Location(location.path, location.is_diverted or shown != start)
+
     def locate(self, given: str, thread: int, follows_link: bool) -> Location:
         """`given` is absolute. Only its last part need not exist."""
         view = self._view
-        if view.store and is_within(given, view.store):
+        if view.is_stored(given):
             return Location(self.locate(view.path_of(given), thread, follows_link).path, True)
         if is_within(given, view.scratch) and "/.." not in given:  # the script may have removed a folder above it
             return Location(os.path.normpath(given), False)

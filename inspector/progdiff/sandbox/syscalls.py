@@ -1,11 +1,13 @@
-"""The system calls of Linux on x86-64 that name a file, and the seccomp filter that stops a process at them."""
+"""The system calls of Linux on x86-64 that name a file, an address or a process, and the filter that stops at them."""
 
 import errno
 import struct
 from typing import NamedTuple
 
 NO_FOLLOW, REMOVE_FOLDER, FOLLOW, EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
-LSEEK = 8
+OPEN, CLOSE, LSEEK, KILL, FLOCK, DUP3 = 2, 3, 8, 62, 73, 292
+#: For a call that changes an open file, the one that takes its path in the descriptor's place.
+BY_PATH = {"fchmod": 90, "fchown": 92, "fsetxattr": 188, "fremovexattr": 197}
 
 
 class Name(NamedTuple):
@@ -17,7 +19,7 @@ class Name(NamedTuple):
 
 class Syscall(NamedTuple):
     name: str
-    #: The method of `Redirection` that carries it out.
+    #: The method of `Redirection`, or of another part of the guard, that carries it out.
     effect: str
     names: tuple[Name, ...] = ()
     #: The argument that holds its flags.
@@ -27,7 +29,7 @@ class Syscall(NamedTuple):
 
 _FIRST, _SECOND, _AT = (Name(0),), (Name(1),), (Name(1, 0),)
 _BOTH, _BOTH_AT = (Name(0), Name(1)), (Name(1, 0), Name(3, 2))
-SYSCALLS = {
+_ON_FILES = {
     2: Syscall("open", "open", _FIRST, 1),
     257: Syscall("openat", "open", _AT, 2),
     85: Syscall("creat", "open", _FIRST),
@@ -47,7 +49,6 @@ SYSCALLS = {
     195: Syscall("llistxattr", "read", _FIRST, follows_link=False),
     254: Syscall("inotify_add_watch", "read", _SECOND),
     80: Syscall("chdir", "read", _FIRST),
-    59: Syscall("execve", "execute", _FIRST),
     322: Syscall("execveat", "read", _AT, 4),
     83: Syscall("mkdir", "make_folder", _FIRST, follows_link=False),
     258: Syscall("mkdirat", "make_folder", _AT, follows_link=False),
@@ -85,8 +86,7 @@ SYSCALLS = {
     316: Syscall("renameat2", "rename", _BOTH_AT, 4),
     79: Syscall("getcwd", "tell_working_folder"),
     217: Syscall("getdents64", "list_folder"),
-    49: Syscall("bind", "bind"),
-    42: Syscall("connect", "connect"),
+    FLOCK: Syscall("flock", "lock"),
     155: Syscall("pivot_root", "deny"),
     161: Syscall("chroot", "deny"),
     163: Syscall("acct", "deny"),
@@ -97,6 +97,23 @@ SYSCALLS = {
     429: Syscall("move_mount", "deny"),
     442: Syscall("mount_setattr", "deny"),
 }
+#: These are looked at even where files are written in place.
+_ON_THE_REST = {
+    59: Syscall("execve", "execute", _FIRST),
+    49: Syscall("bind", "bind"),
+    50: Syscall("listen", "listen"),
+    42: Syscall("connect", "connect"),
+    44: Syscall("sendto", "send_to"),
+    46: Syscall("sendmsg", "send_message"),
+    307: Syscall("sendmmsg", "send_message"),
+    KILL: Syscall("kill", "signal"),
+    129: Syscall("rt_sigqueueinfo", "signal"),
+    200: Syscall("tkill", "signal"),
+    234: Syscall("tgkill", "signal"),
+    297: Syscall("rt_tgsigqueueinfo", "signal"),
+    424: Syscall("pidfd_send_signal", "signal"),
+}
+SYSCALLS = _ON_FILES | _ON_THE_REST
 #: Libraries try these, and use older calls on a kernel that lacks them: io_uring, openat2, and all from setxattrat on.
 _ABSENT, _FIRST_UNKNOWN = (425, 437), 463
 #: The requests of `ioctl` that change a file which is open for reading: its flags, as `chattr` sets them.
@@ -125,17 +142,18 @@ def _decision(call: Syscall) -> list[bytes]:
     if call.name in ("newfstatat", "statx"):  # `fstat` is made this way, and is too frequent to stop at
         assert call.flags is not None
         return _step(_LOAD, _ARGUMENTS + 8 * call.flags) + _when(_IF_ANY_BIT, EMPTY_PATH, allow) + stop
+    if call.name == "sendto":  # `send` is made this way, with an address of size 0
+        return _step(_LOAD, _ARGUMENTS + 8 * 5) + _when(_IF_EQUAL, 0, allow) + stop
     return stop
 
 
 def seccomp_filter(is_private: bool) -> list[bytes]:
-    """Its BPF instructions. Where files are written in place, only `bind` and `execve` need a look."""
+    """Its BPF instructions."""
     absent = _step(_RETURN, _NO_SUCH_CALL)
     steps = _step(_LOAD, _ARCHITECTURE) + _step(_IF_EQUAL, _X86_64, 1, 0)
     steps += (absent if is_private else _step(_RETURN, _ALLOW)) + _step(_LOAD, _NUMBER)
-    for number, call in SYSCALLS.items():
-        if is_private or call.name in ("bind", "execve"):
-            steps += _when(_IF_EQUAL, number, _decision(call))
+    for number, call in (SYSCALLS if is_private else _ON_THE_REST).items():
+        steps += _when(_IF_EQUAL, number, _decision(call))
     if is_private:
         steps += _when(_IF_AT_LEAST, _FIRST_UNKNOWN, absent)
         for number in _ABSENT:

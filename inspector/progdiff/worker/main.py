@@ -7,6 +7,7 @@ import inspect
 import json
 import os
 import secrets
+import socket
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -15,9 +16,10 @@ from typing import NoReturn
 from progdiff.errors import ProgdiffError
 from progdiff.protocol.lifetime import end_with_parent
 from progdiff.protocol.task import STACK_SIGNAL, Task, work_folder
-from progdiff.sandbox import guard
+from progdiff.sandbox.joining import join, tell_guard
 from progdiff.worker import shutdown
 from progdiff.worker.hollow.turns import run_in_turns
+from progdiff.worker.importing import import_paddle
 from progdiff.worker.rank import Rank
 
 #: Every other action runs the script.
@@ -27,10 +29,8 @@ _FIRST_PORT = 6170
 
 
 def _import_paddle() -> None:
+    import_paddle()
     with shutdown.without_paddles_exit_handlers():
-        import numpy.random  # noqa: F401  Paddle 2.6.2 can crash if this is first imported after it
-        import paddle.distributed.fleet  # noqa: F401
-
         importlib.import_module("progdiff.worker.script")
 
 
@@ -50,13 +50,19 @@ def _take_identity(task: Task, rank: int) -> None:
     )
 
 
-def _join_guard(task: Task) -> None:
-    obstacle = guard.join(task.guard, work_folder(task.folder), task.has_private_files) if task.guard else None
+def _join_guard(rank: Rank) -> None:
+    task = rank.task
+    obstacle = join(task.guard, work_folder(task.folder), task.has_private_files) if task.guard else None
     if obstacle and task.has_private_files:
         raise ProgdiffError(
             f"the script's writes cannot be kept from your files: {obstacle}. With --in-place it writes them for real, "
             "so use that in a copy of the project"
         )
+    if obstacle and task.runs_users_code:
+        rank.tell(notes=[f"only Python's HTTP clients were kept from changing what is outside the run: {obstacle}"])
+    if not rank.is_on_one_machine:
+        endpoints = [*os.environ["PADDLE_TRAINER_ENDPOINTS"].split(","), os.environ["PADDLE_MASTER"]]
+        tell_guard("nodes", sorted({socket.gethostbyname(endpoint.rpartition(":")[0]) for endpoint in endpoints}))
 
 
 def _start_threads(rank: Rank) -> None:
@@ -75,6 +81,7 @@ def _start_threads(rank: Rank) -> None:
 
 def _perform(task: Task) -> NoReturn:
     faulthandler.register(STACK_SIGNAL, os.dup(2))
+    os.environ.update(task.secret_variables)
     if task.rank is not None:
         _take_identity(task, task.rank)
     rank = Rank(task)
@@ -85,7 +92,7 @@ def _perform(task: Task) -> NoReturn:
     if task.device == "cpu":
         os.environ.update(CUDA_VISIBLE_DEVICES="", FLAGS_selected_gpus=str(rank.local_number))
     try:
-        _join_guard(task)
+        _join_guard(rank)
         _import_paddle()
     except BaseException as error:
         rank.report("started", pid=os.getpid())

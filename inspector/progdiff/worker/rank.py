@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from progdiff.protocol.events import EventWriter
 from progdiff.protocol.task import Task, write_whole
 from progdiff.worker import failures, shutdown
+from progdiff.worker.source_lines import without_own_frames
 
 if TYPE_CHECKING:
     from progdiff.worker.channel import Channel
@@ -104,12 +105,15 @@ class Rank:
         os._exit(int(kind == "failed"))
 
     def fail(self, error: BaseException) -> NoReturn:
-        if not isinstance(error, SystemExit):
-            with contextlib.suppress(OSError, ValueError):  # the disk may be full, or the script has closed it
-                traceback.print_exception(error, file=sys.__stderr__)
+        raised = error
         if self.thread_error and failures.only_echoes_a_loader(error):
             error = self.thread_error
         outcome, message = failures.classify(error, self.is_built, self.task.device == "cpu")
+        if not isinstance(raised, SystemExit):
+            is_shown_whole = outcome == "own failure" or os.environ.get("PROGDIFF_DEBUG")
+            trace = raised.__traceback__ if is_shown_whole else without_own_frames(raised.__traceback__)
+            with contextlib.suppress(OSError, ValueError):  # the disk may be full, or the script has closed it
+                traceback.print_exception(type(raised), raised, trace, file=sys.__stderr__)
         self.leave(
             "failed",
             outcome=outcome,

@@ -14,13 +14,17 @@ from typing import Any, NoReturn
 import paddle
 
 from progdiff.errors import ProgdiffError
+from progdiff.ir.authors import is_script
+from progdiff.sandbox import inside
+from progdiff.sandbox.joining import tell_guard
+from progdiff.sandbox.settings import python_settings
 from progdiff.worker import exchange, hints, inputs, paddle_api, room, shutdown, workarounds
 from progdiff.worker.checkpoints import watch_checkpoints
-from progdiff.worker.compat import IS_PADDLE_2_4, IS_PADDLE_3
+from progdiff.worker.compat import IS_PADDLE_2_4, IS_PADDLE_3, base
 from progdiff.worker.eager.mode import EagerMode
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.gpu import flags, transfers
-from progdiff.worker.gpu.callers import asker, is_script
+from progdiff.worker.gpu.callers import asker
 from progdiff.worker.gpu.process_group import ProcessGroup
 from progdiff.worker.gpu.setup import put_stand_ins_in_place
 from progdiff.worker.hollow.groups import HollowGroup
@@ -30,6 +34,7 @@ from progdiff.worker.ops.dispatch import Dispatch
 from progdiff.worker.pir.mode import PirMode
 from progdiff.worker.pir.plain import PlainPirMode
 from progdiff.worker.rank import Rank
+from progdiff.worker.source_lines import keep_own_frames_out_of_ops
 from progdiff.worker.static.mode import StaticMode
 from progdiff.worker.watch import Mode, Watch
 
@@ -93,11 +98,14 @@ def _run_module(name: str) -> None:
     runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
-def _agree_on_the_device(rank: Rank) -> None:
-    """Each node has tried its own GPUs."""
+def _meet_the_other_nodes(rank: Rank) -> None:
+    """Each node has tried its own GPUs, and knows its own addresses."""
     if rank.is_on_one_machine:
         return
-    devices = exchange.meet_all(rank, "waits for the other nodes", rank.task.device)
+    devices, addresses = zip(
+        *exchange.meet_all(rank, "waits for the other nodes", [rank.task.device, rank.task.addresses])
+    )
+    tell_guard("nodes", sorted(set().union(*addresses) - set(rank.task.addresses)))
     if len(set(devices)) > 1:
         without = [number for number, device in enumerate(devices) if device == "cpu"]
         raise ProgdiffError(
@@ -140,7 +148,8 @@ def perform(rank: Rank) -> None:
     hints.rank, rank.on_finish = rank, partial(exchange.collect_files, rank)
     rank.tell(paddle=paddle.__version__)
     paddle_api.require_all()
-    _agree_on_the_device(rank)
+    _meet_the_other_nodes(rank)
+    keep_own_frames_out_of_ops(base.framework)
     dispatch = None if IS_PADDLE_2_4 or task.mode == "static" else Dispatch()
     if dispatch is not None:
         dispatch.install()
@@ -167,8 +176,12 @@ def perform(rank: Rank) -> None:
         sys.path.insert(0, task.directory if is_module else os.path.dirname(os.path.realpath(task.script[0])))
     # A file that is edited within a second of its .pyc would go unnoticed.
     sys.argv, sys.dont_write_bytecode = task.script[is_module:], True
-    if task.extra.get("salt"):
+    if task.salt:
         inputs.track(rank)
+    inside.install(python_settings(task))
+    if task.runs_users_code:  # importing Paddle would have made it
+        with contextlib.suppress(OSError):
+            os.makedirs(paddle.dataset.common.DATA_HOME, exist_ok=True)
     _apply_flags_at_import()
     try:
         if is_module:

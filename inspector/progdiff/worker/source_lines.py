@@ -1,4 +1,4 @@
-"""Telling the user's code from the libraries under it."""
+"""The lines of the script that led to a call."""
 
 import linecache
 import os
@@ -7,18 +7,13 @@ import sys
 import traceback
 from collections.abc import Iterable
 from functools import cache
-from types import FrameType
+from types import FrameType, SimpleNamespace, TracebackType
+from typing import Any
 
+from progdiff.ir.authors import Author, author_of, is_users
 from progdiff.ir.program import Op
 
-OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARY = re.compile(r"[/\\](site|dist)-packages[/\\]|^<|[/\\]lib[/\\]python\d")
-_PACKAGE = re.compile(r"[/\\](?:site|dist)-packages[/\\](\w+)")
 _IMPORTS_PADDLE = re.compile(r"^(import|from) paddle\b", re.MULTILINE)
-
-
-def is_users(path: str) -> bool:
-    return not (_LIBRARY.search(path) or path.startswith(OWN_PACKAGE))
 
 
 def is_called_by_script() -> bool:
@@ -34,14 +29,9 @@ def is_called_by_script() -> bool:
 @cache
 def is_shown(path: str) -> bool:
     """Whether a line in this file is worth naming: it is the user's, or of an installed model or trainer."""
-    if is_users(path):
-        return True
-    package = _PACKAGE.search(path)
-    return (
-        package is not None
-        and package[1] != "paddle"
-        and _IMPORTS_PADDLE.search("".join(linecache.getlines(path))) is not None
-    )
+    if author_of(path) is Author.LIBRARY:
+        return _IMPORTS_PADDLE.search("".join(linecache.getlines(path))) is not None
+    return is_users(path)
 
 
 def innermost(places: Iterable[tuple[str, int]]) -> str | None:
@@ -50,8 +40,9 @@ def innermost(places: Iterable[tuple[str, int]]) -> str | None:
 
 
 def line_of_frame(frame: FrameType | None) -> str | None:
-    stack = [(found.f_code.co_filename, line) for found, line in traceback.walk_stack(frame)] if frame else []
-    return innermost(reversed(stack))
+    while frame and not is_shown(frame.f_code.co_filename):
+        frame = frame.f_back
+    return innermost([(frame.f_code.co_filename, frame.f_lineno)]) if frame else None
 
 
 def line_of_op(op: Op) -> str | None:
@@ -60,7 +51,32 @@ def line_of_op(op: Op) -> str | None:
 
 
 def current_line() -> str | None:
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not is_shown(frame.f_code.co_filename):
-        frame = frame.f_back
-    return innermost([(frame.f_code.co_filename, frame.f_lineno)]) if frame else None
+    return line_of_frame(sys._getframe(1))
+
+
+@cache
+def _would_be_there_anyway(path: str) -> bool:
+    """Whether its frames are on the stack when the script runs without progdiff."""
+    return author_of(path) is not Author.PROGDIFF and not path.endswith(("runpy>", "runpy.py"))
+
+
+def without_own_frames(trace: TracebackType | None) -> TracebackType | None:
+    kept = None
+    for frame, line in reversed(list(traceback.walk_tb(trace))):
+        if _would_be_there_anyway(frame.f_code.co_filename):
+            kept = TracebackType(kept, frame, -1, line)
+    return kept
+
+
+def _scripts_stack() -> list[tuple[str, int, str, str]]:
+    places = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe(1))]
+    return [
+        (code.co_filename, line, code.co_name, linecache.getline(code.co_filename, line).strip())
+        for code, line in reversed(places)
+        if _would_be_there_anyway(code.co_filename)
+    ]
+
+
+def keep_own_frames_out_of_ops(framework: Any) -> None:
+    """Paddle stores in each static op the stack that made it."""
+    framework.traceback = SimpleNamespace(**vars(traceback) | {"extract_stack": _scripts_stack})

@@ -9,10 +9,11 @@ from collections import deque
 from types import FrameType
 from typing import Any, NoReturn
 
+from progdiff.ir.authors import Author, author_of
 from progdiff.worker import failures
 from progdiff.worker.channel import Wait
 from progdiff.worker.rank import Rank
-from progdiff.worker.source_lines import OWN_PACKAGE, is_users, line_of_frame
+from progdiff.worker.source_lines import line_of_frame
 
 _LOOK_SECONDS = 0.25
 #: How long the threads of a script that was stopped may write nothing, and how long a dead loader may be waited for.
@@ -58,9 +59,10 @@ class Watchdog:
         place, self._place = self._place, frame and (id(frame), frame.f_lasti)
         if frame is None or place == self._place:
             return False
-        paths = (found.f_code.co_filename for found, _ in traceback.walk_stack(frame))
-        return next((path for path in paths if path.startswith(OWN_PACKAGE) or is_users(path)), "").startswith(
-            OWN_PACKAGE
+        authors = (author_of(found.f_code.co_filename) for found, _ in traceback.walk_stack(frame))
+        return (
+            next((author for author in authors if author not in (Author.LIBRARY, Author.PADDLE)), None)
+            is Author.PROGDIFF
         )
 
     def _has_written(self) -> bool:

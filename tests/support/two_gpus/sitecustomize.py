@@ -33,14 +33,13 @@ class BeforeTheWorker:
             swap_the_device()
 
 
-if sys.orig_argv[-1].endswith("task.json") and "-m" not in sys.orig_argv:
+if sys.orig_argv[-2:-1] == ["task"] and "launch" not in sys.orig_argv:
     with open(sys.orig_argv[-1]) as file:
         task = json.load(file)
     if task["action"] == "train" and os.environ.get("TRAIN_ON_CPU"):  # a static program's NCCL ops cannot be swapped
-        own = f"{sys.orig_argv[-1]}.{os.getpid()}"
-        with open(own, "w") as file:
+        sys.argv[-1] = f"task.{os.getpid()}"
+        with open(sys.argv[-1], "w") as file:
             json.dump(task | {"device": "cpu"}, file)
-        os.replace(own, sys.orig_argv[-1])
     elif task["device"] == "gpu":
         sys.meta_path.insert(0, BeforeTheWorker())
 elif sys.orig_argv[-1] == "probe":  # the CPU wheel is to count as a GPU one

@@ -6,7 +6,6 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from progdiff.errors import OwnFailure
 from progdiff.ir.run import Divergence, Equivalence, RunRecord
 from progdiff.ir.values import FORWARD, UPDATE, Value, layer_of, percent, tensor_in_words
 from progdiff.protocol.events import EventReader
@@ -143,10 +142,7 @@ class _OneCard:
             replace(base, folder=str(self._workers.new_folder()), extra=request | {"rounding": share})
             for share in (0, rounding)
         ]
-        try:
-            outcomes = self._workers.on_one_card(tasks)
-        except OwnFailure as failure:
-            raise _NotCompared(f"progdiff failed on one card: {failure}") from None
+        outcomes = self._workers.on_one_card(tasks)
         plain, perturbed = (steps_in(outcome.reader.of_kind("values")) for outcome in outcomes)
         facts = facts_in(outcomes[0].reader)
         if reason := facts.get("not_comparable"):

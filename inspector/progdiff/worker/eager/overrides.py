@@ -8,11 +8,12 @@ import paddle
 from paddle.distributed import fleet
 
 from progdiff.errors import ProgdiffError
+from progdiff.ir.authors import is_users
 from progdiff.protocol.catalogue import USE_SWITCHES
 from progdiff.worker.eager.parameters import Parameters
 from progdiff.worker.ops.tensors import mapped
 from progdiff.worker.rank import Rank
-from progdiff.worker.source_lines import is_shown, is_users
+from progdiff.worker.source_lines import is_shown
 from progdiff.worker.workarounds import wrap
 
 _DEGREES = {"mp_degree": "tensor_parallel", "pp_degree": "pipeline", "sharding_degree": "sharding"}

@@ -6,9 +6,9 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
+from progdiff.ir.authors import is_users
 from progdiff.worker.eager.cycles import Cycle
 from progdiff.worker.rank import Rank
-from progdiff.worker.source_lines import is_users
 from progdiff.worker.workarounds import wrap
 
 

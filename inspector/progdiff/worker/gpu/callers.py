@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import paddle
 
+from progdiff.ir.authors import is_script
 from progdiff.worker.workarounds import replace_everywhere
 
 #: The parts of Paddle that refuse to work eagerly on anything but an accelerator.
@@ -24,12 +25,6 @@ _CHOOSE_ATTENTION = ("paddle.nn.functional.flash_attention", "paddle.nn.function
 def asker(depth: int = 2) -> str:
     """The module that called the function which calls this."""
     return str(sys._getframe(depth).f_globals.get("__name__", ""))
-
-
-@cache
-def is_script(module: str) -> bool:
-    """Whether it is the script or a library of its, such as a Trainer."""
-    return module.partition(".")[0] not in ("paddle", "progdiff")
 
 
 def sees_tensors_on_a_gpu(module: str) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 
 import paddle
 
+from progdiff.ir.authors import is_script
 from progdiff.worker.compat import base, core
-from progdiff.worker.gpu.callers import answering, asker, is_script, sees_tensors_on_a_gpu
+from progdiff.worker.gpu.callers import answering, asker, sees_tensors_on_a_gpu
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.tensors import ByTensor, Tensor
 from progdiff.worker.workarounds import replace_everywhere, wrap

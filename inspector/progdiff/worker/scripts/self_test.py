@@ -2,6 +2,7 @@
 
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -18,6 +19,8 @@ def train(job: str) -> None:
     model = net if job in ("reduced by hand", "never reduced") else paddle.DataParallel(net)
     optimizer = paddle.optimizer.Momentum(0.1, parameters=net.parameters())
     for step in range(6):
+        if rank == 0:  # to try the private view too
+            Path("progdiff-self-test.txt").write_text(str(step))
         if step == 2 and rank == 1 and job == "crash":
             raise ValueError("a planted crash")
         if step == 2 and rank == 1 and job == "hang":

@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 from paddle.autograd import py_layer
 
+from progdiff.ir.authors import is_users
 from progdiff.ir.names import gradient_name
 from progdiff.ir.program import BACKWARD, Slots, Var
 from progdiff.worker.compat import core
@@ -20,7 +21,6 @@ from progdiff.worker.failures import own_work
 from progdiff.worker.ops.calls import Call
 from progdiff.worker.ops.dispatch import Dispatch
 from progdiff.worker.ops.tensors import ByTensor, Tensor, gradient_of, has_values, read, tensors_in
-from progdiff.worker.source_lines import is_users
 from progdiff.worker.workarounds import wrap
 
 MOST_OPS = 500_000
