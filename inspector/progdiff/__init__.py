@@ -39,9 +39,12 @@ def check(
 ) -> CheckResult:
     """Look for faults in a job, or anything that `load` takes. `expect` is the variant that was asked for."""
     from progdiff.checks.run import check, expected
+    from progdiff.judge.run import judge_again
     from progdiff.readers.load import Loader
 
-    return check(Loader().load(job, logs_suffice=True), expected(expect), select, ignore)
+    loaded = Loader().load(job, logs_suffice=True)
+    judge_again(loaded)
+    return check(loaded, expected(expect), select, ignore)
 
 
 def to_json(result: Job | Diff | CheckResult) -> dict[str, Any]:

@@ -1,12 +1,12 @@
 """The judgement of summaries, with no Paddle."""
 
 import pytest
-
-from progdiff.ir.values import Gaps, Summary, gaps_between
 from progdiff.runner.one_card.comparison import Comparison, Gap, Sides, compare
 from progdiff.runner.one_card.layouts import departed_outputs, possibly_fused
 from progdiff.runner.one_card.steps import steps_in
 from progdiff.runner.restart import not_restored
+
+from progdiff.ir.values import Gaps, Summary, gaps_between
 
 WHOLE = [1.0, -2.0, 3.0, 0.5]
 

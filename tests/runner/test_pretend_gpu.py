@@ -20,7 +20,7 @@ pytestmark = pytest.mark.paddle
 WORKER = Path(progdiff.__file__).parent / "worker"
 #: Python's, and the ends of names that the worker puts together.
 NOT_PADDLES = "_getframe _exit _current_frames _run_exitfuncs _shutdown _replace _configs _degree _grad _main _stream"
-NOT_PADDLES += " _embedding _on_calc_stream"
+NOT_PADDLES += " _embedding _on_calc_stream _fill_cache _path_cache _fields _pow_acc"
 
 
 @pytest.mark.parametrize("major", [2, 3])

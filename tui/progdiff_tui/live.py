@@ -36,16 +36,16 @@ class Live(Screen[None]):
             self.runs[variant] = event["record"]
         elif event["kind"] == "ready":
             self.runs.setdefault(variant, RunRecord(ranks=[]) | event["setting"])
-        elif event["kind"] == "restart":
+        elif event["kind"] == "other model":
             self.runs[variant]["ranks"] = [own for own in self.runs[variant]["ranks"] if own["rank"] != event["rank"]]
         elif event["kind"] == "step":
             ranks = self.runs[variant]["ranks"]
             if not any(rank["rank"] == event["rank"] for rank in ranks):
                 ranks.append({"rank": event["rank"], "loss": [], "step_seconds": [], "is_update": []})
             own = next(rank for rank in ranks if rank["rank"] == event["rank"])
-            own["loss"] += [event["loss"]] * (event["loss"] is not None)
-            own["step_seconds"] += [event["seconds"]] * (event["seconds"] is not None)
-            own["is_update"].append(event["update"])
+            own["loss"] += [event["loss"]] if "loss" in event else []
+            own["step_seconds"] += [event["seconds"]] if "seconds" in event else []
+            own["is_update"].append(event.get("is_update", True))
             self.status = f"{variant}: step {event['step']}"
         elif event["kind"] in ("started", "comparing"):
             self.status = f"{variant}: {'building' if event['kind'] == 'started' else 'comparing with one card'}…"

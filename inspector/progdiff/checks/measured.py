@@ -2,7 +2,12 @@
 
 from progdiff.analysis.ranks import Place
 from progdiff.checks.context import Context
+from progdiff.checks.rule import Occurrence
 from progdiff.ir.run import Measured, OpPlace, RunRecord, steps_watched, updates_made
+from progdiff.ir.values import BACKWARD
+
+#: A wider tolerance could hide what the analysis has found.
+_FINE_ENOUGH = 0.01
 
 
 def measured_in(context: Context) -> Measured:
@@ -40,6 +45,16 @@ def updates_of(context: Context, parameter: str, ranks: list[int]) -> list[Place
         for place in group.at(route.update)
         if place.rank in ranks
     ]
+
+
+def equals_one_card(run: RunRecord, occurrence: Occurrence) -> bool:
+    """Whether the gradient that a finding is about was measured to be one card's. With no name, all must have been."""
+    if not (run.get("equivalence") or {}).get("equal") or run.get("measured", {}).get("data", {}).get("same_batches"):
+        return False
+    gradients = [value for value in run.get("values", ()) if value["phase"] == BACKWARD and value["summary"][2]]
+    named = [value for value in gradients if occurrence.variable in (None, value["name"])]
+    is_fine = [value.get("tolerance", 1) < _FINE_ENOUGH for value in named]
+    return any(is_fine) if occurrence.variable else bool(named) and all(is_fine)
 
 
 def started_equal(run: RunRecord) -> list[str]:

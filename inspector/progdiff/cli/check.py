@@ -5,6 +5,7 @@ import click
 from progdiff.checks.findings import SEVERITIES
 from progdiff.checks.run import all_rules, check, expected
 from progdiff.cli import output
+from progdiff.judge.run import judge_again
 from progdiff.readers.load import Loader
 from progdiff.report.check_report import check_document
 
@@ -43,6 +44,7 @@ def command(
     chosen, left_out = ([name for given in names for name in given.split(",")] for names in (select, ignore))
     request = expected(expect)
     job = Loader.load_nodes(paths) if len(paths) > 1 else Loader(partial).load(paths[0], logs_suffice=True)
+    judge_again(job)
     result = check(job, request, chosen, left_out)
     if output_format == "json":
         from progdiff.report import as_json

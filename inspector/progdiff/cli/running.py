@@ -202,11 +202,11 @@ def live_progress(steps: int) -> Iterator[Progress]:
             say(f"{name}: comparing with one card")
         elif kind == "started" and is_terminal:
             say(f"{name}: building rank {event['rank']}")
-        elif kind == "step" and event["loss"] is not None and event["rank"] <= shown.get(name, event["rank"]):
+        elif kind == "step" and "loss" in event and event["rank"] <= shown.get(name, event["rank"]):
             shown[name] = event["rank"]  # the first of the ranks that compute a loss
             if is_terminal or event["step"] % max(steps // 4, 1) == 0:
                 metrics = "".join(
-                    f"  {label.replace('_', ' ')} {value:.4g}" for label, value in event["metrics"].items()
+                    f"  {label.replace('_', ' ')} {value:.4g}" for label, value in event.get("metrics", {}).items()
                 )
                 say(
                     f"{name}: step {event['step']}/{max(steps, event['step'])}  "

@@ -77,12 +77,17 @@ class Divergence(TypedDict, total=False):
     layer: str
     phase: str
     line: str | None
+    #: The op, or the optimizer's setting, in which the job differs from one card there.
+    op: str | None
 
 
 class Equivalence(TypedDict, total=False):
     equal: bool | None
     summary: str
+    #: `untouched`, `samples` or `replicas`; what one card was given; and what the comparison cannot show.
     reference: str
+    given: list[str]
+    not_covered: list[str]
     loss_tolerance: float
     parameter_tolerance: float
     largest_loss_difference: float | None
@@ -106,6 +111,8 @@ class DataSplit(TypedDict, total=False):
     batches: list[list[int]]
     #: Data-parallel ranks that were given the same batch in every step that was looked at.
     same_batches: list[int]
+    #: Those whose inputs differ, but whose labels were the same in every such step.
+    same_labels: list[int]
 
 
 class PeerMismatch(TypedDict):

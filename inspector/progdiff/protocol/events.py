@@ -1,19 +1,16 @@
-"""What ranks report, as lines of JSON in a file for each."""
+"""What ranks report, as lines of JSON in a file for each: their records, and signals for the runner."""
 
 import json
 import os
-import sys
 import time
-from array import array
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from progdiff.protocol.task import work_folder
+from progdiff.recording.recording import KINDS, Recording, from_plain, plain_fields
 
+#: One line. Those that are no record say how a process is doing, and are not kept.
 Event = dict[str, Any]
-#: A rank takes these back when it finds that it was following a reference model.
-_OF_STEPS = ("ready", "step")
 
 
 class EventWriter:
@@ -23,26 +20,11 @@ class EventWriter:
         self.bytes_written = 0
 
     def write(self, kind: str, **details: Any) -> None:
-        line = json.dumps({"kind": kind, "rank": self._rank, "time": time.time(), **details}).encode() + b"\n"
+        event = {"kind": kind, **details, "rank": self._rank, "time": time.time()}
+        line = json.dumps(event, default=plain_fields).encode() + b"\n"
         self.bytes_written += len(line)
         while line:
             line = line[os.write(self._file, line) :]
-
-
-class _Checksums(Mapping[str, int]):
-    """Those of one step. All steps share the names, so a parameter costs four bytes a step and not a hundred."""
-
-    def __init__(self, positions: dict[str, int], values: "array[int]") -> None:
-        self._positions, self._values = positions, values
-
-    def __getitem__(self, name: str) -> int:
-        return self._values[self._positions[name]]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._positions)
-
-    def __len__(self) -> int:
-        return len(self._positions)
 
 
 class EventReader:
@@ -51,17 +33,8 @@ class EventReader:
     def __init__(self, folder: str | Path) -> None:
         self.folder, self._work = Path(folder), work_folder(folder)
         self._offsets: dict[Path, int] = {}
-        self._positions: dict[tuple[str, ...], dict[str, int]] = {}
-        self.events: list[Event] = []
-
-    def _parse(self, line: bytes) -> Event:
-        event: Event = {sys.intern(key): value for key, value in json.loads(line).items()}
-        if event["kind"] == "step":
-            names = tuple(event["checksums"])
-            if names not in self._positions:
-                self._positions[names] = {name: at for at, name in enumerate(names)}
-            event["checksums"] = _Checksums(self._positions[names], array("I", event["checksums"].values()))
-        return event
+        self._signals: list[Event] = []
+        self.recording = Recording()
 
     def poll(self) -> list[Event]:
         new: list[Event] = []
@@ -70,14 +43,14 @@ class EventReader:
                 file.seek(self._offsets.get(path, 0))
                 whole, newline, _ = file.read().rpartition(b"\n")
             self._offsets[path] = self._offsets.get(path, 0) + len(whole) + len(newline)
-            new += map(self._parse, whole.splitlines())
+            new += map(json.loads, whole.splitlines())
         for event in new:
-            if event["kind"] == "restart":
-                self.events = [
-                    old for old in self.events if old["rank"] != event["rank"] or old["kind"] not in _OF_STEPS
-                ]
-            self.events.append(event)
+            if event["kind"] in KINDS:
+                self.recording.add(from_plain(event))
+            else:
+                self._signals.append(event)
         return new
 
     def of_kind(self, *kinds: str) -> list[Event]:
-        return sorted((event for event in self.events if event["kind"] in kinds), key=lambda event: event["time"])
+        """Of the signals."""
+        return sorted((event for event in self._signals if event["kind"] in kinds), key=lambda event: event["time"])

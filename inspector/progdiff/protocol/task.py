@@ -4,16 +4,15 @@ import json
 import os
 import signal
 import socket
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from progdiff.ir.run import Settings
+from progdiff.recording.experiments import Experiment
 
 #: The settings of DistributedStrategy that belong to no strategy are under this name.
 GENERAL = "fleet"
-#: So many updates are compared with one card. A static program's are replayed, which costs far less.
-COMPARED_UPDATES, COMPARED_STATIC_UPDATES = 3, 16
 #: Unless the number of steps is given, a run goes on until it has made this many updates, or this many steps.
 UPDATES_WANTED, MOST_STEPS = 2, 500
 #: The runner asks a rank for its stack with this signal. Scripts have their own uses for SIGUSR1 and SIGALRM.
@@ -73,8 +72,17 @@ class Task:
     timeout: float = 180
     profile: bool = True
     equivalence: bool = True
-    #: What only one action needs.
-    extra: dict[str, Any] = field(default_factory=dict)
+    experiment: Experiment = field(default_factory=Experiment)
+    #: For one card: the folder of the job's start whose tape it reads.
+    tape_from: str = ""
+    #: For a restart: the files that the start before it has left.
+    checkpoint_files: list[str] = field(default_factory=list)
+    #: For `resolve`: the model, and each setting as (the strategy that it was written on, key, value, is it shared).
+    model: str = ""
+    given: list[tuple[str, str, Any, bool]] = field(default_factory=list)
+    #: For a build that tries a setting: only the main and startup programs are dumped, and this one is cleared.
+    is_trial: bool = False
+    left_out: tuple[str, str] | None = None
 
     @property
     def trains(self) -> bool:
@@ -91,6 +99,10 @@ class Task:
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
+
+    @staticmethod
+    def of(fields: dict[str, Any]) -> "Task":
+        return replace(Task(**fields), experiment=Experiment(**fields["experiment"]))
 
 
 def backend_of(device: str) -> str:

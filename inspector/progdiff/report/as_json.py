@@ -165,7 +165,7 @@ def _checked(result: CheckResult | None) -> Json:
 
 def check_document(result: CheckResult) -> Json:
     skipped = [{"reason": reason, "rules": rules} for reason, rules in result.skipped.items()]
-    return {"schema": SCHEMA, **_checked(result), "skipped": skipped}
+    return {"schema": SCHEMA, **_checked(result), "skipped": skipped, "verdict": (result.job.run or {}).get("verdict")}
 
 
 def document_for(result: Job | Diff | CheckResult) -> Json:

@@ -129,7 +129,12 @@ def add_limits(document: Document, result: CheckResult) -> None:
 
 def check_document(result: CheckResult) -> Document:
     ranks = len(result.job.ranks) or len(result.job.launch.logs if result.job.launch else ())
-    document = Document(result.job.name, f"{words.count(ranks, 'rank')}: {tally(result.findings)}")
+    verdict = (
+        f"; the run's verdict is {run['verdict']}"
+        if (run := result.job.run) and run.get("status") == "trained" and "verdict" in run
+        else ""
+    )
+    document = Document(result.job.name, f"{words.count(ranks, 'rank')}: {tally(result.findings)}{verdict}")
     for finding in result.findings:
         document.add("", *finding_lines(result.job, finding), line())
     add_limits(document, result)

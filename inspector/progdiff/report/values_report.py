@@ -4,25 +4,27 @@ from collections.abc import Sequence
 from math import log10
 from typing import Any, NamedTuple
 
-from progdiff.diff.values import Parting, ValueDiff, against_one_card, between_runs
+from progdiff.diff.values import ValueDiff, against_one_card, between_runs
 from progdiff.ir.job import Job
 from progdiff.ir.values import (
     BACKWARD,
     BATCH,
     FORWARD,
+    STATE,
     TENSOR_OF,
     UPDATE,
     WEIGHTS,
+    Gap,
     layer_of,
     percent,
     tensor_in_words,
 )
 from progdiff.report.document import Line, Span, Table, line, shortened
 
-_COMPUTED = (FORWARD, BACKWARD, UPDATE)
+_COMPUTED = (FORWARD, BACKWARD, UPDATE, STATE)
 #: The plot's range, in powers of ten of a gap over its tolerance.
 LOWEST, HIGHEST = -3, 5
-_CELLS_OF_GAPS = 54
+_CELL_OF_GAPS = 18
 
 
 class LayerPath(NamedTuple):
@@ -39,7 +41,7 @@ def values_of(jobs: Sequence[Job]) -> ValueDiff:
     return against_one_card(last) if first is last else between_runs(first, last)
 
 
-def _described(parting: Parting) -> str:
+def _described(parting: Gap) -> str:
     what = tensor_in_words(parting.phase, parting.name)
     where = f" ({parting.line})" if parting.line else ""
     return f"{what}{where} differs by {percent(parting.gap)}"
@@ -48,7 +50,7 @@ def _described(parting: Parting) -> str:
 def _start_line(diff: ValueDiff) -> Line:
     told = []
     for phase, what in ((WEIGHTS, "initial weights"), (BATCH, "batches")):
-        if first := diff.first(phase):
+        if first := diff.first_given(phase):
             told.append(f"the {what} already differ" + (f" in step {first.step}" if phase == BATCH else ""))
             told[-1] += f" ({first.name})"
         else:
@@ -59,7 +61,7 @@ def _start_line(diff: ValueDiff) -> Line:
 def summary_lines(diff: ValueDiff) -> list[Line]:
     if not any(map(diff.has, _COMPUTED)):
         return []
-    if first := diff.first(*_COMPUTED):
+    if first := diff.first:
         allowed = (
             "rounding explains" if diff.has_measured_tolerances else "no run measured rounding, so it is taken for"
         )
@@ -73,11 +75,13 @@ def summary_lines(diff: ValueDiff) -> list[Line]:
 def as_record(diff: ValueDiff) -> dict[str, Any] | None:
     if not diff.tensors:
         return None
-    first = diff.first(*_COMPUTED)
+    first = diff.first
     return {
-        "first_difference": first and vars(first) | {"layer": layer_of(first.phase, first.name)},
-        "same_weights": diff.first(WEIGHTS) is None if diff.has(WEIGHTS) else None,
-        "same_batches": diff.first(BATCH) is None if diff.has(BATCH) else None,
+        "first_difference": first
+        and {name: value for name, value in vars(first).items() if name != "rank"}
+        | {"layer": layer_of(first.phase, first.name)},
+        "same_weights": diff.first_given(WEIGHTS) is None if diff.has(WEIGHTS) else None,
+        "same_batches": diff.first_given(BATCH) is None if diff.has(BATCH) else None,
     }
 
 
@@ -86,11 +90,11 @@ def steps_of(diff: ValueDiff) -> list[int]:
 
 
 def step_to_show(diff: ValueDiff) -> int:
-    first = diff.first(*_COMPUTED)
+    first = diff.first
     return first.step if first else next(iter(steps_of(diff)), 1)
 
 
-def _cell(parting: Parting | None) -> Span:
+def _cell(parting: Gap | None) -> Span:
     if parting is None:
         return "", ""
     gap = "0%" if parting.gap < 1e-6 else percent(parting.gap) if parting.gap >= 1e-4 else "<0.01%"
@@ -100,15 +104,16 @@ def _cell(parting: Parting | None) -> Span:
 
 def layer_table(diff: ValueDiff, step: int, width: int = 140) -> Table:
     """Each layer's largest gaps, in the order in which the layers were called."""
-    layers: dict[str, dict[str, Parting]] = {}
+    layers: dict[str, dict[str, Gap]] = {}
     for parting in diff.tensors:
         if parting.step == step and parting.phase in _COMPUTED:
             worst = layers.setdefault(layer_of(parting.phase, parting.name), {})
             worst[parting.phase] = max(worst.get(parting.phase, parting), parting, key=lambda found: found.ratio)
-    table = Table(["layer", *(TENSOR_OF[phase] for phase in _COMPUTED)], [])
+    phases = [phase for phase in _COMPUTED if phase != STATE or any(STATE in worst for worst in layers.values())]
+    table = Table(["layer", *(TENSOR_OF[phase] for phase in phases)], [])
     for layer, worst in layers.items():
-        name = shortened(layer, max(width - _CELLS_OF_GAPS, 16))
-        table.rows.append([name, *(_cell(worst.get(phase)) for phase in _COMPUTED)])
+        name = shortened(layer, max(width - _CELL_OF_GAPS * len(phases), 16))
+        table.rows.append([name, *(_cell(worst.get(phase)) for phase in phases)])
         table.targets.append(LayerPath(layer))
     return table
 

@@ -10,7 +10,7 @@ from progdiff.diff.result import STATUSES, Diff
 from progdiff.ir.inventory import MEMORY_KINDS, memory_table, role_counts
 from progdiff.ir.job import Job
 from progdiff.ir.program import ROLE_NAMES
-from progdiff.ir.run import Outside, Problem, RunRecord, steps_watched
+from progdiff.ir.run import Equivalence, Outside, Problem, RunRecord, steps_watched
 from progdiff.report import check_report, cost_report, fit_report, program_report, stats, words
 from progdiff.report.document import Document, Line, Span, Table, line
 
@@ -108,6 +108,13 @@ def _outside_lines(outside: Outside) -> Iterator[str]:
         yield f"not sent, as it would leave the run: {_first_few(signals, len(signals))}"
 
 
+def _given_line(compared: Equivalence) -> str | None:
+    if "given" not in compared:
+        return None
+    left = f". Not covered: {'; '.join(compared['not_covered'])}" if compared["not_covered"] else ""
+    return f"was given {', '.join(compared['given']) or 'nothing'}{left}"
+
+
 def _data_line(batches: list[list[int]]) -> str:
     if len(batches) == 1:
         return "all ranks work on one batch"
@@ -154,6 +161,8 @@ def _verdict_lines(record: RunRecord) -> list[Line]:
         add(("no effect", "warning"), f"{setting.removeprefix('fleet.')} changed nothing in the program")
     if record["equivalence"] and record["equivalence"]["equal"] is not False:
         add(("training", "dim"), record["equivalence"]["summary"])
+    if given := _given_line(record["equivalence"] or {}):
+        add(("one card", "dim"), given)
     if (resume := record.get("resume")) and resume["equal"] is not False:
         add(("restart", "dim"), resume["summary"])
     if batches := record["measured"].get("data", {}).get("batches"):

@@ -140,6 +140,8 @@ class _LoneRanks:
                     self._running[event["rank"]] = psutil.Process(event["pid"]), TimeLimit(self.tasks[0].timeout)
             elif event["rank"] in self._running:
                 self._running[event["rank"]][1].see(event)
+        if self.tasks[0].is_one_card and self._reader.of_kind("failed"):  # the other copies would wait for it
+            end_all([process for process, _ in self._running.values()])
         for rank, (process, limit) in list(self._running.items()):
             if is_copying:
                 limit.see({"kind": "progress"})

@@ -6,6 +6,7 @@ from itertools import combinations
 
 from progdiff.errors import ProgdiffError
 from progdiff.ir.run import RunRecord
+from progdiff.judge.verdict import UNFINISHED
 from progdiff.protocol.digests import file_digest, variable_digest
 from progdiff.readers.folder import FAILED_SUFFIX
 from progdiff.runner import job_folder
@@ -13,7 +14,6 @@ from progdiff.runner.fit import add_fit
 from progdiff.runner.plan import Plan
 from progdiff.runner.session import Session, plan_digest, session
 from progdiff.runner.variant import AS_WRITTEN, Variant
-from progdiff.runner.verdict import UNFINISHED
 from progdiff.runner.workers import Progress
 
 

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ import psutil
 from progdiff.errors import OwnFailure
 from progdiff.ir.run import Hang
 from progdiff.protocol.events import Event, EventReader
+from progdiff.protocol.task import Task
+from progdiff.recording.recording import Recording
 
 POLL_SECONDS = 0.05
 #: Importing Paddle on a busy machine, or waiting for the other nodes, can take this long.
@@ -37,6 +39,9 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     #: The guard's entries of each kind.
     journal: Mapping[str, list[Any]] = field(default_factory=dict)
+
+    def recording_of(self, task: Task) -> Recording:
+        return replace(self.reader.recording, experiment=task.experiment, status=self.status, reason=self.reason)
 
 
 def remedy_for_denials(journal: Mapping[str, list[Any]]) -> str:

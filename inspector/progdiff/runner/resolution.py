@@ -73,7 +73,7 @@ def resolve(workers: Workers, variants: list[Variant], written: Written | None) 
         return {found.name: Resolved(found, own := written.eager_settings(found), own) for found in variants}
     asking = [variant for variant in variants if variant.given or (variant is variants[0] and not plan.options.script)]
     tasks = [
-        plan.task("resolve", workers.new_folder(), variant, {}, extra={"given": variant.given, "model": plan.model})
+        plan.task("resolve", workers.new_folder(), variant, {}, given=variant.given, model=plan.model)
         for variant in asking
     ]
     given: dict[str, Settings] = {}
@@ -101,8 +101,7 @@ def settings_without_effect(workers: Workers, resolved: Resolved, written: Writt
     plan, variant = workers.plan, resolved.variant
 
     def build(settings: Settings, left_out: tuple[str, str] | None = None) -> Task:
-        extra = {"programs_only": True, "left_out": left_out}
-        return plan.task("build", workers.new_folder(), variant, settings, extra=extra)
+        return plan.task("build", workers.new_folder(), variant, settings, is_trial=True, left_out=left_out)
 
     trials: dict[str, Task] = {}
     for owner, name in ((owner, name) for owner, values in own.items() for name in values):

@@ -4,26 +4,30 @@ import json
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from progdiff import __version__
 from progdiff.cost.estimate import largest_cost
 from progdiff.errors import OwnFailure, ProgdiffError
+from progdiff.ir.job import Job
 from progdiff.ir.run import Outside, RunRecord
+from progdiff.judge import run as judge
+from progdiff.judge.starts import Starts
+from progdiff.judge.verdict import add_verdict
 from progdiff.protocol.digests import digest
-from progdiff.protocol.events import Event, EventReader
-from progdiff.protocol.task import Task
+from progdiff.protocol.events import EventReader
+from progdiff.protocol.task import Task, work_folder
+from progdiff.recording import files
+from progdiff.recording.records import Facts
 from progdiff.runner import job_folder, kept_files, resolution
+from progdiff.runner.experiments import Experiments
 from progdiff.runner.fit import add_fit
-from progdiff.runner.measurements import origin_in
-from progdiff.runner.one_card.judge import compare_with_one_card
 from progdiff.runner.plan import Plan
 from progdiff.runner.processes import Outcome
-from progdiff.runner.record import add_what_was_applied, facts_in, load_dumps, rank_records, start_record
-from progdiff.runner.restart import compare_restart
+from progdiff.runner.record import add_what_was_applied, load_dumps, rank_records, start_record
 from progdiff.runner.variant import Switches, Variant
-from progdiff.runner.verdict import judge
 from progdiff.runner.workers import Progress, Workers
 from progdiff.runner.written import Written
 
@@ -116,18 +120,14 @@ class Session:
         except (OSError, ValueError):  # the disk is full
             return OwnFailure(reason)
 
-    def _publish(self, variant: Variant, task: Task, outcome: Outcome) -> RunRecord:
-        plan, folder, name, facts = self.plan, Path(task.folder), variant.name, facts_in(outcome.reader)
-        record = start_record(plan, task, outcome, facts) | RunRecord(variant=name, command=plan.command(name))
+    def _record_of(self, variant: Variant, task: Task, outcome: Outcome) -> tuple[RunRecord, Job | None]:
+        """With its dumps, and without any judgement."""
+        plan, facts = self.plan, outcome.reader.recording.facts
+        record = start_record(plan, task, outcome, facts)
+        record |= RunRecord(variant=variant.name, command=plan.command(variant.name))
         if any(found.switches for found in plan.variants):
             record["switches"] = list(variant.switches)
-        not_finite = record["measured"].get("not_finite")
-        if not_finite and record["mode"] == "eager" and outcome.status != "interrupted":
-            # Looking at every result is slow, so it is done in a second run, and for that step alone.
-            again = replace(task, folder=str(self.claim.new_folder()), steps=not_finite["step"])
-            again.waits_for_updates = False
-            not_finite |= origin_in(self.workers.together(replace(again, extra={"finds_origin": True})).reader)
-        job, strategies = load_dumps(folder, record), record["strategies"]
+        job, strategies = load_dumps(Path(task.folder), record), record["strategies"]
         if job and len(outcome.reader.of_kind("built")) >= len(job.ranks) and outcome.status != "build failed":
             add_what_was_applied(strategies, job, facts)
         if job and not any(program.partial for program in job.programs) and (cost := largest_cost(job)):
@@ -137,26 +137,57 @@ class Session:
         journal = {kind: plan.prepared.journal.get(kind, []) + outcome.journal.get(kind, []) for kind in _JOURNALED}
         if task.salt and not task.in_place:  # in place, the guard sees no file
             record["inputs"] = {"salt": task.salt, "plan": plan_digest(plan, variant, task.salt)}
-            record["inputs"] |= {"files": dict(journal["looked_for"]), "variables": dict(facts["variables"])}
+            record["inputs"] |= {"files": dict(journal["looked_for"]), "variables": dict(facts.variables)}
         if outside := _outside(journal):
             record["outside"] = outside
+        return record, job
+
+    def _starts_of(self, task: Task, outcome: Outcome, is_whole: bool) -> Starts:
+        """`is_whole` unless this node has only some of the ranks' records."""
+        options, main = self.plan.options, outcome.recording_of(task)
+        if task.action == "train":
+            can_restart = options.cluster.nodes == 1 and task.has_private_files and bool(kept_files.paths_written(task))
+            asked = Facts(is_to_be_compared=options.equivalence and is_whole, has_left_checkpoint=can_restart)
+            main.add(
+                replace(asked, is_built_in=not options.script, resumes_by_arguments=bool(options.resume_with.strip()))
+            )
+        return Starts([main])
+
+    def _try_settings(self, variant: Variant, record: RunRecord, facts: Facts) -> None:
+        options, resolved = self.plan.options, self._resolved[variant.name]
+        own = {} if options.records_inputs or options.is_capture else facts.written_settings or {}
+        idle = resolution.settings_without_effect(self.workers, resolved, self.surveyed(variant), own)
+        # What Paddle applied outside the programs leaves no mark in them.
+        record["strategies"]["without_effect"] = [key for key in idle if key.split(".")[0] not in (facts.applied or ())]
+
+    def _publish(self, variant: Variant, task: Task, outcome: Outcome) -> RunRecord:
+        plan, folder, name = self.plan, Path(task.folder), variant.name
+        record, job = self._record_of(variant, task, outcome)
         first_rank = min((rank["rank"] for rank in record["ranks"]), default=0)
         if plan.options.cluster.nodes > 1:
             # Rank 0's node gathers the whole job. The nodes may share a file system.
             name += f".from-rank-{first_rank}" * bool(first_rank)
             self.claim.add([name])
             job_folder.check_target(self.claim.parent / name, plan.options.overwrite or bool(first_rank))
-        trouble: BaseException | None = None
+        starts = self._starts_of(task, outcome, is_whole=job is not None and not first_rank)
+        facts, trouble = starts.main.facts, None
+        judge.measure(starts, record)
         try:
-            if job and not first_rank and outcome.status in (None, "built, not run"):
-                self._start_again(variant, task, outcome, record, facts)
+            if job and not first_rank and outcome.status in (None, "built, not run") and record["mode"] != "eager":
+                self._try_settings(variant, record, facts)
+            if record["status"] == "trained" and facts.is_to_be_compared:
+                self.workers.progress(variant.name, {"kind": "comparing"})
+            Experiments(self.workers, task, starts).until_answered(partial(judge.compare, starts, record))
         except (KeyboardInterrupt, OwnFailure, OSError) as error:
             trouble = error
-        judge(record, job, task.action == "train", _cut_short_by(trouble) if trouble else None)
+        add_verdict(record, job, facts, _cut_short_by(trouble) if trouble else None)
+        for path in work_folder(folder).glob("tape.*"):  # the disk may be full
+            path.unlink()
         if task.has_private_files:
             record["written"] = kept_files.collect(task, outcome.journal, plan.secrets)
         for log in folder.glob("workerlog.*"):
             kept_files.mask(log, plan.secrets)
+        files.write(folder, list(starts.recordings.values()), plan.secrets.in_json)
         record |= plan.secrets.in_json({key: record[key] for key in _MAY_QUOTE_THE_SCRIPT if key in record})  # type: ignore[literal-required]
         target = self.claim.publish(folder, name, record)
         if target.name != name:
@@ -166,22 +197,6 @@ class Session:
         if isinstance(trouble, KeyboardInterrupt):
             raise trouble
         return record | RunRecord(folder=str(target))
-
-    def _start_again(self, variant: Variant, task: Task, outcome: Outcome, record: RunRecord, facts: Event) -> None:
-        """Add to the record what further starts of the script show."""
-        options = self.plan.options
-        if record["mode"] != "eager":
-            own = {} if options.records_inputs or options.is_capture else facts.get("written_settings", {})
-            resolved = self._resolved[variant.name]
-            idle = resolution.settings_without_effect(self.workers, resolved, self.surveyed(variant), own)
-            # What Paddle applied outside the programs leaves no mark in them.
-            applied = facts.get("applied", ())
-            record["strategies"]["without_effect"] = [key for key in idle if key.split(".")[0] not in applied]
-        if record["status"] == "trained" and options.equivalence:
-            self.workers.progress(variant.name, {"kind": "comparing"})
-            compare_with_one_card(self.workers, task, outcome.reader, record)
-            if options.cluster.nodes == 1 and (resume := compare_restart(self.workers, task, outcome.reader)):
-                record["resume"] = resume
 
 
 @contextmanager

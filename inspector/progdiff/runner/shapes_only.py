@@ -16,10 +16,6 @@ from progdiff.runner import hangs
 from progdiff.runner.environment import BOOT, Environment
 from progdiff.runner.processes import Outcome
 
-NOT_CHECKED = (
-    "whatever depends on values, as only shapes were computed: NaNs, drift, routing to experts, branches on data, and "
-    "the comparison with one card"
-)
 _SOURCE = Path(BOOT).parent / "worker" / "hollow" / "kernels.cc"
 _BUILD_SECONDS = 900
 

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-from progdiff.errors import OwnFailure
-from progdiff.protocol.events import Event
+from progdiff.protocol.events import Event, EventReader
 from progdiff.protocol.task import Task, free_port
 from progdiff.runner import shapes_only
 from progdiff.runner.cluster import Cluster
@@ -62,27 +61,33 @@ class Workers:
             (outcome,) = self._server.run_alone([ranks], [guard], self._watcher(variant))
         return _settled(guard, shapes_only.with_calls_compared(outcome))
 
-    def alone(self, tasks: list[Task], ranks: list[int], variant: str | None = None) -> list[Outcome]:
-        """Run these ranks of each task on CPUs, with no peers."""
+    def alone(self, tasks: list[Task], ranks: list[int] | None, variant: str | None = None) -> list[Outcome]:
+        """Run these ranks of each task on CPUs, with no peers. None stands for all copies of one card."""
         with ExitStack() as stack:
             lone = (replace(task, device="cpu", is_alone=True) for task in tasks)
             started = [stack.enter_context(guarded(task, self._claim.job_folders)) for task in lone]
-            groups = [[replace(task, rank=rank) for rank in ranks] for task, _ in started]
+            groups = [[replace(task, rank=rank) for rank in ranks or range(_copies(task))] for task, _ in started]
             outcomes = self._server.run_alone(groups, [guard for _, guard in started], self._watcher(variant))
         return [_settled(guard, outcome) for (_, guard), outcome in zip(started, outcomes)]
 
     def on_one_card(self, tasks: list[Task]) -> list[Outcome]:
         """Run references, on their tasks' device. The copies of an eager one run at once, and no others have peers."""
-        copies = tasks[0].ranks if tasks[0].is_one_card else 1
         if tasks[0].device == "cpu":
-            return self.alone(tasks, list(range(copies)))
+            return self.alone(tasks, None)
+        return list(map(self._on_own_gpus, tasks))
+
+    def _on_own_gpus(self, task: Task) -> Outcome:
+        copies = _copies(task)
         # The launcher gives a lone rank every GPU that it can see.
         visible = list_gpus(dict(self.plan.environment.given).get("CUDA_VISIBLE_DEVICES"))
         if len(visible) < copies:
-            raise OwnFailure(f"{copies} copies need as many GPUs on this node")
+            return Outcome(EventReader(task.folder), "crashed", f"{copies} copies need as many GPUs on this node")
         gpus = ",".join(gpu.id for gpu in visible[:copies])
-        lone = (replace(task, is_alone=True, rank=None if task.is_one_card else 0) for task in tasks)
-        return [self._launch(task, Cluster(), None, gpus) for task in lone]
+        return self._launch(replace(task, is_alone=True, rank=None if task.is_one_card else 0), Cluster(), None, gpus)
+
+
+def _copies(task: Task) -> int:
+    return task.ranks if task.is_one_card else 1
 
 
 def _settled(guard: Guard, outcome: Outcome) -> Outcome:

@@ -7,13 +7,14 @@ from typing import Any
 
 import paddle
 
+from progdiff.recording.records import Checkpoint
+from progdiff.worker.patches import wrap
 from progdiff.worker.watch import Mode, Watch
-from progdiff.worker.workarounds import wrap
 
 
 def _save(watch: Watch, modes: list[Mode], save: Any, /, *arguments: Any, **options: Any) -> Any:
     result = save(*arguments, **options)
-    watch.rank.report("checkpoint", step=watch.mode.steps_done() if watch.mode else 0)
+    watch.rank.record(Checkpoint(watch.mode.steps_done() if watch.mode else 0))
     for mode in modes:
         mode.see_save(next(iter((*arguments, *options.values()))))
     return result
@@ -34,5 +35,5 @@ def watch_checkpoints(watch: Watch, modes: list[Mode]) -> None:
         savers[paddle.distributed] = "save_state_dict"
     for owner, name in savers.items():
         wrap(owner, name, partial(_save, watch, modes))
-    if checkpoint := set(watch.rank.task.extra.get("checkpoint", ())):
+    if checkpoint := set(watch.rank.task.checkpoint_files):
         sys.addaudithook(partial(_see_open, watch, checkpoint))

@@ -73,7 +73,7 @@ def _start_threads(rank: Rank) -> None:
 
     if rank.task.hollow_kernels:
         vars(rank)["channel"] = Mailbox(rank)
-    elif rank.has_peers:
+    elif rank.has_peers or (rank.task.is_one_card and rank.task.ranks > 1):
         store = None if rank.is_on_one_machine else core.create_or_get_global_tcp_store()
         rank.channel = Channel(rank.task, rank.number, store)
     Watchdog(rank).start()
@@ -123,7 +123,8 @@ def _fork(task: Task) -> int:
 def _run(tasks: list[Task]) -> list[int | None]:
     """The exit statuses. Ranks that need no peers run a few at a time."""
     waiting, running = list(enumerate(tasks)), dict[int, int]()
-    at_once = min(os.cpu_count() or 1, 16) if tasks[0].is_alone and not tasks[0].is_one_card else len(waiting)
+    have_peers = any(not task.is_alone or (task.is_one_card and task.ranks > 1) for task in tasks)
+    at_once = len(waiting) if have_peers else min(os.cpu_count() or 1, 16)
     statuses: list[int | None] = [None] * len(waiting)
     while waiting or running:
         while waiting and len(running) < at_once:
@@ -141,13 +142,13 @@ def _serve() -> None:
     os.dup2(2, 1)
     _import_paddle()
     # Each rank would otherwise list all modules twice: for the workarounds, and for Paddle's look at its callers.
-    sys.modules["progdiff.worker.workarounds"].names_in_paddle()
+    sys.modules["progdiff.worker.patches"].names_in_paddle()
     inspect.stack()
     sys.modules["progdiff.worker.paddle_api"].missing_names()  # it imports some modules
     gc.freeze()  # a rank that looks for open files need not look through Paddle
     print("ready", file=replies, flush=True)
     for request in sys.stdin:
-        tasks = [Task(**fields) for fields in json.loads(request)]
+        tasks = [Task.of(fields) for fields in json.loads(request)]
         statuses = run_in_turns(tasks, _fork) if tasks[0].hollow_kernels else _run(tasks)
         print(json.dumps(statuses), file=replies, flush=True)
 
@@ -157,4 +158,4 @@ def main(arguments: list[str]) -> None:
     if arguments[0] == "serve":
         _serve()
     else:
-        _perform(Task(**json.loads(Path(arguments[1]).read_text())))
+        _perform(Task.of(json.loads(Path(arguments[1]).read_text())))

@@ -10,6 +10,7 @@ from progdiff.ir.catalogue import is_namespaced
 from progdiff.ir.kinds import COMMUNICATION, Kind
 from progdiff.ir.program import Op
 from progdiff.ir.run import OpPlace
+from progdiff.recording.records import NotFiniteOrigin
 from progdiff.worker.rank import Rank
 from progdiff.worker.source_lines import line_of_op
 
@@ -61,13 +62,10 @@ class Origins:
         found = [self.of[name] for name in names if name in self.of]
         for origin in sorted(found, key=lambda origin: origin.order)[:1]:
             op = origin.op
-            place = op and OpPlace(rank=rank.number, program=origin.program, block=op.block, index=op.index)
-            rank.report(
-                "origin",
-                origin=f"on rank {rank.number}, {origin.description}",
-                op=place if has_place else None,
-                is_received=op is not None and op.kind in COMMUNICATION,
-            )
+            place = OpPlace(rank=rank.number, program=origin.program, block=op.block, index=op.index) if op else None
+            is_received = op is not None and op.kind in COMMUNICATION
+            told = f"on rank {rank.number}, {origin.description}"
+            rank.record(NotFiniteOrigin(told, place if has_place else None, is_received))
 
 
 def _what(values: Any) -> str:

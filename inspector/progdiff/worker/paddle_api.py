@@ -52,15 +52,15 @@ IN_ALL = {
     "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2.GroupShardedOptimizerStage2": (
         "_optim"
     ),
-    "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3.GroupShardedStage3": "_layer",
+    "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3.GroupShardedStage3": "_layer _rank",
     "paddle.io.dataloader.dataloader_iter": "_DataLoaderIterMultiProcess _DataLoaderIterSingleProcess",
     "paddle.nn.ClipGradByGlobalNorm": "_dygraph_clip",
-    "paddle.nn.Layer": "_parameters _sub_layers",
+    "paddle.nn.Layer": "_buffers _parameters _sub_layers",
     "paddle.nn.layer.norm": "_BatchNormBase",
     "paddle.optimizer.AdamW": "_apply_decay_param_fun _weight_decay",
     "paddle.optimizer.Optimizer": (
-        "_apply_optimize _auxiliary_vars _create_optimization_pass _grad_clip _learning_rate _master_weights "
-        "_parameter_list"
+        "_accumulators _apply_optimize _auxiliary_vars _create_optimization_pass _grad_clip _learning_rate "
+        "_master_weights _parameter_list"
     ),
     "paddle.static.Executor": "_check_fetch_list _program _prune_program _split_optimize_ops_in_fetch_list _var_name",
 }
@@ -81,7 +81,7 @@ IN_PADDLE_3 = {
 OPTIONAL = (
     "_cuda_synchronize _device_synchronize _get_current_stream _set_current_stream _check_last_cuda_error "
     "_get_legacy_default_stream _get_stream_from_external _create_job_list _run_python_op _cache_foun "
-    "_backend_enabled"
+    "_backend_enabled _param _param_begin _index _clip"
 )
 
 

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from progdiff.protocol.events import EventWriter
 from progdiff.protocol.task import Task, write_whole
+from progdiff.recording.recording import plain_fields
+from progdiff.recording.records import Facts, Record
 from progdiff.worker import failures, shutdown
 from progdiff.worker.source_lines import without_own_frames
 
@@ -63,10 +65,13 @@ class Rank:
         if time.monotonic() - self.last_report > min(1, self.task.timeout / 4):
             self.report("progress")
 
+    def record(self, record: Record) -> None:
+        self.report(record.kind, **plain_fields(record))
+
     def tell(self, **facts: Any) -> None:
-        """Facts for the run's record. They are sent at once, so that they outlive a crash."""
+        """Fields of `Facts`. They are sent at once, so that they outlive a crash."""
         if not self.is_forked:
-            self.events.write("facts", **facts)
+            self.events.write(Facts.kind, **plain_fields(Facts(**facts)))
 
     def note_emulation(self) -> None:
         self.emulated = True

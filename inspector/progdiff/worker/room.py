@@ -12,7 +12,7 @@ import paddle
 from progdiff.errors import ProgdiffError
 from progdiff.ir.program import dtype_bytes
 from progdiff.worker.ops.tensors import dtype_name
-from progdiff.worker.workarounds import wrap
+from progdiff.worker.patches import wrap
 
 #: Less than this is not worth a look at the machine.
 _SMALL = 2**22

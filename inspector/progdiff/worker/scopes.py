@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from progdiff.worker.compat import Tensor, core
+
 
 def tensor_in(scope: Any, name: str) -> Any:
     """None unless the variable holds a dense tensor's values."""
@@ -17,6 +19,12 @@ def tensor_in(scope: Any, name: str) -> Any:
 def copy_of(tensor: Any) -> Any:
     """Paddle takes its own copy from its allocator, where it would count in the rank's peak as long as it is kept."""
     return np.array(tensor).copy()
+
+
+def tensor_of(values: Any, target: Any = None) -> Any:
+    target = Tensor() if target is None else target
+    target.set(np.ascontiguousarray(values).reshape(values.shape), core.CPUPlace())
+    return target
 
 
 def number_in(scope: Any, name: str) -> float:

@@ -18,7 +18,7 @@ from progdiff.ir.authors import is_script
 from progdiff.sandbox import inside
 from progdiff.sandbox.joining import tell_guard
 from progdiff.sandbox.settings import python_settings
-from progdiff.worker import exchange, hints, inputs, paddle_api, room, shutdown, workarounds
+from progdiff.worker import exchange, hints, inputs, paddle_api, patches, room, shutdown, workarounds
 from progdiff.worker.checkpoints import watch_checkpoints
 from progdiff.worker.compat import IS_PADDLE_2_4, IS_PADDLE_3, base
 from progdiff.worker.eager.mode import EagerMode
@@ -63,7 +63,7 @@ def _notice_optimizers(watch: Watch) -> None:
         watch.has_optimizer = True
         return object.__new__(cls)
 
-    paddle.optimizer.Optimizer.__new__ = make
+    patches.assign(paddle.optimizer.Optimizer, "__new__", make)
 
 
 def _apply_flags_at_import() -> None:
@@ -169,7 +169,7 @@ def perform(rank: Rank) -> None:
     _fail_with_unittest(rank)
     _notice_optimizers(watch)
     _see_hard_exits(watch, modes)
-    workarounds.wrap(paddle.distributed, "spawn", partial(_spawn, rank))
+    patches.wrap(paddle.distributed, "spawn", partial(_spawn, rank))
     is_module = task.script[0] == "-m"
     if task.directory:
         os.chdir(task.directory)

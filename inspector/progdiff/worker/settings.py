@@ -112,9 +112,9 @@ def apply(strategy: Any, settings: Settings) -> None:
 def perform(rank: Rank) -> None:
     """Put each setting under the strategy that it belongs to. Also proves that the model can be loaded."""
     task, settings, unused = rank.task, Settings(), []
-    load_model(task.extra["model"])
+    load_model(task.model)
     known = _known(task)
-    for written_on, key, value, is_shared in task.extra["given"]:
+    for written_on, key, value, is_shared in task.given:
         try:
             owner, name = _locate(known, written_on, key)
         except (LookupError, ProgdiffError) as error:

@@ -12,6 +12,7 @@ from typing import Any
 
 from progdiff.ir.authors import Author, author_of, is_users
 from progdiff.ir.program import Op
+from progdiff.worker import patches
 
 _IMPORTS_PADDLE = re.compile(r"^(import|from) paddle\b", re.MULTILINE)
 
@@ -79,4 +80,4 @@ def _scripts_stack() -> list[tuple[str, int, str, str]]:
 
 def keep_own_frames_out_of_ops(framework: Any) -> None:
     """Paddle stores in each static op the stack that made it."""
-    framework.traceback = SimpleNamespace(**vars(traceback) | {"extract_stack": _scripts_stack})
+    patches.assign(framework, "traceback", SimpleNamespace(**vars(traceback) | {"extract_stack": _scripts_stack}))

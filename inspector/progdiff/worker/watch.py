@@ -4,7 +4,6 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from math import isfinite
 from typing import Any, NoReturn
@@ -13,6 +12,7 @@ import numpy as np
 import paddle
 
 from progdiff.protocol.task import MOST_STEPS, UPDATES_WANTED, backend_of
+from progdiff.recording.records import Ending, Key, OtherModel, Ready, Step
 from progdiff.worker import exchange
 from progdiff.worker.compat import core
 from progdiff.worker.failures import own_work
@@ -20,26 +20,9 @@ from progdiff.worker.one_card.summaries import pieces_of_array
 from progdiff.worker.rank import Rank
 from progdiff.worker.scopes import widened
 
-#: Arrays by name. Part i of a split parameter is named `name#i`.
 Arrays = dict[str, Any]
 #: For each parameter, what reads its values as they are now, flat and a piece at a time.
-Values = dict[str, Callable[[], Iterable[Any]]]
-
-
-@dataclass
-class Step:
-    #: None on a pipeline stage that does not compute it.
-    loss: float | None
-    #: None if it says nothing about real training.
-    seconds: float | None
-    #: The samples that this rank took.
-    samples: int | None
-    is_update: bool = True
-    metrics: dict[str, float] = field(default_factory=dict)
-    #: What only some steps have, such as `averaged`, `skipped` or `rate`.
-    details: dict[str, Any] = field(default_factory=dict)
-    #: The parameters' checksums as the update left them, where the script may have written to them since.
-    as_updated: dict[str, int] = field(default_factory=dict)
+Values = dict[Key, Callable[[], Iterable[Any]]]
 
 
 class Mode:
@@ -61,9 +44,9 @@ class Mode:
     def parameters(self) -> Values:
         raise NotImplementedError
 
-    def parts_drawn_at_random(self, values: Values) -> dict[str, int]:
-        """The checksums of those parts of split parameters that ought to start from values of their own."""
-        return {}
+    def parts_drawn_at_random(self, values: Values) -> list[Key]:
+        """Those parts of split parameters that ought to start from values of their own."""
+        return []
 
     def steps_done(self) -> int:
         return self.watch.steps
@@ -71,7 +54,7 @@ class Mode:
     def see_save(self, content: Any) -> None:
         """The script has saved this."""
 
-    def why_unmoved(self, name: str) -> tuple[int, str] | None:
+    def why_unmoved(self, key: Key) -> tuple[int, str] | None:
         """For a parameter that has not changed: over how many updates, and why. None if that proves nothing."""
         return None
 
@@ -118,7 +101,7 @@ def checksum_of_feed(feed: Arrays) -> int:
     return sum(checksums_of(feed).values())
 
 
-def checksums_in_pieces(parameters: Values) -> dict[str, int]:
+def checksums_in_pieces(parameters: Values) -> dict[Key, int]:
     checksums = dict.fromkeys(parameters, 0)
     for name, read in parameters.items():
         for piece in read():
@@ -126,18 +109,18 @@ def checksums_in_pieces(parameters: Values) -> dict[str, int]:
     return checksums
 
 
-def _checksums_and_not_finite(parameters: Values) -> tuple[dict[str, int], list[str]]:
+def _checksums_and_not_finite(parameters: Values) -> tuple[dict[Key, int], list[str]]:
     """Both from one reading, since every step pays for it."""
     checksums, not_finite = dict.fromkeys(parameters, 0), []
     for name, read in parameters.items():
         for piece in read():
             checksums[name] = zlib.crc32(piece, checksums[name])
             if not np.isfinite(piece).all():
-                not_finite.append(name)
+                not_finite.append(name.name)
     return checksums, not_finite
 
 
-def in_pieces(arrays: Arrays) -> Values:
+def in_pieces(arrays: dict[Key, Any]) -> Values:
     return {name: partial(pieces_of_array, np.ascontiguousarray(values)) for name, values in arrays.items()}
 
 
@@ -153,15 +136,16 @@ class Watch:
         self.is_concluded = self.has_script_ended = False
         #: Set while one mode's step runs another mode's code, as PIR's runs the executor.
         self.is_inside_step = False
-        self._initial: dict[str, int] = {}
-        self._moved: set[str] = set()
+        self._initial: dict[Key, int] = {}
+        self._moved: set[Key] = set()
+        self._keys: list[Key] = []
         self._first_peak: int | None = None
         #: The first steps with a value that is not finite: one that stayed, and one that AMP kept from the weights.
         self._not_finite: dict[bool, int] = {}
         #: The parameters as they were when the replicas were last meant to be equal.
         self._settled: Values = {}
         #: Their checksums then, and as their update had left them.
-        self._settled_checksums: dict[str, list[int]] = {}
+        self._settled_checksums: dict[Key, list[int]] = {}
 
     def now(self) -> float:
         if self.task.device == "gpu":
@@ -191,14 +175,16 @@ class Watch:
     def _report_ready(self, mode: Mode) -> None:
         values, device = mode.parameters(), self.task.device
         self.mode, self._initial = mode, checksums_in_pieces(values)
-        setting = {"device": device, "backend": backend_of(device), "world_size": self.task.ranks}
+        setting: dict[str, str | int] = {"device": device, "backend": backend_of(device), "world_size": self.task.ranks}
         setting |= {"paddle": paddle.__version__, "mode": mode.name}
-        self.rank.report("ready", setting=setting, checksums=self._initial, drawn=mode.parts_drawn_at_random(values))
+        self._keys = list(self._initial)
+        drawn = mode.parts_drawn_at_random(values)
+        self.rank.record(Ready(setting, drawn, keys=self._keys, checksums=list(self._initial.values())))
 
     def restart(self) -> None:
         """The steps so far were another model's."""
         self.mode, self.steps, self.updates, self._moved, self._not_finite = None, 0, 0, set(), {}
-        self.rank.report("restart")
+        self.rank.record(OtherModel())
 
     def stop(self) -> NoReturn:
         self.rank.finish(f"has gone on to step {self.steps + 1}")
@@ -213,35 +199,25 @@ class Watch:
     def _report_step(self, step: Step) -> None:
         assert self.mode is not None
         self.steps += 1
-        self.updates += step.is_update and not step.details.get("skipped") and step.details.get("averaged", True)
+        self.updates += step.is_update and not step.skipped and step.averaged is not False
         self.rank.progress = f"after step {self.steps}"
         if self.mode.frees_late and self.task.device == "cpu":
             self._first_peak = self.peak_memory()
         parameters = self.mode.parameters()
         checksums, spoilt = _checksums_and_not_finite(parameters)
         self._moved.update(name for name, found in checksums.items() if self._initial.setdefault(name, found) != found)
-        not_finite = spoilt[:1] if step.loss is None or isfinite(step.loss) else ["loss", *spoilt[:1]]
-        was_spared = "skipped" in step.details and not spoilt
-        if not_finite:
-            self._not_finite.setdefault(was_spared, self.steps)
-        edited = {name: found for name, found in step.as_updated.items() if found != checksums.get(name)}
-        if step.details.get("averaged", True):
-            self._settled = parameters
-            self._settled_checksums = {name: [found, edited.get(name, found)] for name, found in checksums.items()}
-        self.rank.report(
-            "step",
-            step=self.steps,
-            loss=step.loss,
-            seconds=step.seconds,
-            samples=step.samples,
-            update=step.is_update,
-            metrics=step.metrics,
-            checksums=checksums,
-            before_edits=edited,
-            not_finite=not_finite,
-            was_spared=was_spared,
-            **step.details,
-        )
+        step.not_finite = next(iter(spoilt), None) if step.loss is None or isfinite(step.loss) else "loss"
+        step.was_spared = step.skipped is not None and not spoilt
+        if step.not_finite:
+            self._not_finite.setdefault(step.was_spared, self.steps)
+        step.as_updated = [(key, checksum) for key, checksum in step.as_updated if checksum != checksums.get(key)]
+        if step.averaged is not False:
+            self._settled, edited = parameters, dict(step.as_updated)
+            self._settled_checksums = {key: [found, edited.get(key, found)] for key, found in checksums.items()}
+        step.step, step.checksums = self.steps, list(checksums.values())
+        if list(checksums) != self._keys:
+            step.keys = self._keys = list(checksums)
+        self.rank.record(step)
 
     @contextmanager
     def examining(self, doing: str) -> Iterator[None]:
@@ -280,12 +256,7 @@ class Watch:
         spreads = {}
         if is_even:
             spreads = exchange.replica_spreads(self.rank, self._settled, self._settled_checksums, is_unchanged)
-        self.rank.report(
-            "measured",
-            peak_memory_bytes=self.peak_memory(),
-            spreads=spreads,
-            unmoved={name: why for name, why in unmoved.items() if why},
-        )
+        self.rank.record(Ending(self.peak_memory(), spreads, {key.name: why for key, why in unmoved.items() if why}))
         self._settled, self._settled_checksums = {}, {}
 
     def _conclude(self, everyone: list[dict[str, Any]]) -> None:
@@ -303,6 +274,6 @@ class Watch:
         self.rank.report("examined")
 
     def at_script_end(self) -> None:
-        self.rank.tell(has_optimizer=self.has_optimizer, collectives=[[self.rank.number, self.collectives]])
+        self.rank.tell(has_optimizer=self.has_optimizer, collectives=[(self.rank.number, self.collectives)])
         if not self.is_concluded and self.task.action == "train":
             self._conclude(self._meet("has ended", wants_more=False))

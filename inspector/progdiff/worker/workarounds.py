@@ -5,14 +5,14 @@ On GPUs, only `hand_pipelines_to_their_trainer` and `be_a_spawned_process` are u
 
 import importlib
 import os
-import sys
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from types import SimpleNamespace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import paddle
 
+from progdiff.worker import patches
 from progdiff.worker.compat import IS_PADDLE_2_4, base, core
 from progdiff.worker.rank import Rank
 
@@ -30,52 +30,6 @@ def workaround(apply: Callable[Arguments, Result]) -> Callable[Concatenate[Rank,
         return apply(*arguments, **options)
 
     return recorded
-
-
-@cache
-def _names_in_paddle(module_count: int) -> dict[int, list[tuple[dict[str, Any], str]]]:
-    """Where each function and class is named. It is listed anew when more modules have been imported."""
-    found: dict[int, list[tuple[dict[str, Any], str]]] = {}
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == "paddle" and module is not None:
-            for key, value in vars(module).items():
-                if callable(value):
-                    found.setdefault(id(value), []).append((vars(module), key))
-    return found
-
-
-@cache
-def _count_paddles_modules(module_count: int) -> int:
-    return sum(name.startswith("paddle.") for name in list(sys.modules))
-
-
-def names_in_paddle() -> dict[int, list[tuple[dict[str, Any], str]]]:
-    return _names_in_paddle(_count_paddles_modules(len(sys.modules)))
-
-
-def replace_everywhere(original: object, replacement: object) -> None:
-    """Paddle's modules import each other's names, so one assignment is not enough."""
-    index = names_in_paddle()
-    for names, key in index.pop(id(original), ()):
-        if names.get(key) is original:
-            names[key] = replacement
-            index.setdefault(id(replacement), []).append((names, key))
-
-
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Replace a function everywhere by `around`, which gets the original before the arguments.
-
-    Scripts pass arguments by name too, so `around` must use Paddle's names, and keep its own positional-only.
-    """
-    original = getattr(owner, name)
-
-    @wraps(original)
-    def wrapper(*arguments: Any, **options: Any) -> Any:
-        return around(original, *arguments, **options)
-
-    if not isinstance(owner, type):
-        replace_everywhere(original, wrapper)
-    setattr(owner, name, wrapper)
 
 
 class CoreWithCuda:
@@ -98,22 +52,30 @@ class CoreWithCuda:
 def skip_waiting_for_ranks() -> None:
     """Rank 0 waits for the others' NCCL ports while it builds, and without GPUs nothing listens on them."""
     for module in ("distributed.fleet.base.private_helper_function", *["fluid.transpiler.details"] * IS_PADDLE_2_4):
-        replace_everywhere(importlib.import_module(f"paddle.{module}").wait_server_ready, lambda endpoints: None)
+        patches.replace_everywhere(
+            importlib.import_module(f"paddle.{module}").wait_server_ready, lambda endpoints: None
+        )
 
 
 @workaround
 def build_pipeline_without_gpu() -> None:
     """The pipeline optimizer makes a CUDAPlace while it builds, which ends the process when there is no GPU."""
     module = "paddle.fluid.optimizer" if IS_PADDLE_2_4 else "paddle.incubate.optimizer.pipeline"
-    vars(importlib.import_module(module))["core"] = CoreWithCuda()
+    patches.assign(vars(importlib.import_module(module)), "core", CoreWithCuda())
 
 
 @workaround
 def write_nccl_setup_on_cpu_wheel() -> None:
     """CPU wheels refuse to create communicators and lack c_gen_nccl_id, so its description is written directly."""
-    vars(importlib.import_module("paddle.distributed.fleet.meta_optimizers.common"))["core"] = CoreWithCuda()
+    patches.assign(
+        vars(importlib.import_module("paddle.distributed.fleet.meta_optimizers.common")), "core", CoreWithCuda()
+    )
     get_flags = paddle.get_flags
-    paddle.get_flags = lambda name: {name: False} if name == "FLAGS_dynamic_static_unified_comm" else get_flags(name)
+    patches.assign(
+        paddle,
+        "get_flags",
+        lambda name: {name: False} if name == "FLAGS_dynamic_static_unified_comm" else get_flags(name),
+    )
     append_op = base.framework.Block.append_op
 
     @wraps(append_op)
@@ -130,7 +92,7 @@ def write_nccl_setup_on_cpu_wheel() -> None:
         block._sync_with_cpp()
         return block.ops[-1]
 
-    base.framework.Block.append_op = append
+    patches.assign(base.framework.Block, "append_op", append)
 
 
 @workaround
@@ -171,4 +133,4 @@ def be_a_spawned_process(function: Callable[..., Any], arguments: Any) -> Any:
 def run_scripts_written_for_paddle_1() -> None:
     """They never ask for static mode, and Paddle 2.4 lacks an attribute that Fleet 1's AMP over recompute needs."""
     paddle.enable_static()
-    base.optimizer.RecomputeOptimizer._auxiliary_vars = {}
+    patches.assign(base.optimizer.RecomputeOptimizer, "_auxiliary_vars", {})

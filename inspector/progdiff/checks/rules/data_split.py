@@ -11,6 +11,10 @@ SAME_BATCHES = Fault(
     "They all compute the same gradient, so the job trains like one card with one rank's batch.",
     "Use a DistributedBatchSampler, split an IterableDataset by rank, or seed the data by rank.",
 )
+SAME_LABELS = SAME_BATCHES._replace(
+    what="Data-parallel ranks are given the same labels in every step, so they take the same samples",
+    effect="Only their augmentation differs, so a step sees no more samples than one rank's batch has.",
+)
 PEERS_DIFFER = Fault(
     ERROR,
     "In step {step}, tensor-parallel peers are given different inputs or labels{where}",
@@ -23,6 +27,8 @@ def check(context: Context) -> Reports:
     measured = measured_in(context)
     if ranks := measured.get("data", {}).get("same_batches"):
         yield SAME_BATCHES.at([]).on(ranks)
+    if ranks := measured.get("data", {}).get("same_labels"):
+        yield SAME_LABELS.at([]).on(ranks)
     if peers := measured.get("peers_inputs"):
         where = f" at {peers['line']}" if peers["line"] else ""
         yield PEERS_DIFFER.at([], step=peers["step"], where=where).on(peers["ranks"])

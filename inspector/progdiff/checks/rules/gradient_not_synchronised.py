@@ -5,6 +5,7 @@ from progdiff.analysis.state import State, Update
 from progdiff.analysis.updates import early_reductions, partial_terms, why_not_checkable
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, WARNING
+from progdiff.checks.measured import equals_one_card
 from progdiff.checks.rule import Fault, Occurrence, Reports, Rule, Skipped, withdrawn
 from progdiff.checks.violations import occurrence_of
 from progdiff.ir.kinds import COLLECTIVES, Kind
@@ -140,4 +141,4 @@ def check(context: Context) -> Reports:
                 )
 
 
-RULE = Rule("gradient-not-synchronised", check)
+RULE = Rule("gradient-not-synchronised", check, is_refuted=equals_one_card)

@@ -6,6 +6,7 @@ from progdiff.analysis.state import State, Update
 from progdiff.analysis.updates import earlier_reductions, is_repeat, is_summed_again
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, WARNING
+from progdiff.checks.measured import equals_one_card
 from progdiff.checks.rule import Fault, Reports, Rule
 from progdiff.checks.violations import occurrence_of
 from progdiff.ir import operands
@@ -113,4 +114,4 @@ def check(context: Context) -> Reports:
         yield from _check_borrowing(context, group)
 
 
-RULE = Rule("gradient-reduction", check)
+RULE = Rule("gradient-reduction", check, is_refuted=equals_one_card)

@@ -17,6 +17,7 @@ from progdiff.analysis.updates import (
 )
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR, NOTE, WARNING
+from progdiff.checks.measured import equals_one_card
 from progdiff.checks.rule import NO_STARTUP, Fault, Reports, Rule
 from progdiff.ir import operands
 from progdiff.ir.kinds import Kind
@@ -214,4 +215,4 @@ def check(context: Context) -> Reports:
         yield from _check_unscaling(state)
 
 
-RULE = Rule("gradient-scale", check)
+RULE = Rule("gradient-scale", check, is_refuted=equals_one_card)

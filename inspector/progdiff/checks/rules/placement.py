@@ -1,6 +1,7 @@
 """No op on the way to the loss, or back from it, may take part of a value for the whole."""
 
 from progdiff.checks.context import Context
+from progdiff.checks.measured import equals_one_card
 from progdiff.checks.rule import Reports, Rule, withdrawn
 from progdiff.checks.violations import occurrence_of
 
@@ -13,4 +14,4 @@ def check(context: Context) -> Reports:
             yield withdrawn(occurrence_of(violation, "")) if equals_one_card else occurrence_of(violation, "")
 
 
-RULE = Rule("placement", check)
+RULE = Rule("placement", check, is_refuted=equals_one_card)

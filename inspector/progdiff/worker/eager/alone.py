@@ -5,7 +5,7 @@ from typing import Any
 import paddle
 from paddle.distributed import fleet
 
-from progdiff.worker import workarounds
+from progdiff.worker import patches
 from progdiff.worker.compat import IS_PADDLE_2_4, core
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.rank import Rank
@@ -14,9 +14,9 @@ from progdiff.worker.rank import Rank
 class AskForPeers:
     def __init__(self, rank: Rank) -> None:
         self._rank, self._has_groups = rank, False
-        workarounds.wrap(paddle.distributed, "init_parallel_env", self._connect)
-        workarounds.wrap(fleet, "init", self._init)
-        core.eager.run_backward = self._stop
+        patches.wrap(paddle.distributed, "init_parallel_env", self._connect)
+        patches.wrap(fleet, "init", self._init)
+        patches.assign(core.eager, "run_backward", self._stop)
 
     def _stop(self, *arguments: Any, **options: Any) -> None:
         if IS_PADDLE_2_4:
@@ -33,7 +33,7 @@ class AskForPeers:
         if not paddle.in_dynamic_mode() or self._rank.task.ranks == 1:
             return function(*arguments, **options)
         for name in ("get_hybrid_communicate_group", "distributed_model"):
-            workarounds.wrap(fleet, name, self._connect)
+            patches.wrap(fleet, name, self._connect)
         self._has_groups = True
         paddle.enable_static()
         try:

@@ -1,11 +1,9 @@
-"""A cycle is what a script does from the first use of a model until it next uses one after an update.
-
-It goes on past an update if it then uses a result from before, as a GAN does with its generated samples.
-"""
+"""What is gathered over one cycle of an eager script. `worker.steps` says what a cycle is."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
+from progdiff.recording.records import Key, Step
 from progdiff.worker.eager.tracing.tracer import StepTrace
 from progdiff.worker.ops.tensors import node_of, nodes_behind, tensors_in
 
@@ -28,7 +26,7 @@ class Cycle:
     samples: int | None = None
     losses: list[float] = field(default_factory=list)
     #: Checksums of the inputs that are declared to be the same on several ranks.
-    replicated_data: dict[str, int] = field(default_factory=dict)
+    replicated_data: list[tuple[int, str, int]] = field(default_factory=list)
     #: For each backward pass, the whole number that its loss was divided by.
     divisors: list[float | None] = field(default_factory=list)
     #: A checksum of all that its models were called with.
@@ -43,7 +41,6 @@ class Cycle:
     #: For the comparison with one card, which makes it slower.
     is_summarised: bool = False
     communicates: bool = False
-    has_run_backward: bool = False
     #: In calls of process groups, which may differ from step to step.
     bytes_exchanged: int = 0
     #: Whether it all-reduces more than a number after its update.
@@ -53,7 +50,7 @@ class Cycle:
     #: Those that no backward pass has reached.
     open_passes: list[Pass] = field(default_factory=list)
     #: The parameters' checksums after the latest update. A script may then lend them other values, to evaluate or save.
-    as_updated: dict[str, int] = field(default_factory=dict)
+    as_updated: dict[Key, int] = field(default_factory=dict)
 
     def add_output(self, output: Any) -> None:
         nodes = [node for tensor in tensors_in(output) if not tensor.is_leaf and (node := node_of(tensor)) is not None]
@@ -71,18 +68,18 @@ class Cycle:
             found for found in self.open_passes if not any(node.node_ptr() in reached for node in found.nodes)
         ]
 
-    def details(self) -> dict[str, Any]:
-        """What its report has beyond that of any step."""
-        return {
-            "recorded": self.step_trace is not None or self.is_summarised,
-            "rate": self.rate,
-            "batch": self.batch,
-            "divisors": self.divisors,
-            "bytes_exchanged": self.bytes_exchanged,
-            "replicated_data": self.replicated_data,
-            "reduces_afterwards": self.reduces_afterwards,
-            "dropped_passes": [found.line for found in self.open_passes if found.nodes],
-        } | ({} if self.is_skipped is None else {"skipped": self.is_skipped})
+    @property
+    def loss(self) -> float | None:
+        return sum(self.losses) if self.losses else None
+
+    def as_step(self, seconds: float | None) -> Step:
+        step = Step(self.loss, seconds, self.samples, metrics=self.metrics, rate=self.rate, batch=self.batch)
+        step.skipped, step.recorded = self.is_skipped, self.step_trace is not None or self.is_summarised
+        step.as_updated, step.divisors = list(self.as_updated.items()), self.divisors
+        step.bytes_exchanged, step.reduces_afterwards = self.bytes_exchanged, self.reduces_afterwards
+        step.replicated_data = self.replicated_data
+        step.dropped_passes = [found.line for found in self.open_passes if found.nodes]
+        return step
 
     def goes_on_with(self, given: Any) -> bool:
         reached = nodes_behind([found for found in tensors_in(given) if not found.is_leaf]) if self.outputs else ()
@@ -90,22 +87,3 @@ class Cycle:
             return False
         self.updated = self.outputs = None
         return True
-
-
-@dataclass(eq=False)
-class Learner:
-    """An optimizer, and the cycles that it ends."""
-
-    optimizer: Any
-    #: Where it first updated.
-    line: str | None
-    #: How many updates other optimizers had made by then.
-    earlier_updates: int
-    parameters: list[Any] = field(default_factory=list)
-    #: Whether any other rank has a part in it. A reference model is trained by each rank for itself.
-    is_distributed: bool = False
-    cycles: int = 0
-    #: The first also creates optimizer state and exchanges shapes, so the second is the typical one.
-    recorded: int = 0
-    #: The text of its traces, by kind of step.
-    traces: dict[str, str] = field(default_factory=dict)

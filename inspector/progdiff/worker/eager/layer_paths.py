@@ -47,6 +47,9 @@ class LayerPaths:
     def of(self, layer: Any) -> str | None:
         return self._paths.get(layer)
 
+    def layers(self) -> Iterator[tuple[Any, str]]:
+        return self._paths.items()
+
     def _walk(self, layer: Any, path: str, renamed: dict[int, str]) -> Iterator[tuple[str, Any]]:
         renamed = _renamed_by(layer) or renamed
         is_entry = path.isdecimal() or path.rpartition(".")[0] == "shared_layers"

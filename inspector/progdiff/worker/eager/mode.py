@@ -8,17 +8,19 @@ import paddle
 
 from progdiff.ir.job import REFERENCE
 from progdiff.ir.program import FORWARD, OPTIMIZE
-from progdiff.worker import hints, workarounds
+from progdiff.recording.experiments import ORIGIN
+from progdiff.recording.records import Ending, Key, TrainedAlone
+from progdiff.worker import hints, patches
 from progdiff.worker.compat import core
 from progdiff.worker.eager import alone
-from progdiff.worker.eager.cycles import Cycle, Learner, Pass
+from progdiff.worker.eager.cycles import Cycle, Pass
 from progdiff.worker.eager.not_finite import OriginSearch
 from progdiff.worker.eager.overrides import Overrides, wrap_unsplit
 from progdiff.worker.eager.parameters import Parameters, Progress, given_to, values_of
 from progdiff.worker.eager.probes import Probes
 from progdiff.worker.eager.stages import OwnStages
 from progdiff.worker.eager.state import StateProbes
-from progdiff.worker.eager.traces import Traces, split_in
+from progdiff.worker.eager.traces import Traces, mixed_ranks, split_in
 from progdiff.worker.eager.tracing.collectives import Collectives
 from progdiff.worker.eager.tracing.tracer import StepTrace, Tracer
 from progdiff.worker.failures import own_work
@@ -31,14 +33,13 @@ from progdiff.worker.ops.dispatch import Dispatch
 from progdiff.worker.ops.group_calls import Exchange
 from progdiff.worker.ops.meshes import replicated_data
 from progdiff.worker.source_lines import line_of_frame
+from progdiff.worker.steps import Learner, Pace, Position
 from progdiff.worker.watch import (
     Mode,
-    Step,
     Values,
     Watch,
     as_float,
     checksums_in_pieces,
-    checksums_of,
     current_rate,
     samples_in,
 )
@@ -63,20 +64,15 @@ class EagerMode(Mode):
         self._state = StateProbes(watch, self._parameters)
         #: None where nothing is trained.
         self.compared: Steps | None = None
-        self._search = OriginSearch(self.rank) if self.task.extra.get("finds_origin") else None
+        self._search = OriginSearch(self.rank) if self.task.experiment.kind == ORIGIN else None
         self._cycle: Cycle | None = None
         self._evaluation: StepTrace | None = None
         self._learners: list[Learner] = []
-        #: The one whose trace is the job's main program, and the one whose cycles are now counted as steps.
-        self._main: Learner | None = None
-        self._pacing: Learner | None = None
-        #: How many cycles in a row have been another's than the pacing one's.
-        self._idle_cycles = 0
-        #: By all optimizers together.
-        self._updates = 0
+        self._position, self._pace = Position(), Pace(self.task.steps)
+        self._last_loss: float | None = None
         self._made_at_step: tensors.ByTensor[int] = tensors.ByTensor()
         self._synchronised: tensors.ByTensor[bool] = tensors.ByTensor()
-        self._tracked: dict[str, Any] = {}
+        self._tracked: dict[Key, Any] = {}
         self._has_used_training_mode = False
 
     def install(self) -> None:
@@ -86,16 +82,16 @@ class EagerMode(Mode):
         self._overrides.install()
         self._collectives.install(ProcessGroup if self.task.device == "cpu" else core.ProcessGroup)
         self._tracer.install()
-        self._probes.install()
-        self._stages.install()
-        for kind in (paddle.optimizer.Optimizer, paddle.optimizer.AdamW):  # AdamW does not call its parent's
-            workarounds.wrap(kind, "__init__", self._make_optimizer)
         if self.task.trains and not self._search:
             side = ReferenceSteps if self.task.is_one_card else JobSteps
-            self.compared = side(self.rank, self._dispatch, self._parameters, self._probes)
+            self.compared = side(self.rank, self._dispatch, self._parameters, self._probes, self._position)
             self.compared.install()
             if self.task.is_one_card:
                 wrap_unsplit(self.compared.run_pipeline)
+        self._probes.install()
+        self._stages.install()
+        for kind in (paddle.optimizer.Optimizer, paddle.optimizer.AdamW):  # AdamW does not call its parent's
+            patches.wrap(kind, "__init__", self._make_optimizer)
         self._tracer.on_trained_op, self.rank.on_standstill = self._on_trained_op, self.at_standstill
 
     def steps_done(self) -> int:
@@ -118,7 +114,7 @@ class EagerMode(Mode):
             if not found.given:
                 self._stages.see_receive(peer, self._cycle)
         if peer is not None and found.given:
-            self._stages.see_send(self._cycle)
+            self._stages.see_send(self._position.passes > 0 and not self._position.is_between_cycles)
         self.watch.collectives += 1
         if self._cycle:
             self._cycle.bytes_exchanged += sum(map(tensors.size_in_bytes, found.given or found.result)) // found.parts
@@ -142,23 +138,31 @@ class EagerMode(Mode):
         is_wanted |= self._parameters.has_news()
         return StepTrace(self._dispatch, self._parameters) if is_wanted and self.task.action != "reference" else None
 
+    def _go_on(self, uses_earlier_result: bool) -> None:
+        """A compared step ends only here, as an evaluation may have lent the model other weights."""
+        if self._position.is_between_cycles and not uses_earlier_result and self.compared:
+            self.compared.end_step(self._last_loss)
+        if self._position.trains(uses_earlier_result) and self.compared:
+            self.compared.begin_step()
+
     def begins_training(self, layer: Any, batch: Any) -> None:
         if not self._is_in_charge:
             return
         self._end_evaluation()
-        if self._cycle and self._cycle.updated and not self._cycle.goes_on_with(batch):
+        goes_on = bool(self._cycle and self._cycle.updated and self._cycle.goes_on_with(batch))
+        if self._cycle and self._cycle.updated:
             self._close()
             if self.task.hollow_kernels and len(self._learners) == 1 and self._learners[0].is_distributed:
                 self._stop_if_enough(self._learners[0])  # no peer waits for this rank's third step
+        has_run_backward = self._position.passes > 0
+        self._go_on(goes_on)
         if (cycle := self._cycle) is None:
             cycle = self._cycle = Cycle(self.watch.now(), self._new_trace())
-            cycle.is_summarised = self.compared is not None and self.compared.is_on
+            cycle.is_summarised = self.compared is not None and self.compared.report is not None
             self.rank.progress = f"in step {self.watch.steps + 1}"
         elif cycle.step_trace and cycle.optimizer is not None:
             cycle.step_trace.recording.set_phase(FORWARD)
-        elif (
-            layer is not None and cycle.step_trace and cycle.has_run_backward and not cycle.step_trace.end_of_first_pass
-        ):
+        elif layer is not None and cycle.step_trace and has_run_backward and not cycle.step_trace.end_of_first_pass:
             cycle.step_trace.end_of_first_pass = len(cycle.step_trace.tape.ops)
         self._tracer.switch_to(cycle.step_trace)
         self.rank.report_progress()
@@ -174,7 +178,7 @@ class EagerMode(Mode):
             for tensor in tensors.tensors_in(batch):
                 if tensor.stop_gradient and tensors.has_values(tensor) and tensor.is_dense():
                     cycle.batch = tensors.checksum(tensor, cycle.batch)
-            cycle.replicated_data |= checksums_of(replicated_data(batch, self.rank.number))
+            cycle.replicated_data += replicated_data(batch, self.rank.number)
 
     def begins_evaluation(self, layer: Any) -> None:
         """A teacher or a frozen part is called in the same way, and belongs to the step."""
@@ -209,6 +213,8 @@ class EagerMode(Mode):
         if self._cycle:
             self._cycle.divisors.append(divisor)
             self._cycle.see_backward(losses)
+        if self.compared:
+            self.compared.begins_backward()
 
     def ends_backward(self, is_from_gradient: bool) -> None:
         if is_from_gradient:
@@ -216,7 +222,7 @@ class EagerMode(Mode):
         if self.compared:
             self.compared.ends_backward()
         if self._cycle:
-            self._cycle.has_run_backward = True
+            self._position.has_run_backward()
             self._progress.see_gradients(list(self._parameters))
 
     def communicates(self, parameters: list[Any]) -> None:
@@ -228,7 +234,9 @@ class EagerMode(Mode):
     def _learner_of(self, optimizer: Any, cycle: Cycle) -> Learner:
         learner = next((found for found in self._learners if found.optimizer is optimizer), None)
         if learner is None:
-            self._learners.append(learner := Learner(optimizer, line_of_frame(inspect.currentframe()), self._updates))
+            self._learners.append(
+                learner := Learner(optimizer, line_of_frame(inspect.currentframe()), self._made_at_step.get(optimizer))
+            )
         if not cycle.layers:
             self._parameters.add_loose(given_to(optimizer))
         if learner.cycles < 2:  # a parameter outside any layer shows itself in the second cycle
@@ -239,18 +247,13 @@ class EagerMode(Mode):
         learner.is_distributed |= cycle.communicates or is_wrapped or not self.rank.has_peers
         return learner
 
-    def _is_reference(self, learner: Learner) -> bool:
-        return not learner.is_distributed and self._main is not None and self._main.is_distributed
-
     def _choose_main(self, learner: Learner) -> None:
-        if self._main is not None:
-            self._traces.write(self._main, REFERENCE)
+        if self._pace.main is not None:
+            self._traces.write(self._pace.main, REFERENCE)
             self.watch.restart()
-            self.rank.tell(other_updates=learner.earlier_updates)
             self._progress = Progress(self._parameters)
-        self._main = self._pacing = learner
         self._tracked = self._parameters.by_key(learner.parameters)
-        self.rank.tell(mode=self.name, optimizer=type(learner.optimizer).__name__, merged_steps=1)
+        self.rank.tell(mode=self.name, optimizer=type(learner.optimizer).__name__)
         if self.task.trains:
             self.rank.report_built()
 
@@ -258,29 +261,32 @@ class EagerMode(Mode):
         """Paddle marks the parameters of its own stages and split layers, but not those that a script makes."""
         if (stage := self._stages.conclude()) is not None:
             self._parameters.prefix = self._traces.prefix = f"stage{stage}."
+            if isinstance(self.compared, JobSteps):
+                self.compared.own_stage = stage, self._stages.first_rank
         if first.step_trace:
             self._parameters.split_by_script = split_in(first.step_trace.tape)
 
     def begins_update(self, optimizer: Any) -> None:
         if not self._is_in_charge:
             return
+        if self._cycle is None:
+            self._go_on(False)
         cycle = self._cycle = self._cycle or Cycle(self.watch.now(), None)
         if not self._learners:
             self._find_own_parallelism(cycle)
             self._parameters.are_names_final = True
-        learner, main, watch = self._learner_of(optimizer, cycle), self._main, self.watch
-        if main is None or (learner is not main and learner.is_distributed and not main.is_distributed):
+        learner, watch = self._learner_of(optimizer, cycle), self.watch
+        if self._pace.would_be_main(learner):
             self._choose_main(learner)
-        elif learner is main or learner.is_distributed:
+        elif learner is self._pace.main or learner.is_distributed:
             tracked = set(map(id, self._tracked.values()))
             self._tracked |= self._parameters.by_key([own for own in learner.parameters if id(own) not in tracked])
-            if cycle.optimizer is None and self._takes_over(learner):
-                self._pacing, self._idle_cycles = learner, 0
-        if learner is self._pacing and cycle.optimizer is None:
+        self._pace.updates(learner, watch.steps, cycle.optimizer is None)
+        if learner is self._pace.pacing and cycle.optimizer is None:
             if learner.is_distributed or learner.cycles >= self.task.steps + _PATIENCE:
                 self._stop_if_enough(learner)
             watch.begin_step(self)
-        if cycle.optimizer is None or learner is self._pacing:
+        if cycle.optimizer is None or learner is self._pace.pacing:
             cycle.optimizer, cycle.rate = optimizer, optimizer.get_lr()
             cycle.metrics |= current_rate(optimizer) | {name: as_float(found) for name, found in hints.metrics.items()}
         if self.compared:
@@ -288,13 +294,6 @@ class EagerMode(Mode):
             self._state.before_update(optimizer)
             self.compared.begins_update(optimizer)
             cycle.started += watch.now() - paused
-
-    def _takes_over(self, learner: Learner) -> bool:
-        """Whether the script has rebuilt its model or its optimizer, or has gone on to another for good."""
-        return (
-            self._made_at_step.get(learner.optimizer) == self.watch.steps > 0
-            or self._idle_cycles >= self.task.steps > 0
-        )
 
     def _make_optimizer(self, make: Any, optimizer: Any, *arguments: Any, **options: Any) -> None:
         has_open_step = self._cycle is not None and self._cycle.updated is not None
@@ -314,7 +313,6 @@ class EagerMode(Mode):
     def ends_update(self, optimizer: Any, scaler: Any) -> None:
         if (cycle := self._cycle) is None or not self._is_in_charge:
             return
-        self._updates += 1
         paused = self.watch.now()
         cycle.as_updated = checksums_in_pieces(self.parameters()) if self.task.action == "train" else {}
         learner = self._learner_of(optimizer, cycle)
@@ -324,9 +322,11 @@ class EagerMode(Mode):
             cycle.is_skipped = bool(tensors.read(found).any() if isinstance(found, tensors.Tensor) else found)
             cycle.metrics["loss_scale"] = float(tensors.read(scaler._scale).item())
         if self.compared:
-            if learner.is_distributed:
-                self.compared.note(is_distributed=True)
-            self.compared.ends_update(optimizer, bool(cycle.is_skipped), sum(cycle.losses) if cycle.losses else None)
+            if report := self.compared.report:
+                report.is_distributed |= learner.is_distributed
+                report.has_amp = "amp" in self._overrides.seen
+            self.compared.ends_update(optimizer, bool(cycle.is_skipped))
+        self._position.has_updated()
         cycle.updated = self.watch.now()
         cycle.started += cycle.updated - paused  # a second optimizer may follow, and our work is no part of the step
         if cycle.step_trace:
@@ -338,64 +338,62 @@ class EagerMode(Mode):
         assert cycle is not None and cycle.updated is not None
         self._tracer.switch_to(None)
         learner = self._learner_of(cycle.optimizer, cycle)
-        learner.cycles += 1
+        is_step, self._last_loss = self._pace.ends_cycle(learner), cycle.loss
         if cycle.step_trace and not self._search:
             self.rank.tell(results_used=list(self._collectives.results_used(cycle.step_trace).items()))
-            is_next_main = learner.is_distributed and not (self._main and self._main.is_distributed)
-            if self._traces.keep(learner, cycle) and (learner is self._main or not is_next_main):
+            self.rank.tell(mixed_ranks=mixed_ranks(cycle.step_trace.tape))
+            is_next_main = learner.is_distributed and self._pace.would_be_main(learner)
+            if self._traces.keep(learner, cycle) and (learner is self._pace.main or not is_next_main):
                 self._traces.write(learner, self._name_of(learner))
-        self._idle_cycles = 0 if learner is self._pacing else self._idle_cycles + 1
-        if learner is self._pacing and (self.watch.steps < self.watch.wanted_steps or self.task.action != "train"):
+        if is_step and (self.watch.steps < self.watch.wanted_steps or self.task.action != "train"):
             self._report(cycle)
 
     def _name_of(self, learner: Learner) -> str:
-        if learner is self._main:
+        if learner is self._pace.main:
             return ""
-        return REFERENCE if self._is_reference(learner) else f"optimizer{self._learners.index(learner) + 1}"
+        return REFERENCE if self._pace.is_reference(learner) else f"optimizer{self._learners.index(learner) + 1}"
 
     def _report(self, cycle: Cycle) -> None:
         self._progress.updates += not cycle.is_skipped
         self._progress.largest_rate = max(self._progress.largest_rate, cycle.rate or 0)
         seconds = None if self.rank.emulated else (cycle.updated or 0) - cycle.started
-        loss = sum(cycle.losses) if cycle.losses else None
         if self.task.action == "train":
-            self.watch.end_step(
-                Step(loss, seconds, cycle.samples, True, cycle.metrics, cycle.details(), cycle.as_updated)
-            )
+            self.watch.end_step(cycle.as_step(seconds))
         if self._search and cycle.step_trace and self.watch.steps == self.task.steps:
             self._search.report(cycle.step_trace, list(self._tracked.values()))
 
     def _finish(self) -> None:
         self._tracer.switch_to(None)
-        if self._main:  # a long wait may have put a partial trace in its place
-            self._traces.write(self._main, "")
+        if self._pace.main:  # a long wait may have put a partial trace in its place
+            self._traces.write(self._pace.main, "")
         self._overrides.report()
         if self.task.action == "build":
-            self.rank.report("measured", peak_memory_bytes=self.watch.peak_memory(), spreads={}, unmoved={})
-        for learner in filter(self._is_reference, self._learners):
+            self.rank.record(Ending(self.watch.peak_memory()))
+        for learner in filter(self._pace.is_reference, self._learners):
             checksums = [tensors.checksum(found) for found in learner.parameters if not found.stop_gradient]
-            self.rank.report("trained alone", line=learner.line, updates=learner.cycles, checksums=checksums)
+            self.rank.record(TrainedAlone(learner.line, checksums))
         self.watch.built(self.name)
 
     def parameters(self) -> Values:
         return {} if self.task.hollow_kernels else values_of(self._tracked)
 
-    def parts_drawn_at_random(self, values: Values) -> dict[str, int]:
+    def parts_drawn_at_random(self, values: Values) -> list[Key]:
         split = {key: read for key, read in values.items() if self._parameters.known(self._tracked[key]).distributed}
-        varied = {key: read for key, read in split.items() if any(piece.size and np.ptp(piece) for piece in read())}
-        return checksums_in_pieces(varied)
+        return [key for key, read in split.items() if any(piece.size and np.ptp(piece) for piece in read())]
 
-    def why_unmoved(self, name: str) -> tuple[int, str] | None:
-        return self._progress.why_unmoved(self._tracked[name], "sharding" in self._overrides.seen)
+    def why_unmoved(self, key: Key) -> tuple[int, str] | None:
+        return self._progress.why_unmoved(self._tracked[key], "sharding" in self._overrides.seen)
 
     def _close_last(self) -> None:
         with self._dispatch.hidden():
             self._end_evaluation()
             if self._cycle and self._cycle.updated:
                 self._close()
+            if self.compared and self._position.is_between_cycles:
+                self.compared.end_step(self._last_loss, is_last=True)
 
     def at_standstill(self) -> None:
-        cycle, main = self._cycle, self._main
+        cycle, main = self._cycle, self._pace.main
         if cycle is None or cycle.step_trace is None:
             return
         if main and not main.is_distributed and cycle.layers:
@@ -410,15 +408,13 @@ class EagerMode(Mode):
         if self.task.is_alone and self.task.mode == "auto":
             self._alone.at_script_error()
             return
-        if self.compared:
-            self.compared.at_script_error()
         self._overrides.report()
         self._close_last()
         self.at_standstill()
 
     def at_script_end(self) -> None:
         self._close_last()
-        if self._main is not None:
+        if self._pace.main is not None:
             with self._dispatch.hidden():
                 self._finish()
         else:

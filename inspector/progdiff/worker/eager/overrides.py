@@ -10,11 +10,12 @@ from paddle.distributed import fleet
 from progdiff.errors import ProgdiffError
 from progdiff.ir.authors import is_users
 from progdiff.protocol.catalogue import USE_SWITCHES
+from progdiff.recording.experiments import REPLICAS
 from progdiff.worker.eager.parameters import Parameters
 from progdiff.worker.ops.tensors import mapped
+from progdiff.worker.patches import wrap
 from progdiff.worker.rank import Rank
 from progdiff.worker.source_lines import is_shown
-from progdiff.worker.workarounds import wrap
 
 _DEGREES = {"mp_degree": "tensor_parallel", "pp_degree": "pipeline", "sharding_degree": "sharding"}
 _LEVELS = {1: "os", 2: "os_g", 3: "p_g_os"}
@@ -85,6 +86,7 @@ class Overrides:
     def _keeps(self, strategy: str, **settings: Any) -> bool:
         task = self._task
         is_kept = task.keeps_written or strategy in task.strategies or not (task.directory or task.is_one_card)
+        is_kept &= not (strategy == "amp" and task.experiment.full_precision)
         if is_kept and paddle.in_dynamic_mode():
             self.seen[strategy] = self.seen.get(strategy, {}) | settings
         return is_kept or not paddle.in_dynamic_mode()
@@ -93,10 +95,8 @@ class Overrides:
         return self._task.settings.get(strategy, {}).get(name, written) if self._task.directory else written
 
     def report(self) -> None:
-        if "amp" in self.seen:
-            self._rank.tell(half_precision=self.seen["amp"].get("dtype", "float16"))
         if self._task.directory:
-            self._rank.tell(requested=list(self.seen), applied=list(self.seen), settings=self.seen)
+            self._rank.tell(requested=tuple(self.seen), applied=tuple(self.seen), settings=self.seen)
         if self._task.action == "survey":
             self._rank.report("surveyed", strategies=list(self.seen), settings=self.seen, is_eager=True)
             self._rank.leave("finished", where="has ended")
@@ -145,7 +145,7 @@ class Overrides:
         if not isinstance(model, fleet.meta_parallel.PipelineLayer):
             return paddle.DataParallel(model)
         unsplit = _Unsplit(model)
-        if self._task.extra["one_by_one"]:
+        if self._task.experiment.rung == REPLICAS:
             unsplit.micro_batches = fleet.fleet._user_defined_strategy.pipeline_configs["accumulate_steps"]
         return unsplit
 

@@ -11,6 +11,7 @@ import paddle
 from paddle.distributed import fleet
 
 from progdiff.ir.program import Var
+from progdiff.recording.records import Key
 from progdiff.worker.compat import base
 from progdiff.worker.eager.layer_paths import LayerPaths, joined, unwrapped
 from progdiff.worker.ops import tensors
@@ -60,8 +61,9 @@ class Parameters:
         #: Tells this rank's from those of the same names that are no copies of them.
         self.prefix = ""
         self.split_by_script: set[str] = set()
-        #: Whether Paddle's sharding updates slices of them. Which values a slice holds is then left to Paddle.
+        #: Whether Paddle's sharding updates slices of them, and where in each this rank's slice begins.
         self.are_sliced = False
+        self.slice_starts: ByTensor[int] = ByTensor()
         self._by_paddles_name: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._has_news = False
         #: Those that an op has read before the first update, and that no layer has claimed yet.
@@ -132,6 +134,11 @@ class Parameters:
                 elif parameter is not None and self._unclaimed.get(parameter) and not self.are_names_final:
                     self.known(parameter).name, self._unclaimed[parameter] = joined(path, name), False
 
+    def buffers(self) -> Iterator[tuple[str, Any]]:
+        """A script may put another tensor in the place of one."""
+        for layer, path in self.paths.layers():
+            yield from ((joined(path, name), tensor) for name, tensor in layer._buffers.items() if tensor is not None)
+
     def _add_shared(self, stage: Any) -> None:
         for key, layer in stage.shared_layers.items():
             given = [found.shared_weight_attr for found in stage._layers_desc if getattr(found, "layer_name", 0) == key]
@@ -175,15 +182,10 @@ class Parameters:
         is_known = groups is not None and groups.get_model_parallel_world_size() > 1
         return str(groups.get_model_parallel_rank()) if groups and is_known else f"rank {self._rank}"
 
-    def by_key(self, chosen: list[Any]) -> dict[str, Any]:
-        """Copies have the same key on every rank. Part i of a split parameter is `name#i`."""
+    def by_key(self, chosen: list[Any]) -> dict[Key, Any]:
         trained = (found for found in chosen if not found.stop_gradient)
         parts = ((found, self.part(found) if stored(found) is found else f"rank {self._rank}") for found in trained)
-        return {
-            self.prefix + self.known(found).name + (f"#{part}" if part else ""): found
-            for found, part in parts
-            if part is not None
-        }
+        return {Key(self.prefix + self.known(found).name, part): found for found, part in parts if part is not None}
 
 
 def stored(parameter: Any) -> Any:
@@ -191,7 +193,7 @@ def stored(parameter: Any) -> Any:
     return getattr(parameter, "fw_storage", parameter)
 
 
-def values_of(parameters: dict[str, Any]) -> Values:
+def values_of(parameters: dict[Key, Any]) -> Values:
     held = {key: stored(parameter) for key, parameter in parameters.items()}
     return {key: partial(tensors.pieces, tensor) for key, tensor in held.items() if has_values(tensor)}
 

@@ -10,13 +10,14 @@ import paddle
 from paddle.distributed import fleet
 
 from progdiff.ir.program import OPTIMIZE
+from progdiff.worker import patches
 from progdiff.worker.compat import core
-from progdiff.worker.eager.parameters import Fusion
+from progdiff.worker.eager.parameters import Fusion, stored
 from progdiff.worker.eager.tracing.collectives import with_subclasses
 from progdiff.worker.eager.tracing.tracer import Tracer
 from progdiff.worker.ops.group_calls import group_around
 from progdiff.worker.ops.tensors import ByTensor, Tensor, has_values, read
-from progdiff.worker.workarounds import wrap
+from progdiff.worker.patches import wrap
 
 #: Optimizers that wrap another, and are no subclass of Paddle's.
 _WRAPPERS = {
@@ -74,6 +75,14 @@ class Probes:
         return not (self._depth or self._updates)
 
     @property
+    def is_in_outermost_call(self) -> bool:
+        return self._depth == 1 and not self._updates
+
+    @property
+    def is_updating(self) -> bool:
+        return bool(self._updates)
+
+    @property
     def is_at_top(self) -> bool:
         return self.is_outside_models and self._dispatch.is_visible
 
@@ -85,11 +94,11 @@ class Probes:
         helper = importlib.import_module("paddle.distributed.fleet.utils.tensor_fusion_helper")
         wrap(helper, "flatten_dense_tensors", self._fuse)
         stage3 = importlib.import_module("paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3")
-        for slicer in (getattr(helper, "ShardingGradView", None), stage3.GroupShardedStage3):
-            if slicer is not None:
-                wrap(slicer, "__init__", self._slice_parameters)
+        wrap(stage3.GroupShardedStage3, "__init__", self._slice_all)
+        if hasattr(helper, "ShardingGradView"):
+            wrap(helper.ShardingGradView, "__init__", self._slice_one)
         apply = vars(core.eager.PyLayer)["apply"]
-        paddle.autograd.PyLayer.apply = classmethod(partial(self._apply, apply))
+        patches.assign(paddle.autograd.PyLayer, "apply", classmethod(partial(self._apply, apply)))
         for pipeline in with_subclasses(fleet.meta_parallel.pipeline_parallel.MetaParallelBase):
             for name in {"train_batch", "forward_backward_pipeline", "eval_batch"} & vars(pipeline).keys():
                 wrap(pipeline, name, partial(self._run_pipeline, name != "eval_batch"))
@@ -246,9 +255,18 @@ class Probes:
             reducer = make(parameters, buckets, sparse, group, *rest)
         return _WatchedReducer(reducer, lambda: self._armed.update({id(plan): plan}))
 
-    def _slice_parameters(self, make: Any, *arguments: Any, **options: Any) -> None:
+    def _slice_all(self, make: Any, sharded: Any, *arguments: Any, **options: Any) -> None:
+        parameters = self._tracer.parameters
+        parameters.are_sliced = True
+        make(sharded, *arguments, **options)
+        for parameter in sharded._layer.parameters():
+            if stored(parameter) is not parameter:
+                parameters.slice_starts[parameter] = sharded._rank * stored(parameter)._numel()
+
+    def _slice_one(self, make: Any, view: Any, *arguments: Any, **options: Any) -> None:
         self._tracer.parameters.are_sliced = True
-        make(*arguments, **options)
+        make(view, *arguments, **options)
+        self._tracer.parameters.slice_starts[view._param] = view._param_begin - view._index
 
     def _fuse(self, flatten: Any, parameters: list[Any], *arguments: Any, **options: Any) -> Any:
         result = flatten(parameters, *arguments, **options)

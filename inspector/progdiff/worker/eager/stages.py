@@ -8,8 +8,8 @@ from typing import Any
 
 from progdiff.ir.authors import is_users
 from progdiff.worker.eager.cycles import Cycle
+from progdiff.worker.patches import wrap
 from progdiff.worker.rank import Rank
-from progdiff.worker.workarounds import wrap
 
 
 def _place() -> tuple[tuple[str, int], ...]:
@@ -27,6 +27,8 @@ class OwnStages:
         self._upstream: int | None = None
         #: The stages that the script has given to one of Paddle's semi-automatic schedules.
         self._declared: list[int] = []
+        #: The rank of its pipeline's first stage.
+        self.first_rank = rank.number
         self._has_sent = self._has_received = self._is_stage = False
 
     def install(self) -> None:
@@ -49,8 +51,8 @@ class OwnStages:
         if self._is_learning and not (cycle and cycle.layers):
             self._upstream = peer
 
-    def see_send(self, cycle: Cycle | None) -> None:
-        self._is_stage |= self._upstream is not None and cycle is not None and cycle.has_run_backward
+    def see_send(self, has_run_backward: bool) -> None:
+        self._is_stage |= self._upstream is not None and has_run_backward
         if not self._has_sent:
             self._has_sent = True
             for peer in set(range(self._rank.task.ranks)) - {self._rank.number}:
@@ -66,5 +68,6 @@ class OwnStages:
             return min(self._declared)
         while self._is_stage and upstream is not None and upstream not in passed:
             passed.add(upstream)
+            self.first_rank = upstream
             upstream = self._rank.channel.receive(upstream, "upstream", f"waits for rank {upstream} to send").note
         return len(passed) - 1 if self._is_stage else None

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from progdiff.recording.records import Key, OptimizerSeen, Saved
 from progdiff.worker.eager.parameters import Parameters, given_to
 from progdiff.worker.ops import tensors
 from progdiff.worker.source_lines import line_of_frame
@@ -27,10 +28,9 @@ class StateProbes:
         self._rank, self._parameters = watch.rank, parameters
         self._seen: tensors.ByTensor[bool] = tensors.ByTensor()
 
-    def _key(self, parameter: Any) -> str:
+    def _key(self, parameter: Any) -> Key:
         part = self._parameters.part(parameter)
-        is_split = part and not parameter.is_dist()
-        return self._parameters.known(parameter).name + (f"#{part}" if is_split else "")
+        return Key(self._parameters.known(parameter).name, part if part and not parameter.is_dist() else "")
 
     def report_save(self, content: Any, step: int) -> None:
         entries = _entries(content)
@@ -39,9 +39,9 @@ class StateProbes:
         names = {key for key, _ in entries}
         saved = [key for key, parameter in own.items() if id(parameter) in held]
         # A copy under a parameter's name may have been gathered from all ranks.
-        copies = [key.partition("#")[0] for key in own if key.partition("#")[0] in names and key not in saved]
+        copies = [key.name for key in own if key.name in names and key not in saved]
         line = line_of_frame(sys._getframe())
-        self._rank.report("saved", step=step, line=line, saved=saved, copies=copies, held=list(own))
+        self._rank.record(Saved(step, line, saved, copies, list(own)))
 
     def before_update(self, optimizer: Any) -> None:
         if self._seen.get(optimizer):
@@ -60,7 +60,7 @@ class StateProbes:
             reaches["weight decay"] = any(is_decayed(self._parameters.whole_of(found).name) for found in given)
         if getattr(optimizer, "_grad_clip", None) is not None:
             reaches["gradient clipping"] = any(getattr(parameter, "need_clip", True) for parameter in given)
-        self._rank.report("optimizer", stale_masters=stale, reaches=reaches if given else {})
+        self._rank.record(OptimizerSeen(stale, reaches if given else {}))
 
 
 def _disagree(master: Any, parameter: Any) -> bool:

@@ -3,12 +3,13 @@
 import json
 
 from progdiff.analysis.assume.splits import split_by_use
-from progdiff.ir.kinds import Kind
+from progdiff.ir.kinds import COLLECTIVES, Kind
 from progdiff.readers import trace
-from progdiff.worker.eager.cycles import Cycle, Learner
+from progdiff.worker.eager.cycles import Cycle
 from progdiff.worker.eager.tracing.tape import Tape
 from progdiff.worker.eager.tracing.tracer import MOST_OPS, StepTrace
 from progdiff.worker.rank import Rank
+from progdiff.worker.steps import Learner
 
 
 def split_in(tape: Tape) -> set[str]:
@@ -17,6 +18,22 @@ def split_in(tape: Tape) -> set[str]:
     if not any(sums) or any(var.distributed for var in tape.vars.values()):
         return set()
     return split_by_use(trace.parse(json.loads(tape.as_text(""))))
+
+
+def mixed_ranks(tape: Tape) -> list[list[int]]:
+    """The ranks of each exchange of computed values whose result the backward pass depends on."""
+    groups: dict[str, set[tuple[int, ...]]] = {}
+    mixed: set[tuple[int, ...]] = set()
+    for op in tape.ops:
+        reached = set[tuple[int, ...]]().union(*(groups.get(name, ()) for name in op.input_names))
+        is_state = any(tape.vars[name].persistable for name in op.input_names if name in tape.vars)
+        if op.phase == "backward":
+            mixed |= reached
+        elif op.phase == "forward":
+            if op.kind in COLLECTIVES and "ranks" in op.attrs and not is_state:
+                reached.add(tuple(op.attrs["ranks"]))
+            groups |= dict.fromkeys(op.output_names, reached)
+    return sorted(map(list, mixed))
 
 
 class Traces:

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 
 from progdiff.ir.authors import is_script
-from progdiff.worker.workarounds import replace_everywhere
+from progdiff.worker.patches import replace_everywhere
 
 #: The parts of Paddle that refuse to work eagerly on anything but an accelerator.
 _NEED_A_GPU = tuple(

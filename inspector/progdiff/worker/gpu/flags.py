@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 
 from progdiff.worker.compat import core
-from progdiff.worker.workarounds import wrap
+from progdiff.worker.patches import wrap
 
 DEFAULTS: dict[str, Any] = {
     "FLAGS_benchmark_nccl": False,

@@ -11,13 +11,14 @@ from typing import Any, NoReturn
 
 import paddle
 
+from progdiff.worker import patches
 from progdiff.worker.compat import IS_PADDLE_3, core
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.gpu import flags, streams, transfers
 from progdiff.worker.gpu.callers import answering
 from progdiff.worker.gpu.places import Places
+from progdiff.worker.patches import replace_everywhere
 from progdiff.worker.rank import Rank
-from progdiff.worker.workarounds import replace_everywhere
 
 _NAME, _CAPABILITY, _MEMORY = "progdiff stand-in GPU", (8, 0), 80 * 2**30
 _CUDNN, _NCCL = 8907, 21903
@@ -129,10 +130,8 @@ def _install_generators(places: Places) -> None:
         replace_everywhere(getattr(paddle, get), get_states)
         replace_everywhere(getattr(paddle, store), set_states)
     for module in filter(None, map(sys.modules.get, ("paddle.device", "paddle.cuda")) if IS_PADDLE_3 else ()):
-        vars(module).update(
-            get_rng_state=lambda device=None: generator.get_state(),
-            set_rng_state=lambda new_state, device=None: generator.set_state(new_state),
-        )
+        patches.assign(module, "get_rng_state", lambda device=None: generator.get_state())
+        patches.assign(module, "set_rng_state", lambda new_state, device=None: generator.set_state(new_state))
 
 
 def _enable_attention_kernels() -> None:
@@ -149,16 +148,16 @@ def install(rank: Rank, places: Places) -> None:
     for name, answer in _identity(places).items():
         for question in {id(found): found for _, found in _named(name)}.values():
             answering(question, answer)
-        vars(core).setdefault(name, answer)
+        patches.supply(core, name, answer)
     refusals: Answers = {name: partial(_refuse, name) for name in REFUSED}
     for name, answer in (_memory() | _streams(rank) | _device() | refusals).items():
         for module, original in _named(name):
             if callable(original):
                 replace_everywhere(original, answer)
-                setattr(module, name, answer)
-        vars(core).setdefault(name, answer)
+                patches.assign(module, name, answer)
+        patches.supply(core, name, answer)
         if name in paddle.device.__all__:  # a CPU wheel lists some that only a GPU wheel defines
-            vars(paddle.device).setdefault(name, answer)
+            patches.supply(paddle.device, name, answer)
     for name, version in (("cuda", "11.8"), ("cudnn", "8.9.7")):
         answering(getattr(paddle.version, name), _always(version))
-    vars(paddle.version)["nccl"] = _always(str(_NCCL))
+    patches.assign(vars(paddle.version), "nccl", _always(str(_NCCL)))

@@ -7,11 +7,12 @@ from typing import Any
 import paddle
 
 from progdiff.ir.authors import is_script
+from progdiff.worker import patches
 from progdiff.worker.compat import base, core
 from progdiff.worker.gpu.callers import answering, asker, sees_tensors_on_a_gpu
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.tensors import ByTensor, Tensor
-from progdiff.worker.workarounds import replace_everywhere, wrap
+from progdiff.worker.patches import replace_everywhere, wrap
 
 _GPU_NAME = re.compile(r"(?:gpu|cuda)(?::(\d+))?", re.IGNORECASE)
 
@@ -85,11 +86,18 @@ class Places:
             paddle.static.cuda_places, lambda device_ids=None: list(map(CUDAPlace, device_ids or [self.own]))
         )
         replace_everywhere(base.framework.cuda_pinned_places, lambda device_count=1: [CUDAPinnedPlace()] * device_count)
-        paddle.distributed.ParallelEnv._device_id = self.own
+        patches.assign(paddle.distributed.ParallelEnv, "_device_id", self.own)
         true_place = Tensor.place
-        Tensor.place = property(lambda tensor: self._place_of(tensor, asker()) or true_place.__get__(tensor))
-        Tensor.cuda = lambda tensor, *arguments, **options: self._moved(tensor) if self.is_on_host(tensor) else tensor
-        Tensor.cpu = Tensor.pin_memory = lambda tensor, *arguments, **options: self._to_host(tensor)
+        patches.assign(
+            Tensor, "place", property(lambda tensor: self._place_of(tensor, asker()) or true_place.__get__(tensor))
+        )
+        patches.assign(
+            Tensor,
+            "cuda",
+            lambda tensor, *arguments, **options: self._moved(tensor) if self.is_on_host(tensor) else tensor,
+        )
+        for name in ("cpu", "pin_memory"):
+            patches.assign(Tensor, name, lambda tensor, *arguments, **options: self._to_host(tensor))
         wrap(Tensor, "_to", self._to)
         wrap(paddle, "to_tensor", self._to_tensor)
 

@@ -18,8 +18,8 @@ from progdiff.worker.failures import CannotRun
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.dispatch import Arguments, Dispatch, Entry, Options
 from progdiff.worker.ops.tensors import PLACEHOLDERS
+from progdiff.worker.patches import wrap
 from progdiff.worker.rank import Rank
-from progdiff.worker.workarounds import wrap
 
 
 def _split_axes(placements: list[Any]) -> list[int | None]:

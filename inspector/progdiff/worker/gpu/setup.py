@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 from paddle.distributed import collective
 
+from progdiff.worker import patches
 from progdiff.worker.compat import IS_PADDLE_3, core
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.gpu import machine
@@ -19,8 +20,9 @@ from progdiff.worker.gpu.process_group import ProcessGroup
 from progdiff.worker.gpu.reducer import Reducer
 from progdiff.worker.gpu.resharding import Resharding
 from progdiff.worker.ops.dispatch import Dispatch
+from progdiff.worker.patches import replace_everywhere, wrap
 from progdiff.worker.rank import Rank
-from progdiff.worker.workarounds import replace_everywhere, workaround, wrap
+from progdiff.worker.workarounds import workaround
 
 _BACKEND = "PADDLE_DISTRI_BACKEND"
 
@@ -71,17 +73,17 @@ def stand_in_for_nccl(own: Rank, places: Places, group_class: type[ProcessGroup]
     replace_everywhere(collective._new_process_group_impl, make)
     if not IS_PADDLE_3:
         batches = {"group_start": ProcessGroup._start_coalescing, "group_end": ProcessGroup._end_coalescing}
-        core.ProcessGroupNCCL = SimpleNamespace(**batches)
+        patches.assign(core, "ProcessGroupNCCL", SimpleNamespace(**batches))
     else:
         wrap(_module("fleet.meta_parallel.dualpipev")["DualPipeVParallel"], "__init__", _refuse_dualpipe)
-    _module("fleet.base.topology")["check_nccl_version_for_p2p"] = lambda: None
-    _module("fleet.utils.tensor_fusion_helper")["_share_tensor_ipc_meta"] = lambda tensor: None
+    patches.assign(_module("fleet.base.topology"), "check_nccl_version_for_p2p", lambda: None)
+    patches.assign(_module("fleet.utils.tensor_fusion_helper"), "_share_tensor_ipc_meta", lambda tensor: None)
 
 
 @workaround
 def reduce_gradients_in_python(dispatch: Dispatch) -> None:
     """DataParallel's reducer takes only a C++ process group, so one that does the same in Python takes its place."""
-    core.EagerReducer = partial(Reducer, dispatch)
+    patches.assign(core, "EagerReducer", partial(Reducer, dispatch))
 
 
 @workaround

@@ -8,8 +8,9 @@ from progdiff.worker.failures import CannotRun
 from progdiff.worker.hollow import groups, native
 from progdiff.worker.hollow.fused import FusedKernels
 from progdiff.worker.ops.dispatch import Dispatch
+from progdiff.worker.patches import wrap
 from progdiff.worker.rank import Rank
-from progdiff.worker.workarounds import workaround, wrap
+from progdiff.worker.workarounds import workaround
 
 
 def _refuse_programs(*arguments: Any, **options: Any) -> NoReturn:

@@ -13,26 +13,24 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils as sequences
 from progdiff.worker.one_card.summaries import NotComparable
 from progdiff.worker.ops.dispatch import Dispatch
 from progdiff.worker.ops.group_calls import METHODS, exchange_of
-from progdiff.worker.rank import Rank
+from progdiff.worker.patches import wrap
 from progdiff.worker.source_lines import is_called_by_script
-from progdiff.worker.workarounds import wrap
 
 _OPS_OF_SPLIT_LAYERS = ("c_identity", "mp_allreduce_sum", "c_split", "c_concat")
 
 
-class _NoPeers:
+class NoPeers:
     """A process group of one rank, in which every collective hands back what it was given."""
 
-    def __init__(self, rank: Rank) -> None:
-        self._rank, self._has_reduced = rank, False
+    #: Whether the script itself has asked any for a reduction.
+    has_reduced = False
 
-    def _perform(self, method: str, *arguments: Any, **options: Any) -> "_NoPeers":
+    def _perform(self, method: str, *arguments: Any, **options: Any) -> "NoPeers":
         exchange = exchange_of(method, arguments, options)
         if exchange.peer is not None:
             raise NotComparable("the script itself sends to and receives from other ranks")
-        if exchange.reduction is not None and not self._has_reduced and is_called_by_script():
-            self._has_reduced = True
-            self._rank.tell(reduces_by_itself=True)
+        if exchange.reduction is not None and is_called_by_script():
+            NoPeers.has_reduced = True
         for given, result in zip(exchange.given, exchange.result):
             if given is not result:
                 with paddle.no_grad():
@@ -57,7 +55,7 @@ class _NoPeers:
 
 for _method in METHODS:
     for _name in (_method, f"{_method}_on_calc_stream"):
-        setattr(_NoPeers, _name, partialmethod(_NoPeers._perform, _name))
+        setattr(NoPeers, _name, partialmethod(NoPeers._perform, _name))
 
 
 class _GroupOfOne(groups.Group):  # type: ignore[misc]
@@ -66,9 +64,9 @@ class _GroupOfOne(groups.Group):  # type: ignore[misc]
         return True
 
 
-def _add_group(rank: Rank, number: int) -> Any:
+def _add_group(number: int) -> Any:
     name = collective._default_group_name + (str(number) if number else "")
-    group = _GroupOfOne(0, number, [0], pg=_NoPeers(rank), name=name)
+    group = _GroupOfOne(0, number, [0], pg=NoPeers(), name=name)
     collective._group_map[number] = collective._group_map_by_name[name] = group
     collective._group_map_backend[group] = "nccl"
     groups._add_new_group(group)
@@ -104,12 +102,12 @@ def _as_it_is(tensor: Any, **attrs: Any) -> Any:
     return tensor.clone()
 
 
-def be_the_only_rank(rank: Rank, dispatch: Dispatch) -> None:
+def be_the_only_rank(dispatch: Dispatch) -> None:
     for op in _OPS_OF_SPLIT_LAYERS:
         dispatch.stand_in(op, _as_it_is)
-    whole_job, numbers = _add_group(rank, 0), count(1)
+    whole_job, numbers = _add_group(0), count(1)
     wrap(paddle.distributed, "init_parallel_env", lambda initialise, *arguments, **options: whole_job)
-    wrap(paddle.distributed, "new_group", lambda create, *arguments, **options: _add_group(rank, next(numbers)))
+    wrap(paddle.distributed, "new_group", lambda create, *arguments, **options: _add_group(next(numbers)))
     wrap(fleet.meta_parallel.PipelineLayer, "__init__", _in_one_stage)
     wrap(fleet.meta_parallel.ParallelCrossEntropy, "forward", _whole_cross_entropy)
     for linear in (sequences.ColumnSequenceParallelLinear, sequences.RowSequenceParallelLinear):

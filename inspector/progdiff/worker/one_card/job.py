@@ -1,4 +1,4 @@
-"""A rank's side of the comparison: it saves what it starts from, and notes what its peers must agree with."""
+"""A rank's side of an eager comparison: it chooses the steps, and notes what its peers must agree with."""
 
 import sys
 import zlib
@@ -9,18 +9,17 @@ from paddle.distributed import fleet
 
 from progdiff.ir.catalogue import spec_of
 from progdiff.ir.kinds import Kind
-from progdiff.worker.eager.parameters import Parameters, stored
-from progdiff.worker.eager.probes import Probes
-from progdiff.worker.one_card import groups, weights
-from progdiff.worker.one_card.batches import Recorded
-from progdiff.worker.one_card.steps import Steps, is_data
+from progdiff.recording.compared import Compared, Row
+from progdiff.worker.one_card import groups
+from progdiff.worker.one_card.choice import Choice
+from progdiff.worker.one_card.held import Held
+from progdiff.worker.one_card.steps import Steps
+from progdiff.worker.one_card.taping import Taping
 from progdiff.worker.ops import tensors
-from progdiff.worker.ops.dispatch import Arguments, Dispatch, Entry, Options
-from progdiff.worker.ops.meshes import offsets_on_mesh
+from progdiff.worker.ops.dispatch import Entry
 from progdiff.worker.ops.tensors import has_values, tensors_in
-from progdiff.worker.rank import Rank
+from progdiff.worker.patches import wrap
 from progdiff.worker.source_lines import line_of_frame
-from progdiff.worker.workarounds import wrap
 
 _TAKE_WHOLE_INPUTS = (fleet.meta_parallel.ColumnParallelLinear, fleet.meta_parallel.VocabParallelEmbedding)
 #: Fewer values may well get the same mask by chance.
@@ -28,37 +27,73 @@ _SMALLEST_MASK = 64
 
 
 class JobSteps(Steps):
-    def __init__(self, rank: Rank, dispatch: Dispatch, parameters: Parameters, probes: Probes) -> None:
-        self._recorded = Recorded(rank)
-        super().__init__(rank, dispatch, parameters, probes, self._recorded)
-        #: Each is a line and two checksums. Where peers have the same first one, they should have the same second.
-        self._inputs: list[tuple[str | None, int, int]] = []
-        #: Likewise, of each dropout's input and mask.
-        self._masks: list[tuple[str | None, int, int]] = []
-
     def install(self) -> None:
+        self.taping, self._choice = Taping(self.rank), Choice()
+        self._trained: set[int] = set()
+        #: Of a pipeline that the script has made by itself: this rank's stage, and the rank of the first.
+        self.own_stage: tuple[int, int] | None = None
         super().install()
         wrap(paddle.nn.functional, "dropout", self._drop)
 
-    @property
-    def _has_peers(self) -> bool:
-        hybrid = groups.hybrid_groups()
-        return self.is_on and hybrid is not None and hybrid.get_model_parallel_world_size() > 1
+    def _see_what_is_trained(self) -> None:
+        trained = {id(parameter) for parameter in self.parameters if not parameter.stop_gradient}
+        if not trained <= self._trained:
+            self._choice.see_change()
+        self._trained |= trained
 
-    def start_from(self, parameters: list[Any]) -> None:
-        saved = {}
-        for parameter in parameters if self.rank.task.equivalence else ():
-            known, held, part = self.parameters.known(parameter), stored(parameter), self.parameters.part(parameter)
-            if has_values(held) and part is not None:
-                own = tensors.read(held)
-                entry = saved[known.name] = weights.Saved(weights.save(self.rank, own), list(own.shape), part)
-                if held is not parameter:
-                    entry.shape, entry.shard = list(known.shape or ()), groups.shard_of(self.rank.number)
-                elif parameter.is_dist():
-                    entry.offsets = offsets_on_mesh(parameter, self.rank.number)
-                    self.note(is_semi_automatic=True)
-        if saved:
-            weights.report_saved(self.rank, saved)
+    def takes(self, step: int) -> bool:
+        had_data = self.wants_data
+        self._see_what_is_trained()
+        rate = max((optimizer.get_lr() for optimizer in self.holdings.optimizers), default=None)
+        is_taken = had_data and self._choice.takes(rate) and step <= (self.rank.task.experiment.steps or step)
+        if not is_taken:
+            self.taping.drop(step)
+        self.watch_data(self._choice.wants_more)
+        return is_taken
+
+    def start_from(self, step: int, state: list[Held]) -> None:
+        self.taping.start_from(step, state)
+
+    def see_gradient(self, step: int, gradient: Held) -> list[Row]:
+        return self.taping.see_gradient(step, gradient)
+
+    def exchange_data(self, step: int, kind: str, key: str, values: Any) -> None:
+        if self.rank.task.equivalence:
+            self.taping.page(step).data[key] = self.taping.tape.store_array(values)
+
+    def exchange_numbers(self, place: str, call: int, numbers: list[float]) -> list[float]:
+        self.taping.page(self.position.cycle).numbers.setdefault(place, []).append(numbers)
+        return numbers
+
+    def see_rate(self, optimizer: Any) -> None:
+        super().see_rate(optimizer)
+        if self.report:
+            self.taping.page(self.report.step).rates.append(optimizer.get_lr())
+
+    def finish(self, report: Compared, state: list[Held]) -> None:
+        page = self.taping.page(report.step)
+        page.cuts, page.stage = report.cuts, self.own_stage and self.own_stage[0]
+        page.has_hybrid_groups = groups.hybrid_groups() is not None
+        report.rows += self.taping.end_step(report.step, state)
+        for row in report.rows if self.parameters.prefix else ():
+            row.tensor = (
+                row.tensor
+                if row.tensor.name == "loss"
+                else row.tensor._replace(name=self.parameters.prefix + row.tensor.name)
+            )
+        groups.add_standing(report)
+        report.replica = [self.own_stage[1]] if self.own_stage and not report.replica else report.replica
+        report.is_semi_automatic |= any(held.place.offsets is not None for held in state)
+        report.has_amp |= report.precision == "tf32"
+        self.rank.record(report)
+        self._see_what_is_trained()
+        has_moved = not report.is_skipped and (not page.rates or any(page.rates))
+        self._choice.has_compared(has_moved, report.is_distributed, self.taping.taped, self.taping.kept)
+        self.watch_data(self._choice.wants_more)
+
+    def _report_for_peers(self) -> Compared | None:
+        hybrid = groups.hybrid_groups()
+        return self.report if hybrid is not None and hybrid.get_model_parallel_world_size() > 1 else None
 
     def see_layer(self, layer: Any, inputs: Any, line: str | None) -> None:
         given = tensors_in(inputs)
@@ -66,29 +101,31 @@ class JobSteps(Steps):
             given = given[1:]
         elif not isinstance(layer, _TAKE_WHOLE_INPUTS):
             return
-        if self._has_peers and given and is_data(given[0]) and paddle.is_grad_enabled():
-            self._inputs.append((line, 0, tensors.checksum(given[0])))
+        if (report := self._report_for_peers()) and given and self.data.is_data(given[0]) and paddle.is_grad_enabled():
+            report.peer_inputs.append((line, 0, tensors.checksum(given[0])))
 
-    def see_op(self, entry: Entry, arguments: Arguments, options: Options) -> None:
-        if not self._has_peers or not self.probes.is_outside_models or spec_of(entry.op).kind is Kind.UPDATE:
+    def see_op(self, entry: Entry, given: list[Any]) -> None:
+        report = self._report_for_peers()
+        if not report or not self.probes.is_outside_models or spec_of(entry.op).kind is Kind.UPDATE:
             return
-        given = [tensor for tensor in tensors_in([arguments, options]) if has_values(tensor) and tensor.ndim]
-        if len(given) == 2 and not given[0].stop_gradient and given[0] not in self.parameters and is_data(given[1]):
+        given = [tensor for tensor in given if has_values(tensor) and tensor.ndim]
+        if (
+            len(given) == 2
+            and not given[0].stop_gradient
+            and given[0] not in self.parameters
+            and self.data.is_data(given[1])
+        ):
             with self.dispatch.hidden():
-                self._inputs.append((line_of_frame(sys._getframe()), *map(tensors.checksum, given)))  # type: ignore[arg-type]
+                report.peer_inputs.append(
+                    (line_of_frame(sys._getframe()), tensors.checksum(given[0]), tensors.checksum(given[1]))
+                )
 
     def _drop(self, drop: Any, x: Any, *arguments: Any, **options: Any) -> Any:
         result = drop(x, *arguments, **options)
-        if self._has_peers and self.is_in_forward and result is not x:
+        if (report := self._report_for_peers()) and self.is_watching and result is not x:
             with self.dispatch.hidden():
                 given, mask = tensors.read(x), tensors.read(result) == 0
             # Zeros that were there before hide a part of the mask.
             if given.all() and mask.size >= _SMALLEST_MASK and mask.any():
-                self._masks.append((line_of_frame(sys._getframe()), zlib.crc32(given), zlib.crc32(mask)))
+                report.peer_masks.append((line_of_frame(sys._getframe()), zlib.crc32(given), zlib.crc32(mask)))
         return result
-
-    def end_step(self, is_skipped: bool, loss: float | None) -> None:
-        self.note(inputs=self._inputs, masks=self._masks, sources=self._recorded.checksum_of_sources())
-        self.note(draws_batches=self.sources.has_drawn)
-        self._inputs, self._masks = [], []
-        super().end_step(is_skipped, loss)

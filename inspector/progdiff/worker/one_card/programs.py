@@ -4,59 +4,56 @@ from typing import Any
 
 import paddle
 
-from progdiff.ir import values
+from progdiff.recording.compared import INPUT
 from progdiff.worker.eager.layer_paths import LayerPaths, joined
-from progdiff.worker.one_card import weights
+from progdiff.worker.one_card.batches import ENTRY
+from progdiff.worker.one_card.held import Held, held_array
 from progdiff.worker.one_card.steps import Steps
-from progdiff.worker.one_card.summaries import Row, pieces_of_array, summarise
 from progdiff.worker.ops.meshes import offsets_on_mesh, part_on_mesh
 from progdiff.worker.ops.tensors import tensors_in
 from progdiff.worker.scopes import copy_of, tensor_in, widened
 
 
+def enter_program(steps: Steps, batch: Any) -> None:
+    for number, tensor in enumerate(tensors_in(batch) if steps.report else (), 1):
+        with steps.dispatch.hidden():
+            steps.data.take(steps.position.cycle, ENTRY, f"program input {number}", INPUT, tensor, is_replayed=False)
+
+
 class ProgramSteps:
-    def __init__(self, steps: Steps, model: Any) -> None:
-        self._steps, self._rank = steps, steps.rank
+    def __init__(self, steps: Steps, model: Any, optimizer: Any, amp: Any) -> None:
+        self._steps, self._rank, self._optimizer, self._amp = steps, steps.rank, optimizer, amp
         self._parameters: dict[str, Any] = {}
         with paddle.base.dygraph.base.guard():
             for path, layer in LayerPaths().add(model, model.full_name()):
                 for name, parameter in layer._parameters.items():
                     if parameter is not None and all(parameter is not known for known in self._parameters.values()):
                         self._parameters[joined(path, name)] = parameter
-        self._before: dict[str, Any] = {}
 
-    def _part(self, parameter: Any) -> str | None:
-        return part_on_mesh(parameter, self._rank.number) if parameter.is_dist() else ""
-
-    def _values(self) -> dict[str, Any]:
-        scope = paddle.static.global_scope()
-        own = {name: found for name, found in self._parameters.items() if self._part(found) is not None}
-        held = {name: tensor_in(scope, parameter.name) for name, parameter in own.items()}
-        return {name: widened(copy_of(tensor)) for name, tensor in held.items() if tensor is not None}
-
-    def _add(self, phase: str, name: str, array: Any) -> None:
-        part = self._part(self._parameters[name]) or ""
-        self._steps.summaries.add(Row(phase, name, summarise(pieces_of_array(array)), part))
+    def _state(self) -> list[Held]:
+        state, number = [], self._rank.number
+        for name, parameter in self._parameters.items() if self._steps.report else ():
+            part = part_on_mesh(parameter, number) if parameter.is_dist() else ""
+            if part is not None and (tensor := tensor_in(paddle.static.global_scope(), parameter.name)) is not None:
+                state.append(held := held_array(name, widened(copy_of(tensor)), part))
+                held.is_trained = not parameter.stop_gradient
+                held.place.offsets = tuple(offsets_on_mesh(parameter, number)) if parameter.is_dist() else None
+        return state
 
     def before_step(self, batch: Any) -> None:
-        if not self._steps.is_on:
-            return
-        for number, tensor in enumerate(tensors_in(batch), 1):
-            self._steps.enter("", f"program input {number}", tensor, is_replayed=False)
-        self._before, saved = self._values(), {}
-        for name, array in self._before.items() if self._steps.batches.step == 1 else ():
-            parameter = self._parameters[name]
-            offsets = offsets_on_mesh(parameter, self._rank.number) if parameter.is_dist() else None
-            saved[name] = weights.Saved(weights.save(self._rank, array), list(array.shape), offsets=offsets)
-            self._add(values.WEIGHTS, name, array)
-        weights.report_saved(self._rank, saved)
+        steps = self._steps
+        steps.position.trains()
+        steps.begin_step(has_own_state=True)
+        enter_program(steps, batch)
+        if report := steps.report:
+            steps.start_from(report.step, self._state())
+            report.is_semi_automatic = report.is_distributed = True
+            if self._amp.enable:
+                report.precision, report.has_amp = self._amp.dtype, True
+        steps.see_rate(self._optimizer)
 
-    def after_step(self, rate: float | None, is_skipped: bool, loss: float | None) -> None:
-        if not self._steps.is_on:
-            return
-        for name, array in self._values().items():
-            if not self._parameters[name].stop_gradient:
-                self._add(values.UPDATE, name, array - self._before[name])
-        self._before = {}
-        self._steps.note(rate=rate, is_semi_automatic=True)
-        self._steps.end_step(is_skipped, loss)
+    def after_step(self, is_skipped: bool, loss: float | None) -> None:
+        if self._steps.report:
+            self._steps.report.is_skipped = is_skipped
+        self._steps.position.has_updated()
+        self._steps.end_step(loss, state=self._state())

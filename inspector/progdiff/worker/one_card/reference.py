@@ -1,96 +1,147 @@
-"""One card's side of the comparison: it starts from the job's weights, and takes the job's batches and rates."""
+"""One card's side of an eager comparison. With several copies, each takes one batch, and they average gradients."""
 
-import time
-import zlib
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle.distributed import fleet
 
-from progdiff.protocol.task import work_folder
-from progdiff.worker.eager.parameters import Parameters
-from progdiff.worker.eager.probes import Probes
-from progdiff.worker.one_card.alone import be_the_only_rank
-from progdiff.worker.one_card.batches import Replayed
+from progdiff.ir.values import FORWARD, LOSS, added
+from progdiff.recording.compared import Compared, Row
+from progdiff.recording.experiments import REPLICAS
+from progdiff.worker.channel import Message
+from progdiff.worker.eager.parameters import given_to
+from progdiff.worker.one_card.alone import NoPeers, be_the_only_rank
+from progdiff.worker.one_card.batches import ENTRY, Replayed
+from progdiff.worker.one_card.giving import Giving
+from progdiff.worker.one_card.held import Held
 from progdiff.worker.one_card.semi_automatic import keep_tensors_whole
 from progdiff.worker.one_card.steps import Steps
-from progdiff.worker.one_card.summaries import NotComparable, perturbed
-from progdiff.worker.one_card.weights import SavedWeights
+from progdiff.worker.one_card.summaries import NotComparable
 from progdiff.worker.ops import tensors
-from progdiff.worker.ops.dispatch import Dispatch
-from progdiff.worker.rank import Rank
+
+
+def _set_rate(optimizer: Any, rate: float) -> None:
+    if isinstance(optimizer._learning_rate, paddle.optimizer.lr.LRScheduler):
+        optimizer._learning_rate.last_lr = rate
+    else:
+        optimizer.set_lr(rate)
 
 
 class ReferenceSteps(Steps):
-    """With several copies, each takes one of the job's batches, and they average their gradients."""
-
-    def __init__(self, rank: Rank, dispatch: Dispatch, parameters: Parameters, probes: Probes) -> None:
-        self._request = request = rank.task.extra
-        self._copies = rank.task.ranks
-        groups = [request["groups"][rank.number]] if self._copies > 1 else request["groups"]
-        super().__init__(rank, dispatch, parameters, probes, Replayed(request["recording"], groups))
-        self._weights = SavedWeights(request["recording"], request["fused"])
-        self._passes = 0
-
     def install(self) -> None:
+        self._experiment, self._giving = self.rank.task.experiment, Giving(self.rank)
+        self._replayed = lru_cache(2)(self._replay)
+        self._given: dict[str, None] = {}
+        self._own_rate: float | None = None
         super().install()
-        be_the_only_rank(self.rank, self.dispatch)
+        be_the_only_rank(self.dispatch)
         keep_tensors_whole(self)
-        if self._request["has_hybrid_groups"]:
+        if any(page.has_hybrid_groups for page in self._giving.pages(1).values()):
             fleet.init(is_collective=True)  # a trainer makes none for one rank, and its model may still ask for them
 
-    def start_from(self, parameters: list[Any]) -> None:
-        try:
-            self._load(parameters)
-        except NotComparable as reason:
-            self.rank.tell(not_comparable=str(reason))
-            self.at_script_error()
-            self.rank.leave("finished")
+    def _replay(self, step: int) -> Replayed:
+        groups = [self._giving.group] if self._giving.group else list(self._experiment.groups)
+        return Replayed(self._giving.tape, self._giving.pages(step), groups, self._experiment.rung)
 
-    def _load(self, parameters: list[Any]) -> None:
-        for parameter in parameters:
-            name = self.parameters.known(parameter).name
-            if name not in self._weights:
-                raise NotComparable(f"there it has a parameter {name}, which no rank has")
-            start = self._weights.whole(name, tensors.read(parameter))
-            if self._request["rounding"] and start.dtype.kind == "f":
-                start = perturbed(start, self._request["rounding"], zlib.crc32(name.encode()))
-            tensors.overwrite(parameter, start)
-        self.note(guessed=self._weights.guessed)
+    def _give_up(self, reason: NotComparable) -> None:
+        """The script may catch an exception."""
+        self.rank.tell(not_comparable=str(reason))
+        self.rank.fail(reason)
+
+    def _is_compared(self, step: int) -> bool:
+        return (
+            len(self._giving.pages(step)) == sum(map(len, self._experiment.groups)) and step <= self._experiment.steps
+        )
+
+    def takes(self, step: int) -> bool:
+        if step > self.rank.task.steps:
+            self.rank.leave("finished")
+        is_taken = self._is_compared(step)
+        self.watch_data(is_taken or self._is_compared(step + 1))
+        return is_taken
+
+    def start_from(self, step: int, state: list[Held]) -> None:
+        try:
+            self._giving.start_from(step, state)
+        except NotComparable as reason:
+            self._give_up(reason)
+
+    def see_gradient(self, step: int, gradient: Held) -> list[Row]:
+        try:
+            return self._giving.see_gradient(step, gradient)
+        except NotComparable as reason:
+            self._give_up(reason)
+            raise
+
+    def exchange_data(self, step: int, kind: str, key: str, values: Any) -> Any:
+        other = self._replayed(step).in_place_of(kind, key, values.shape)
+        if other is not None and not np.array_equal(other, values):
+            is_by_replica = self._experiment.rung == REPLICAS
+            self._given[
+                "each replica's batch" if is_by_replica else "the model's inputs" if kind == ENTRY else "the samples"
+            ] = None
+        return other
+
+    def exchange_numbers(self, place: str, call: int, numbers: list[float]) -> list[float]:
+        calls = (
+            self._giving.page(self.position.cycle).numbers.get(place, [])
+            if place in self._experiment.given_numbers
+            else []
+        )
+        if call < len(calls) and len(calls[call]) == len(numbers) and calls[call] != numbers:
+            self._given[f"the number in the {place}"] = None
+            return calls[call]
+        return numbers
 
     def ends_backward(self) -> None:
-        if self._copies == 1:
-            return
-        self._passes += 1
-        gradients = {self.parameters.known(found).name: tensors.gradient_of(found) for found in self.parameters}
-        held = {name: found for name, found in gradients.items() if tensors.has_values(found) and found.is_dense()}
-        paths = [work_folder(self.rank.task.folder) / f"pass{self._passes}.{at}.npz" for at in range(self._copies)]
-        unfinished = paths[self.rank.number].with_suffix(".unfinished.npz")
-        np.savez(unfinished, **{name: tensors.read(gradient) for name, gradient in held.items()})
-        unfinished.replace(paths[self.rank.number])
-        while not all(path.exists() for path in paths):  # the runner's time limit ends a wait in vain
-            if any(paths[0].parent.glob("failed.*")):
-                raise NotComparable("another of its copies has failed")
-            time.sleep(0.005)
-        copies = [np.load(path) for path in paths]
-        for name, gradient in held.items():
-            total = sum(copy[name].astype("float64") for copy in copies if name in copy)
-            tensors.overwrite(gradient, total / self._copies)
+        copies = range(self.rank.task.ranks)
+        for parameter in self.parameters if self.report and len(copies) > 1 else ():
+            gradient = tensors.gradient_of(parameter)
+            own = [tensors.read(gradient)] if tensors.has_values(gradient) and gradient.is_dense() else []
+            messages = self.rank.channel.swap(
+                "gradients", dict.fromkeys(copies, Message(None, own)), "averages gradients"
+            )
+            if arrays := [array for message in messages for array in message.arrays]:
+                mean = np.sum(arrays, 0, dtype="float64") / len(copies)
+                tensors.overwrite(gradient, mean) if own else parameter._copy_gradient_from(
+                    tensors.like(parameter, mean)
+                )
 
     def begins_update(self, optimizer: Any) -> None:
         super().begins_update(optimizer)
-        rate = self._request["rates"][self.batches.step - 1]  # a script may scale it by the number of ranks
-        if optimizer is self._first_optimizer and rate is not None and rate != optimizer.get_lr():
-            if isinstance(optimizer._learning_rate, paddle.optimizer.lr.LRScheduler):
-                optimizer._learning_rate.last_lr = rate
-            else:
-                optimizer.set_lr(rate)
+        if not self.report:
+            return
+        names = (self.parameters.known(own).name for own in given_to(optimizer) if own in self.parameters)
+        self._giving.undo_nudge(self.report.step, names)
+        rates = self._giving.page(self.report.step).rates  # a script may scale them by the number of ranks
+        rate = rates[min(self.position.updates, len(rates) - 1)] if rates else None
+        if rate is not None and rate != optimizer.get_lr():
+            self._own_rate = optimizer.get_lr()
+            _set_rate(optimizer, rate)
 
-    def end_step(self, is_skipped: bool, loss: float | None) -> None:
-        super().end_step(is_skipped, loss)
-        if not self.is_on or self.batches.step > len(self._request["rates"]):
-            self.rank.leave("finished")
+    def ends_update(self, optimizer: Any, is_skipped: bool) -> None:
+        super().ends_update(optimizer, is_skipped)
+        if self._own_rate is not None:
+            _set_rate(optimizer, self._own_rate)
+        self._own_rate = None
 
-    def at_script_error(self) -> None:
-        (work_folder(self.rank.task.folder) / f"failed.{self.rank.number}").touch()
+    def _under_the_jobs_names(self, rows: list[Row]) -> list[Row]:
+        """The experts that each rank calls by one name add up, as they do over the ranks."""
+        paths, renamed = self._giving.names.layers(), dict[object, Row]()
+        for row in rows:
+            if row.tensor.phase == FORWARD and row.tensor.name != LOSS:
+                row.tensor = row.tensor._replace(name=paths.get(row.tensor.name, row.tensor.name))
+                if known := renamed.get(row.tensor):
+                    whole = Row.of(row.tensor, added([known.summary, row.summary]))
+                    row.sums, row.sketch = whole.sums, whole.sketch
+            renamed[row.tensor if row.tensor.phase == FORWARD else id(row)] = row
+        return list(renamed.values())
+
+    def finish(self, report: Compared, state: list[Held]) -> None:
+        giving = self._giving
+        report.rows = self._under_the_jobs_names(report.rows) + giving.end_step(report.step, state)
+        report.given = ["the initial weights"] * giving.has_taken_weights + list(self._given)
+        report.joined, report.reduces_by_itself = giving.joined, NoPeers.has_reduced
+        self.rank.record(report)

@@ -6,10 +6,11 @@ from typing import Any, NoReturn
 import paddle
 import paddle.distributed as dist
 
+from progdiff.worker.one_card.programs import enter_program
 from progdiff.worker.one_card.steps import Steps
 from progdiff.worker.one_card.summaries import NotComparable
 from progdiff.worker.ops.tensors import tensors_in
-from progdiff.worker.workarounds import wrap
+from progdiff.worker.patches import wrap
 
 
 class _EagerModel:
@@ -34,8 +35,9 @@ class _EagerModel:
         batch = tensors_in(given)
         if not self._layer.training:
             return self._loss_of(batch).numpy()
-        for number, tensor in enumerate(batch, 1):
-            self._steps.enter("", f"program input {number}", tensor, is_replayed=False)
+        self._steps.parameters.add_layer(self._layer)
+        self._steps.probes.begin_training()
+        enter_program(self._steps, batch)
         losses = []
         for micro_batch in zip(*(tensor.split(self._micro_batches) for tensor in batch)):
             losses.append(loss := self._loss_of(list(micro_batch)).mean())

@@ -5,6 +5,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import count
 from types import FrameType
 from typing import Any
 
@@ -12,8 +13,8 @@ import paddle
 
 from progdiff.worker.one_card.batches import LOADER, SOURCE
 from progdiff.worker.ops.tensors import Tensor, mapped
+from progdiff.worker.patches import wrap
 from progdiff.worker.source_lines import is_shown, line_of_frame
-from progdiff.worker.workarounds import wrap
 
 _RANDOM = (
     *("rand", "randn", "randint", "randint_like", "randn_like", "rand_like", "randperm", "uniform", "normal"),
@@ -28,8 +29,8 @@ _DROPOUTS = {
     "distributed.fleet.layers.mpu.random": ("dropout",),
 }
 _RATES = ("p", "dropout", "dropout_p")
-#: It is given the kind of data, its place and its tensor, and returns the tensor to go on with.
-Intercept = Callable[[str, str, Any], Any]
+#: It is given the kind of data, its place, whether it was drawn and its tensor, and returns the tensor to go on with.
+Intercept = Callable[[str, str, bool, Any], Any]
 
 
 def _is_building_a_layer(frame: FrameType | None) -> bool:
@@ -51,7 +52,6 @@ class Sources:
         self._take, self._is_wanted = take, is_wanted
         #: Whether a source is being called, so that what happens inside is its own affair.
         self.is_open = False
-        self.has_drawn = False
 
     def install(self) -> None:
         wrap(paddle, "to_tensor", partial(self._make, False))
@@ -61,10 +61,11 @@ class Sources:
         for iterator in (iterators._DataLoaderIterSingleProcess, iterators._DataLoaderIterMultiProcess):
             wrap(iterator, "__next__", self._load)
 
-    def _call(self, kind: str, place: str, make: Callable[[], Any]) -> Any:
+    def _call(self, kind: str, place: str, is_drawn: bool, make: Callable[[], Any]) -> Any:
         self.is_open = True
         try:
-            return mapped(partial(self._take, kind, place), make())
+            numbers = count(1)
+            return mapped(lambda made: self._take(kind, f"tensor {next(numbers)} of {place}", is_drawn, made), make())
         finally:
             self.is_open = False
 
@@ -75,16 +76,15 @@ class Sources:
         is_scripts = is_shown(caller.f_code.co_filename) or caller.f_globals.get("__name__") == "__main__"
         if not is_scripts or _is_building_a_layer(caller):
             return make(*arguments, **options)
-        self.has_drawn |= is_random
         # The caller may be a suite's own wrapper, which all calls go through.
         frames = (caller, _past_own_frames(caller.f_back)) if caller.f_code.co_name != "<module>" else (caller,)
-        place = " ".join([make.__name__, *(f"{frame.f_code.co_name}:{frame.f_lineno}" for frame in frames)])
-        return self._call(SOURCE, place, partial(make, *arguments, **options))
+        place = f"{make.__name__} at " + ", ".join(filter(None, map(line_of_frame, frames)))
+        return self._call(SOURCE, place, is_random, partial(make, *arguments, **options))
 
     def _load(self, load: Any, iterator: Any) -> Any:
         if self.is_open or not self._is_wanted():
             return load(iterator)
-        return self._call(LOADER, line_of_frame(sys._getframe()) or "", partial(load, iterator))
+        return self._call(LOADER, f"the loader at {line_of_frame(sys._getframe())}", False, partial(load, iterator))
 
 
 def _without_dropout(function: Any, *arguments: Any, **options: Any) -> Any:

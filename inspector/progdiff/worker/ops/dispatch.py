@@ -10,11 +10,12 @@ from typing import Any
 
 import paddle
 
+from progdiff.worker import patches
 from progdiff.worker.compat import base, core
 from progdiff.worker.ops import calls
 from progdiff.worker.ops.calls import Call
 from progdiff.worker.ops.tensors import Tensor
-from progdiff.worker.workarounds import replace_everywhere
+from progdiff.worker.patches import replace_everywhere
 
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
@@ -67,6 +68,8 @@ class Dispatch:
         self.convert: Callable[[Entry, Arguments, Options], tuple[Arguments, Options]] | None = None
         #: Before either, the comparison with one card sees the arguments, and may put others in their place.
         self.inspect: Callable[[Entry, Arguments, Options], tuple[Arguments, Options]] | None = None
+        #: It sees each result too.
+        self.observe: Callable[[Entry, Arguments, Options, Any], None] | None = None
         self.compute: Callable[[Entry, Arguments, Options], Any] = _plainly
         self._entries: dict[str, list[Entry]] = {}
         self._depth = 0
@@ -102,7 +105,7 @@ class Dispatch:
         """`kernel` gets the op's tensor arguments, and its attributes by name."""
         for module, describe in ((paddle._C_ops, calls.of_op), (paddle._legacy_C_ops, calls.of_legacy_op)):
             if not hasattr(module, op):  # a CPU wheel lacks some that a GPU wheel has
-                setattr(module, op, kernel)
+                patches.assign(module, op, kernel)
                 self._wrap(module, op, op, describe)
         for entry in self._entries[op]:
             entry.run = partial(self._run_stand_in, kernel, entry.run, entry)
@@ -139,6 +142,8 @@ class Dispatch:
                 if after:
                     # An assignment to a tensor or to its items returns nothing.
                     after(arguments[0] if result is None and owner is Tensor else result)
+                if self.observe:
+                    self.observe(entry, arguments, options, result)
                 return result
             finally:
                 self._depth -= 1
@@ -146,4 +151,4 @@ class Dispatch:
         call_op.__name__, call_op.__doc__ = name, entry.run.__doc__
         if owner is paddle._C_ops:  # Paddle 3 offers many of them as they are, under its public names
             replace_everywhere(entry.run, call_op)
-        setattr(owner, name, call_op)
+        patches.assign(owner, name, call_op)

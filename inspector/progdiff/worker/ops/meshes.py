@@ -19,15 +19,14 @@ def part_on_mesh(tensor: Any, rank: int) -> str | None:
     return f"{part} of mesh {mesh.process_ids[0]}"
 
 
-def replicated_data(batch: Any, rank: int) -> dict[str, Any]:
-    """This rank's values of the semi-automatic inputs, under keys that ranks share if they are declared to be equal."""
-    parts = (
-        (at, found, part_on_mesh(found, rank)) for at, found in enumerate(tensors.tensors_in(batch)) if found.is_dist()
-    )
-    with paddle.no_grad():
-        return {
-            f"{at}#{part}": tensors.read(found) for at, found, part in parts if part is not None and has_values(found)
-        }
+def replicated_data(batch: Any, rank: int) -> list[tuple[int, str, int]]:
+    """Each semi-automatic input's number, part and checksum. Ranks with the same part are declared to be equal."""
+    declared = []
+    for at, tensor in enumerate(tensors.tensors_in(batch)):
+        if tensor.is_dist() and (part := part_on_mesh(tensor, rank)) is not None and has_values(tensor):
+            with paddle.no_grad():
+                declared.append((at, part, tensors.checksum(tensor)))
+    return declared
 
 
 def offsets_on_mesh(tensor: Any, rank: int) -> list[int]:

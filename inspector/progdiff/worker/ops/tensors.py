@@ -127,7 +127,17 @@ def read(tensor: Any) -> Any:
     tensor = tensor._get_tensor_from_selected_rows() if tensor.is_selected_rows() else local(tensor)
     # `numpy()` takes its copy from Paddle's allocator, where it would count in the rank's peak.
     memory = _memory_of(tensor)
-    return widened(_numpy(tensor) if memory is None else memory.reshape(tensor.shape).copy())
+    if memory is not None:
+        return widened(memory.reshape(tensor.shape).copy())
+    # `numpy()` copies the whole allocation, of which a view or a slice may be a small part.
+    is_view = tensor.is_dense() and _place(tensor).is_gpu_place()
+    return widened(_numpy(core.eager.ops.assign(tensor.detach()) if is_view else tensor))
+
+
+def peek(tensor: Any) -> Any:
+    """As `read`, but it may be the tensor's very memory, so it is to be used at once."""
+    memory = None if is_hollow(tensor) else _memory_of(tensor)
+    return read(tensor) if memory is None else widened(memory.reshape(tensor.shape))
 
 
 def _is_flat(tensor: Any) -> bool:
@@ -211,7 +221,8 @@ def like(tensor: Any, values: Any) -> Any:
 def overwrite(tensor: Any, values: Any) -> None:
     """As `write`, but on any device."""
     if _place(tensor).is_gpu_place():
-        core.eager.ops.assign_out_(like(tensor, values), tensor.detach())
+        if not np.array_equal(np.reshape(values, tensor.shape), read(tensor)):  # a write would fail a pending backward
+            core.eager.ops.assign_out_(like(tensor, np.reshape(values, tensor.shape)), tensor.detach())
     else:
         write(tensor, values)
 
@@ -228,6 +239,9 @@ class ByTensor(Generic[Known]):
 
     def __setitem__(self, tensor: Any, known: Known) -> None:
         self._known[id(tensor)] = weakref.ref(tensor), known
+
+    def forget_the_dead(self) -> None:
+        self._known = {key: entry for key, entry in self._known.items() if entry[0]() is not None}
 
     def items(self) -> Iterator[tuple[Any, Known]]:
         for reference, known in list(self._known.values()):

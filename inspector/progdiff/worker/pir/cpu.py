@@ -5,7 +5,7 @@ from typing import Any
 
 import paddle
 
-from progdiff.worker import workarounds
+from progdiff.worker import patches, workarounds
 from progdiff.worker.compat import core
 from progdiff.worker.rank import Rank
 from progdiff.worker.workarounds import workaround
@@ -26,8 +26,8 @@ def stand_in_for_pir_collectives() -> None:
     def instantiate(group: Any) -> None:
         group._is_instantiate = True
 
-    process_groups().ProcessGroup.instantiate = instantiate
-    paddle._legacy_C_ops.barrier = lambda *arguments: None
+    patches.assign(process_groups().ProcessGroup, "instantiate", instantiate)
+    patches.assign(paddle._legacy_C_ops, "barrier", lambda *arguments: None)
 
 
 @workaround
@@ -39,7 +39,7 @@ def leave_other_stages_parameters_alone() -> None:
         is_elsewhere = paddle.distributed.get_rank() not in attributes.process_mesh.process_ids
         return tensor if is_elsewhere else reshard(tensor, attributes)
 
-    core.reshard = own_only
+    patches.assign(core, "reshard", own_only)
 
 
 @workaround
@@ -50,7 +50,7 @@ def build_in_float32() -> None:
         with paddle.amp.auto_cast(False):
             return original(*arguments)
 
-    workarounds.wrap(engine_class(), "_build", build)
+    patches.wrap(engine_class(), "_build", build)
 
 
 @workaround
@@ -62,7 +62,7 @@ def receive_just_before_use() -> None:
         own.jobs_in_stable_phase_in_pir = [own.BACKWARD, own.SEND_BACKWARD, own.RECV_FORWARD, own.FORWARD]
         return original(own)
 
-    workarounds.wrap(schedule.Pipeline1F1BPass, "_create_job_list", create)
+    patches.wrap(schedule.Pipeline1F1BPass, "_create_job_list", create)
 
 
 def prepare(rank: Rank) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 import paddle
 
 from progdiff.errors import ProgdiffError
-from progdiff.worker import exchange, workarounds
+from progdiff.recording.records import Key, Profiled, Step
+from progdiff.worker import exchange, patches, workarounds
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.gpu import transfers
 from progdiff.worker.one_card.programs import ProgramSteps
@@ -20,12 +21,10 @@ from progdiff.worker.profiling import time_ops
 from progdiff.worker.scopes import copy_of, tensor_in, widened
 from progdiff.worker.watch import (
     Mode,
-    Step,
     Values,
     Watch,
     as_float,
     checksum_of_feed,
-    checksums_of,
     current_rate,
     in_pieces,
 )
@@ -52,17 +51,17 @@ class PirMode(Mode):
         self._batch: Any = None
         self._has_mesh = False
         #: Each parameter's name in the scope, by the name that it is compared under.
-        self._sources: dict[str, str] = {}
+        self._sources: dict[Key, str] = {}
         self._lowering: Lowering | None = None
-        self._data: dict[str, int] = {}
+        self._data: list[tuple[int, str, int]] = []
         self._engines: list[Any] = []
         self._lowered: set[int] = set()
         self._places: dict[int, tuple[int, int]] = {}
 
     def install(self) -> None:
-        workarounds.wrap(paddle.distributed.ProcessMesh, "__init__", self._make_mesh)
-        workarounds.wrap(paddle.distributed.DistModel, "__call__", self._call)
-        workarounds.wrap(cpu.engine_class(), "_prepare_program", self._prepare)
+        patches.wrap(paddle.distributed.ProcessMesh, "__init__", self._make_mesh)
+        patches.wrap(paddle.distributed.DistModel, "__call__", self._call)
+        patches.wrap(cpu.engine_class(), "_prepare_program", self._prepare)
 
     def _make_mesh(self, make: Any, *arguments: Any, **options: Any) -> None:
         if self.task.is_alone and self.task.mode == "auto":
@@ -73,7 +72,7 @@ class PirMode(Mode):
                 exchange.open_paddles_store(self.rank)
             if self.task.device == "cpu":
                 cpu.prepare(self.rank)
-            workarounds.wrap(paddle.static.Executor, "run", self._execute)
+            patches.wrap(paddle.static.Executor, "run", self._execute)
         make(*arguments, **options)
         needed = max(arguments[0].process_ids) + 1
         if needed > self.task.ranks and not self.task.is_alone:
@@ -92,14 +91,11 @@ class PirMode(Mode):
             requested = [name for name in _SWITCHES if getattr(engine._strategy, name).enable]
             if "pipeline" in requested:  # it switches gradient merge on for its micro-batches
                 requested = [name for name in requested if name != "gradient_merge"]
-            self.rank.tell(requested=requested, optimizer=type(engine._optimizer).__name__)
+            self.rank.tell(requested=tuple(requested), optimizer=type(engine._optimizer).__name__)
         if engine._strategy.amp.enable and self.task.device == "cpu":
-            self.rank.tell(applied=["amp"], notes=[_WITHOUT_CASTS])
-        if engine._strategy.amp.enable:
-            self.rank.tell(half_precision=engine._strategy.amp.dtype)
-        self.rank.tell(merged_steps=1)
+            self.rank.tell(applied=("amp",), notes=[_WITHOUT_CASTS])
         if steps := self._compared():
-            self._steps = ProgramSteps(steps, engine._model)
+            self._steps = ProgramSteps(steps, engine._model, engine._optimizer, engine._strategy.amp)
         # Ranks number their groups themselves, so one id can stand for several.
         groups = cpu.process_groups().get_all_process_groups()
         self.rank.tell(python_rings=[(found.id, found.ranks) for found in groups if self.rank.number in found.ranks])
@@ -109,7 +105,7 @@ class PirMode(Mode):
         for parameter in self._parameters_of(engine):
             part = part_on_mesh(parameter, self.rank.number) if parameter.is_dist() else ""
             if not parameter.stop_gradient and part is not None:
-                self._sources[parameter.name + f"#{part}" * bool(part)] = parameter.name
+                self._sources[Key(parameter.name, part)] = parameter.name
 
     @staticmethod
     def _parameters_of(engine: Any) -> list[Any]:
@@ -134,10 +130,11 @@ class PirMode(Mode):
 
     def _prepare(self, prepare: Any, engine: Any, *arguments: Any, **options: Any) -> Any:
         self._engines.append(engine)
+        engine._strategy.amp.enable &= not self.task.experiment.full_precision
         return prepare(engine, *arguments, **options)
 
     def _call(self, call: Any, model: Any, *batch: Any) -> Any:
-        self._data = checksums_of(replicated_data(batch, self.rank.number))
+        self._data = replicated_data(batch, self.rank.number)
         self._batch = batch
         return call(model, *batch)
 
@@ -173,13 +170,14 @@ class PirMode(Mode):
         seconds = None if self.rank.emulated else watch.now() - started
         fed = {name: np.array(values) for name, values in feed.items()}
         samples = next((len(values) for values in fed.values() if values.ndim), None)
-        details = {"replicated_data": self._data, "recorded": is_profiled, "batch": checksum_of_feed(fed)}
-        if scale:
-            rate["loss_scale"], details["skipped"] = scale.before, scale.was_skipped()
         loss = as_float(results[0][0]) if results[0] else None
+        report = Step(loss, seconds, samples, metrics=rate, batch=checksum_of_feed(fed), recorded=is_profiled)
+        report.replicated_data = self._data
+        if scale:
+            rate["loss_scale"], report.skipped = scale.before, scale.was_skipped()
         if self._steps:
-            self._steps.after_step(rate.get("learning_rate"), bool(details.get("skipped")), loss)
-        watch.end_step(Step(loss, seconds, samples, True, rate, details))
+            self._steps.after_step(bool(report.skipped), loss)
+        watch.end_step(report)
         return results[0]
 
     def _profile(self, engine: Any, step: Callable[[], None]) -> None:
@@ -188,7 +186,7 @@ class PirMode(Mode):
         if isinstance(times, str):
             self.rank.tell(notes=[f"ops were not timed: {times}"])
         else:
-            self.rank.report("profiled", op_seconds=times)
+            self.rank.record(Profiled(times))
 
     def parameters(self) -> Values:
         tensors = {name: tensor_in(paddle.static.global_scope(), source) for name, source in self._sources.items()}

@@ -7,10 +7,11 @@ import paddle
 
 from progdiff.ir.catalogue import kind_of
 from progdiff.ir.kinds import COMMUNICATION, Kind
-from progdiff.worker import workarounds
+from progdiff.recording.records import Key, Step
+from progdiff.worker import patches
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.scopes import copy_of, tensor_in, widened
-from progdiff.worker.watch import Mode, Step, Values, Watch, as_float, in_pieces
+from progdiff.worker.watch import Mode, Values, Watch, as_float, in_pieces
 
 _ON_CPUS = (
     "this static script builds PIR programs, whose collectives have no stand-ins here; pass --mode static, or point "
@@ -27,7 +28,7 @@ class PlainPirMode(Mode):
         self._names: list[str] = []
 
     def install(self) -> None:
-        workarounds.wrap(paddle.static.Executor, "run", self._run)
+        patches.wrap(paddle.static.Executor, "run", self._run)
 
     def _begin_training(self, program: Any, kinds: set[Kind]) -> None:
         self.rank.write("main_program.txt", str(program))
@@ -63,4 +64,6 @@ class PlainPirMode(Mode):
 
     def parameters(self) -> Values:
         tensors = {name: tensor_in(paddle.static.global_scope(), name) for name in self._names}
-        return in_pieces({name: widened(copy_of(tensor)) for name, tensor in tensors.items() if tensor is not None})
+        return in_pieces(
+            {Key(name): widened(copy_of(tensor)) for name, tensor in tensors.items() if tensor is not None}
+        )

@@ -129,7 +129,7 @@ def main() -> None:
     if task.action != "reference":
         if training.model.after_minimize:
             training.model.after_minimize(own_program(training.main), own_program(training.startup))
-        if hints.rank.number == 0 and not task.extra.get("programs_only"):
+        if hints.rank.number == 0 and not task.is_trial:
             hints.rank.write("serial_main_program.txt", str(training.plain_programs(with_optimizer=True)[0]))
     if task.action != "build":
         training.train()

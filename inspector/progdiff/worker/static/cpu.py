@@ -13,10 +13,10 @@ from progdiff.ir.kinds import COMMUNICATION, MARKERS, SETUP, Kind
 from progdiff.ir.program import DTYPE_CODES, HALF_DTYPES, Op, Program, variables
 from progdiff.ir.run import OpPlace
 from progdiff.ir.traffic import rings_of
-from progdiff.worker.compat import Tensor, core
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.gpu.ring import Ring
 from progdiff.worker.rank import Rank
+from progdiff.worker.scopes import tensor_of
 from progdiff.worker.source_lines import line_of_op
 from progdiff.worker.static.rewriting import Rewrite, op_desc, python_op
 
@@ -65,12 +65,6 @@ def _values_of(tensor: Any) -> Any:
     return np.frombuffer(memory, dtype).reshape(shape).copy()
 
 
-def _as_tensor(values: Any, target: Any = None) -> Any:
-    target = Tensor() if target is None else target
-    target.set(np.ascontiguousarray(values).reshape(values.shape), core.CPUPlace())
-    return target
-
-
 class OnCpu(Rewrite):
     """The rings are made in Python, and nothing runs on another stream or device."""
 
@@ -89,7 +83,7 @@ class OnCpu(Rewrite):
             parts, own = op.attrs["nranks"], op.attrs["rank"]
 
             def own_part(whole: Any) -> tuple[Any]:
-                return (_as_tensor(np.split(_values_of(whole), parts, -1)[own]),)
+                return (tensor_of(np.split(_values_of(whole), parts, -1)[own]),)
 
             return [python_op(own_part, inputs, outputs)]
         for attr in descs[0].attrs:
@@ -113,6 +107,6 @@ class OnCpu(Rewrite):
             if not outputs:
                 return (None,)
             # Writing into the same memory keeps a fused buffer's members aliased.
-            return (_as_tensor(result, tensors[0] if inputs == outputs else None),)
+            return (tensor_of(result, tensors[0] if inputs == outputs else None),)
 
         return python_op(run, inputs, outputs)

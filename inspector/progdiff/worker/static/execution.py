@@ -9,7 +9,7 @@ import paddle
 
 from progdiff.ir.flow import flow_of
 from progdiff.ir.kinds import COMMUNICATION, MARKERS, SETUP, Kind
-from progdiff.worker import workarounds
+from progdiff.worker import patches, workarounds
 from progdiff.worker.compat import IS_PADDLE_2_4, IS_PADDLE_3
 from progdiff.worker.failures import CannotRun, lacks_kernel
 from progdiff.worker.gpu import transfers
@@ -79,11 +79,11 @@ class Execution:
     def install(self) -> None:
         if self._makes_no_rings:
             workarounds.skip_waiting_for_ranks(self.rank)
-        workarounds.wrap(paddle.distributed, "init_parallel_env", self._init_parallel_env)
-        workarounds.wrap(paddle.distributed, "new_group", self._new_group)
+        patches.wrap(paddle.distributed, "init_parallel_env", self._init_parallel_env)
+        patches.wrap(paddle.distributed, "new_group", self._new_group)
         if not IS_PADDLE_3 and not IS_PADDLE_2_4:
             groups = importlib.import_module("paddle.distributed.auto_parallel.static.process_group")
-            workarounds.wrap(groups.ProcessGroup, "instantiate", self._instantiate)
+            patches.wrap(groups.ProcessGroup, "instantiate", self._instantiate)
 
     def _instantiate(self, instantiate: Any, group: Any) -> None:
         """`auto.Engine` makes its rings in this way."""

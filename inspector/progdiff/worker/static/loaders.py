@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from progdiff.worker import workarounds
+from progdiff.worker import patches
 from progdiff.worker.compat import base
 from progdiff.worker.static.rewriting import Feed
 
@@ -13,7 +13,7 @@ class LoaderTap:
     def __init__(self) -> None:
         #: For each reader, the batches that are on their way to the program.
         self._queued: dict[str, deque[Feed]] = {}
-        workarounds.wrap(base.reader.GeneratorLoader, "_start", self._start)
+        patches.wrap(base.reader.GeneratorLoader, "_start", self._start)
 
     def _start(self, start: Any, loader: Any) -> None:
         if not loader._iterable:

@@ -13,12 +13,14 @@ from progdiff.ir.names import (
     LOCALSGD_COUNTERS,
 )
 from progdiff.ir.traffic import messages_of
-from progdiff.worker import hints, workarounds
+from progdiff.recording.experiments import UNTOUCHED
+from progdiff.recording.records import Key, Step
+from progdiff.worker import hints, patches
 from progdiff.worker.failures import CannotRun, own_work
 from progdiff.worker.one_card.summaries import NotComparable
 from progdiff.worker.scopes import number_in
 from progdiff.worker.source_lines import line_of_frame
-from progdiff.worker.static import programs, reference
+from progdiff.worker.static import programs
 from progdiff.worker.static.examination import Examination
 from progdiff.worker.static.execution import Call, Execution
 from progdiff.worker.static.loaders import LoaderTap
@@ -27,8 +29,9 @@ from progdiff.worker.static.overrides import Overrides
 from progdiff.worker.static.parameters import Parameters
 from progdiff.worker.static.programs import ScriptProgram
 from progdiff.worker.static.recording import Recording
+from progdiff.worker.static.reference import Reference
 from progdiff.worker.static.rewriting import as_ir, plain_run
-from progdiff.worker.watch import Arrays, Mode, Step, Values, Watch, as_float, checksum_of_feed, in_pieces
+from progdiff.worker.watch import Arrays, Mode, Values, Watch, as_float, checksum_of_feed, in_pieces
 
 _RUN_SIGNATURE = inspect.signature(plain_run)
 
@@ -41,7 +44,7 @@ class StaticMode(Mode):
         self.overrides, self.execution = Overrides(self.rank), Execution(self.rank)
         self._known: dict[object, ScriptProgram] = {}
         self._trained: dict[ScriptProgram, Parameters] = {}
-        self._recording = Recording(self.task.folder, self.rank.number)
+        self._recording = Recording(self.rank)
         #: The ops of each program that has been dumped, by its name.
         self._dumped: dict[str, list[str]] = {}
         self._startup: Any = None
@@ -50,8 +53,8 @@ class StaticMode(Mode):
         self.overrides.install()
         self.execution.install()
         self._loaders = LoaderTap()
-        workarounds.wrap(paddle.static.Executor, "run", self._run)
-        workarounds.wrap(paddle.static.Executor, "train_from_dataset", self._train_from_dataset)
+        patches.wrap(paddle.static.Executor, "run", self._run)
+        patches.wrap(paddle.static.Executor, "train_from_dataset", self._train_from_dataset)
 
     def _run(self, run: Any, executor: Any, *arguments: Any, **options: Any) -> Any:
         given = _RUN_SIGNATURE.bind(executor, *arguments, **options).arguments
@@ -124,24 +127,27 @@ class StaticMode(Mode):
     def _startup_program(self) -> Any:
         return self.overrides.startup or self._startup or paddle.static.default_startup_program()
 
+    def _be_one_card(self, program: ScriptProgram, scope: Any, own: Recording | None) -> None:
+        try:
+            Reference(self.watch, program, scope, own).train()
+        except NotComparable as reason:
+            self.rank.tell(not_comparable=str(reason))
+        except Exception as error:
+            self.rank.fail(error)
+        self.rank.leave("finished")
+
     def _begin_training(self, program: ScriptProgram, call: Call) -> None:
         if self.task.action == "survey":
             self.rank.leave("finished")
         self.overrides.before_first_step(call.executor.place)
         self.execution.widen_weights(program, call.scope)
-        if self.task.action == "reference":
-            try:
-                reference.train(self.watch, program, call.executor, call.scope)
-            except NotComparable as reason:
-                self.rank.tell(not_comparable=str(reason))
-            except Exception as error:
-                self.rank.fail(error)
-            self.rank.leave("finished")
+        if self.task.action == "reference" and self.task.experiment.rung != UNTOUCHED:
+            self._be_one_card(program, call.scope, None)
         layout, number = self.overrides.layout, self.rank.number
         if not self._trained:
             self._layout = layout = layout if program.is_pipeline else replace(layout, stages=1)
             program.count_merged_steps(as_ir(programs.own_program(self._startup_program)))
-            self.rank.tell(batches=layout.batches, split=layout.split, merged_steps=program.merged_steps)
+            self.rank.tell(batches=layout.batches, split=layout.split)
             if not self.overrides.losses:
                 self.rank.tell(not_comparable="the script does not use fleet.distributed_optimizer")
         # A parameter that is marked as split, with no ring to split it over, is different on every rank.
@@ -153,9 +159,9 @@ class StaticMode(Mode):
             self.watch.stop()
         if program not in self._trained:
             self._begin_training(program, call)
-        watch, scope, layout, number = self.watch, call.scope, self._layout, self.rank.number
+        watch, scope = self.watch, call.scope
         watch.begin_step(self)
-        self._recording.before_step(program, scope, {"batch": layout.batch_of(number), "part": number % layout.split})
+        self._recording.before_step(program, scope)
         rate, scale = program.learning_rate(), LossScale(program, scope) if program.loss_scaling else None
         extra = [program.loss] if program.loss and program.loss not in call.fetch else []
         started = watch.now()
@@ -173,8 +179,8 @@ class StaticMode(Mode):
         step = self._describe(program, fetched, feeds, rate)
         step.seconds = None if self.rank.emulated else seconds
         if scale:
-            step.metrics["loss_scale"], step.details["skipped"] = scale.scale, step.is_update and scale.was_skipped()
-        program.updates_made += step.is_update and not step.details.get("skipped")
+            step.metrics["loss_scale"], step.skipped = scale.scale, step.is_update and scale.was_skipped()
+        program.updates_made += step.is_update and not step.skipped
         watch.end_step(step)
         return values and (values[: len(values) - len(extra)] or (None if program.is_pipeline else []))
 
@@ -183,7 +189,7 @@ class StaticMode(Mode):
         loss = as_float(fetched.pop(program.loss)) if program.loss in fetched else None
         shapes = [max((np.asarray(values).shape for values in feed.values()), key=len, default=()) for feed in feeds]
         step = Step(loss, None, sum(shape[0] for shape in shapes if shape), program.steps % program.merged_steps == 0)
-        step.details["batch"] = checksum_of_feed(feeds[0]) if feeds else 0
+        step.batch = checksum_of_feed(feeds[0]) if feeds else 0
         if rate is not None:
             step.metrics["learning_rate"], parameters.largest_rate = rate, max(rate, parameters.largest_rate or 0)
         labels = {var.name: label for label, var in hints.metrics.items()}
@@ -192,21 +198,26 @@ class StaticMode(Mode):
                 step.metrics[labels.get(name, name)] = as_float(values)
         if program.strategies & {"localsgd", "adaptive_localsgd"}:
             counter, last, period = (number_in(parameters.scope, name) for name in LOCALSGD_COUNTERS)
-            step.details["averaged"] = counter == last
-            step.details |= {"k_steps": int(period)} if "adaptive_localsgd" in program.strategies else {}
+            step.averaged = counter == last
+            step.k_steps = int(period) if "adaptive_localsgd" in program.strategies else None
         return step
 
     def parameters(self) -> Values:
         return in_pieces({name: values for found in self._trained.values() for name, values in found.values().items()})
 
-    def why_unmoved(self, name: str) -> tuple[int, str] | None:
-        holders = [found for found in self._trained.values() if name in found]
-        return max(holders, key=lambda found: name.partition("#")[0] in found.program.update_of).why_unmoved(name)
+    def why_unmoved(self, key: Key) -> tuple[int, str] | None:
+        holders = [found for found in self._trained.values() if key in found]
+        return max(holders, key=lambda found: key.name in found.program.update_of).why_unmoved(key)
 
     def examine(self, not_finite_step: int | None) -> None:
+        if self.task.action == "reference":
+            main = self._recording.programs[0]
+            self._be_one_card(main, self._trained[main].scope, self._recording)
         Examination(self.watch, self._recording, self._trained, self._layout).run(not_finite_step)
 
     def at_script_end(self) -> None:
+        if self.task.action == "reference" and self._trained:
+            self.examine(None)
         if self.overrides.losses and not self.rank.is_built and self.task.action != "reference":
             self._dump_unrun()
             self.overrides.report_late_settings()

@@ -18,7 +18,7 @@ from progdiff.protocol.layout import Layout
 from progdiff.protocol.task import GENERAL, work_folder
 from progdiff.strategies.checkpoints import choose_checkpoints
 from progdiff.strategies.registry import all_strategies
-from progdiff.worker import settings, workarounds
+from progdiff.worker import patches, settings, workarounds
 from progdiff.worker.compat import core
 from progdiff.worker.rank import Rank
 from progdiff.worker.static import programs, selection
@@ -74,7 +74,7 @@ class Overrides:
         self._wrap("minimize", self._minimize)
         self._wrap("amp_init", self._amp_init)
         if self.task.action == "reference":
-            workarounds.wrap(paddle.distributed, "split", self._unsplit)
+            patches.wrap(paddle.distributed, "split", self._unsplit)
 
     def _unsplit(self, split: Any, *arguments: Any, **options: Any) -> Any:
         """Paddle refuses to split a linear layer into one part."""
@@ -89,9 +89,9 @@ class Overrides:
     @staticmethod
     def _wrap(name: str, around: Any) -> None:
         """The module `fleet` holds some methods already bound."""
-        workarounds.wrap(fleet.Fleet, name, around)
+        patches.wrap(fleet.Fleet, name, around)
         if hasattr(getattr(fleet, name, None), "__self__"):
-            setattr(fleet, name, getattr(fleet.fleet, name))
+            patches.assign(fleet, name, getattr(fleet.fleet, name))
 
     def _variant(self) -> Any:
         strategy = copy.deepcopy(self._written)
@@ -100,7 +100,9 @@ class Overrides:
         for name in self.task.strategies:
             setattr(strategy, name, True)
         settings.apply(strategy, self.task.settings)
-        if left_out := self.task.extra.get("left_out"):
+        if self.task.experiment.full_precision:
+            strategy.amp = strategy.fp16_allreduce = False
+        if left_out := self.task.left_out:
             message, field = settings.field_of(strategy, *left_out)
             message.ClearField(field)
         return strategy
@@ -139,7 +141,7 @@ class Overrides:
 
     def report_late_settings(self) -> None:
         if self.task.directory and self.task.keeps_written:
-            self.rank.tell(set_too_late=settings.differing(self._handed, self._written))
+            self.rank.tell(set_too_late=tuple(settings.differing(self._handed, self._written)))
 
     def before_first_step(self, place: Any) -> None:
         """A script that was not written for pure half precision does not cast its weights."""
@@ -222,7 +224,7 @@ class Overrides:
         # A switch that was set to False is off on purpose.
         forgotten = {name for name in written.keys() & _SWITCHES if not self._written.strategy.HasField(name)}
         rank.tell(
-            requested=requested,
+            requested=tuple(requested),
             settings=in_force,
             optimizer=optimizer,
             written_settings={owner: values for owner, values in written.items() if owner in (*requested, GENERAL)},
@@ -236,7 +238,7 @@ class Overrides:
     def _observe(self, minimize: Any, loss: Any, optimizer: Any, requested: list[str]) -> Any:
         """Call Fleet's `minimize`, and record the program before it and what it selected."""
         main, rank = loss.block.program, self.rank
-        if rank.number == 0 and len(self.losses) == 1 and not self.task.extra.get("programs_only"):
+        if rank.number == 0 and len(self.losses) == 1 and not self.task.is_trial:
             rank.write("original_main_program.txt", str(main))
             rank.write("test_main_program.txt", str(main.clone(for_test=True)))
         try:
@@ -246,7 +248,7 @@ class Overrides:
             programs.dump(rank, "startup", self.startup)
             raise
         finally:
-            rank.tell(meta_optimizers=selection.applied_meta_optimizers())
+            rank.tell(meta_optimizers=tuple(selection.applied_meta_optimizers()))
         # Asking Fleet builds optimizers, which must not use up the script's generated names.
         with paddle.utils.unique_name.guard():
             rank.tell(not_selected=selection.explain(requested, loss, optimizer, self.strategy))

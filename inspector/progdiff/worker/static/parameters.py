@@ -13,9 +13,9 @@ from progdiff.ir.kinds import Kind
 from progdiff.ir.names import (
     base_name,
 )
+from progdiff.recording.records import Key
 from progdiff.worker.scopes import copy_of, tensor_in, widened
 from progdiff.worker.static.programs import ScriptProgram
-from progdiff.worker.watch import Arrays
 
 #: A weight behind one that starts at zero has no gradient at first, and a warm-up starts from a rate of zero.
 _UPDATES_NEEDED = 3
@@ -37,17 +37,18 @@ class Parameters:
             and (name in program.inputs or not program.is_pipeline)
         ]
         split = split_by_use(program.ir) | {name for name, found in self._declared.items() if found.is_distributed}
-        self._sources: dict[str, str] = {}
+        #: The variable that holds each most finely.
+        self.sources: dict[Key, str] = {}
         for name in dict.fromkeys([*program.update_of, *without_gradient]):
             masters = operands.operand(program.update_of[name], "master") if name in program.update_of else ()
-            self._sources[f"{name}#{part}" if name in split else name] = masters[0] if len(masters) == 1 else name
+            self.sources[Key(name, str(part) if name in split else "")] = masters[0] if len(masters) == 1 else name
         self.largest_rate: float | None = None
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._sources
+    def __contains__(self, key: Key) -> bool:
+        return key in self.sources
 
-    def values(self) -> Arrays:
-        tensors = {key: tensor_in(self.scope, name) for key, name in self._sources.items()}
+    def values(self) -> dict[Key, Any]:
+        tensors = {key: tensor_in(self.scope, name) for key, name in self.sources.items()}
         return {key: widened(copy_of(tensor)) for key, tensor in tensors.items() if tensor is not None}
 
     @cached_property
@@ -62,8 +63,8 @@ class Parameters:
         tensors = [tensor_in(self.scope, name) for name in names]
         return bool(tensors) and all(tensor is not None and not np.array(tensor).any() for tensor in tensors)
 
-    def why_unmoved(self, key: str) -> tuple[int, str] | None:
-        name, updates = key.partition("#")[0], self.program.updates_made
+    def why_unmoved(self, key: Key) -> tuple[int, str] | None:
+        name, updates = key.name, self.program.updates_made
         update = self.program.update_of.get(name)
         if update is None:
             if name not in self._leading_to_loss:

@@ -1,15 +1,15 @@
 """A rank's state before its first step and the batches of each step, on disk, so that the steps can run again."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
 
 from progdiff.ir.flow import flow_of
-from progdiff.protocol.task import work_folder
 from progdiff.worker.failures import own_work
+from progdiff.worker.one_card.tape import Stored, Tape
+from progdiff.worker.rank import Rank
 from progdiff.worker.scopes import copy_of, tensor_in
 from progdiff.worker.static.programs import ScriptProgram
 from progdiff.worker.static.rewriting import Feed
@@ -31,51 +31,32 @@ def restore(state: Arrays, scope: Any, place: Any) -> None:
         scope.var(name).get_tensor().set(values, place)
 
 
-class Files:
-    """Any rank's recording. An array's key is its name behind a prefix, since numpy reserves some names."""
-
-    def __init__(self, folder: str, rank: int) -> None:
-        self._stem = work_folder(folder) / f"recording.{rank}"
-
-    def _path(self, part: object) -> Path:
-        return Path(f"{self._stem}.{part}.npz")
-
-    def save(self, part: object, groups: list[Arrays]) -> None:
-        np.savez(
-            self._path(part), **{f"{at}/{name}": v for at, group in enumerate(groups) for name, v in group.items()}
-        )
-
-    def load(self, part: object) -> list[Arrays]:
-        groups: dict[int, Arrays] = {}
-        with np.load(self._path(part)) as arrays:
-            for key in arrays:
-                groups.setdefault(int(key.partition("/")[0]), {})[key.partition("/")[2]] = arrays[key]
-        return [groups.get(at, {}) for at in range(max(groups, default=0) + 1)]
-
-
 @dataclass
 class RecordedStep:
     program: ScriptProgram
-    #: Its file.
-    part: str
+    rate: float | None
+    #: For each micro-batch.
+    feeds: list[dict[str, Stored]]
     random_state: Any
 
 
 class Recording:
-    def __init__(self, folder: str, rank: int) -> None:
-        self._files = Files(folder, rank)
+    def __init__(self, rank: Rank) -> None:
+        self._tape = Tape(rank.task.folder, rank.number, rank.number - rank.local_number)
         self.steps: list[RecordedStep] = []
         self.programs: list[ScriptProgram] = []
+        #: Each variable as it was before the first step of a program that has it.
+        self.initial: dict[str, Stored] = {}
         #: Why the steps from here on are missing.
         self.ended: str | None = None
         self._bytes = 0
         self._random_state = None
 
     @own_work
-    def before_step(self, program: ScriptProgram, scope: Any, place: dict[str, int]) -> None:
-        """`place` says which batch, and which part of split layers, this rank has."""
+    def before_step(self, program: ScriptProgram, scope: Any) -> None:
         if program not in self.programs:
-            self._files.save(f"state{len(self.programs)}", [place, state_of([program], scope)])
+            state = state_of([program], scope)
+            self.initial |= {name: self._tape.store_array(state[name]) for name in state.keys() - self.initial.keys()}
             self.programs.append(program)
         self._random_state = paddle.get_rng_state()
 
@@ -93,22 +74,14 @@ class Recording:
             {name: _as_array(program, name, feed[name]) for name in feed.keys() & program.inputs} for feed in feeds
         ]
         self._bytes += sum(values.nbytes for batch in batches for values in batch.values())
-        part = f"{self.programs.index(program)}.{program.steps}"
-        self._files.save(part, [{"rate": np.nan if rate is None else rate, "parts": len(batches)}, *batches])
-        self.steps.append(RecordedStep(program, part, self._random_state))
+        stored = [{name: self._tape.store_array(values) for name, values in batch.items()} for batch in batches]
+        self.steps.append(RecordedStep(program, rate, stored, self._random_state))
 
     def initial_state(self) -> Arrays:
-        states = (self._files.load(f"state{index}")[1] for index in reversed(range(len(self.programs))))
-        return {name: values for state in states for name, values in state.items()}
+        return {name: self._tape.array(stored) for name, stored in self.initial.items()}
 
-    def batches(self, step: RecordedStep) -> tuple[float | None, list[Feed]]:
-        return load_step(self._files, step.part)
-
-
-def load_step(files: Files, part: str) -> tuple[float | None, list[Feed]]:
-    """The learning rate and the micro-batches. `part` is the program's number and its own step's, as in `0.3`."""
-    header, *feeds = files.load(part)
-    return None if np.isnan(header["rate"]) else float(header["rate"]), feeds + [{}] * (header["parts"] - len(feeds))
+    def batches(self, step: RecordedStep) -> list[Feed]:
+        return [{name: self._tape.array(stored) for name, stored in feed.items()} for feed in step.feeds]
 
 
 def _as_array(program: ScriptProgram, name: str, values: Any) -> Any:

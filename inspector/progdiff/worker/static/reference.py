@@ -1,9 +1,11 @@
-"""Trains the script's plain program in one process, on what a variant's ranks recorded.
+"""Trains the script's plain program in one process, on its own batches or on those of a variant's ranks.
 
-Each batch runs by itself, and each update applies the mean of the gradients. So batch statistics and a loss that is
-no plain mean come out as they do on the ranks.
+Each batch runs by itself, and each update applies the mean of the gradients. So with the ranks' batches, statistics
+and a loss that is no plain mean come out as they do there.
 """
 
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,18 +15,20 @@ from progdiff.ir import operands
 from progdiff.ir.flow import flow_of
 from progdiff.ir.kinds import COMMUNICATION, MARKERS, Kind
 from progdiff.ir.names import (
-    base_name,
     is_gradient,
 )
 from progdiff.ir.program import Op
-from progdiff.protocol.task import work_folder
-from progdiff.worker.one_card.arrays import ArraySteps
-from progdiff.worker.one_card.summaries import NotComparable, perturbed
+from progdiff.recording.compared import Compared, Rates
+from progdiff.worker.one_card import layouts
+from progdiff.worker.one_card.giving import Giving
+from progdiff.worker.one_card.held import Held, held_array, loss_row
+from progdiff.worker.one_card.summaries import NotComparable
 from progdiff.worker.scopes import tensor_in, widened
 from progdiff.worker.static import recording
+from progdiff.worker.static.comparing import OTHER_STATE, TapGradients, add_feed, batch_label
 from progdiff.worker.static.dropout import NoDropout, PinDropout, seed_for
-from progdiff.worker.static.examination import batch_label
 from progdiff.worker.static.programs import ScriptProgram
+from progdiff.worker.static.recording import Recording
 from progdiff.worker.static.rewriting import Copy, Feed, Rewrite
 from progdiff.worker.watch import Arrays, Watch, as_float
 
@@ -66,82 +70,99 @@ def _sections(program: ScriptProgram) -> list[list[Op]]:
     ]
 
 
-class _Recordings:
-    """All ranks' recordings, put together again."""
+class Reference:
+    def __init__(self, watch: Watch, program: ScriptProgram, scope: Any, own: Recording | None) -> None:
+        """`own` has the steps that the script has made here, if one card is to take its own batches."""
+        self._rank, self._place, self._program, self._scope, self._own = watch.rank, watch.place, program, scope, own
+        self._executor, self._giving = paddle.static.Executor(watch.place), Giving(watch.rank)
+        self._steps = [step for step in range(1, watch.task.experiment.steps + 1) if self._giving.pages(step)]
+        has_dropout = self._giving.page(self._steps[0]).has_dropout
+        self._dropout = (PinDropout if has_dropout else NoDropout)(program.ir)
+        rewrites = [
+            self._dropout,
+            _DenseGradients(),
+            TapGradients(program, self._see_gradient, True),
+            *program.stand_ins,
+        ]
+        self._copy = Copy(program.own, program.ir, rewrites, _sections(program))
 
-    def __init__(self, folder: str) -> None:
-        ranks = sorted(int(path.name.split(".")[1]) for path in work_folder(folder).glob("recording.*.state0.npz"))
-        self._files: dict[int, list[recording.Files]] = {}
-        self._parts: dict[str, dict[int, Any]] = {}
-        for files in (recording.Files(folder, rank) for rank in ranks):
-            place, state = files.load("state0")
-            self._files.setdefault(int(place["batch"]), []).append(files)
-            for name, values in state.items():
-                self._parts.setdefault(name, {}).setdefault(int(place["part"]), values)
+    def _see_gradient(self, gradient: Held) -> None:
+        self._report.rows += self._giving.see_gradient(self._report.step, gradient)
 
-    def whole(self, name: str, shape: tuple[int, ...]) -> Any:
-        parts = [values for _, values in sorted(self._parts.get(name, {}).items()) if values.ndim == len(shape)]
-        axes = [axis for axis, size in enumerate(shape) if parts and parts[0].shape[axis] != size]
-        joined = np.concatenate(parts, axes[0]) if len(axes) == 1 else next(iter(parts), None)
-        return joined if joined is not None and joined.shape == shape else None
+    def _write(self, name: str, values: Any) -> None:
+        tensor = tensor_in(self._scope, name)
+        dtype = np.array(tensor).dtype
+        tensor.set((values if values.dtype == dtype else widened(values)).astype(dtype), self._place)
 
-    def step(self, step: int) -> tuple[float | None, dict[str, Feed]]:
-        """The learning rate, and each micro-batch by its label. A pipeline's stages each recorded what they read."""
-        rates, batches = [], dict[str, Feed]()
-        for batch, holders in self._files.items():
-            for rate, feeds in (recording.load_step(files, f"0.{step}") for files in holders):
-                rates.append(rate)
-                for at, feed in enumerate(feeds):
-                    batches[batch_label(step, batch, at)] = feed | batches.get(batch_label(step, batch, at), {})
-        return rates[0], batches
+    def _state(self) -> list[Held]:
+        arrays = {name: widened(np.array(tensor_in(self._scope, name))) for name in self._program.update_of}
+        return [held_array(name, values, write=partial(self._write, name)) for name, values in arrays.items()]
 
+    def _load_other_state(self) -> None:
+        """Once: with the job's gradients, it stays the job's."""
+        pages = self._giving.pages(self._steps[0])
+        for name, own in recording.state_of([self._program], self._scope).items():
+            held = {
+                rank: page.data[OTHER_STATE + name] for rank, page in pages.items() if OTHER_STATE + name in page.data
+            }
+            with suppress(NotComparable):  # only the parameters must match
+                if (
+                    held
+                    and (values := layouts.in_rank_order(name, held, own.shape).whole(self._giving.tape, held))
+                    is not None
+                ):
+                    self._write(name, values)
 
-def _load_state(program: ScriptProgram, scope: Any, place: Any, recorded: _Recordings, rounding: float) -> None:
-    for name, values in recording.state_of([program], scope).items():
-        if (found := recorded.whole(name, values.shape)) is not None:
-            found = (found if values.dtype == found.dtype else widened(found)).astype(values.dtype)
-            is_perturbed = rounding and name in program.update_of
-            tensor_in(scope, name).set(perturbed(found, rounding, seed_for(name)) if is_perturbed else found, place)
-        elif name in program.update_of:
-            raise NotComparable(f"with no strategy, the script has a parameter {name} that the ranks do not have")
+    def _batches(self, last: int, number: int) -> dict[str, Feed]:
+        """By label. A pipeline's stages have each recorded what they read."""
+        if self._own:
+            own = [step for step in self._own.steps if step.program is self._program]
+            return {batch_label(number, 0): self._own.batches(own[number - 1])[0]} if number <= len(own) else {}
+        batches: dict[str, Feed] = {}
+        for key, stored in (item for page in self._giving.pages(last).values() for item in page.data.items()):
+            label, _, name = key.partition("/")
+            if label.startswith(f"{number} "):
+                batches.setdefault(label, {}).setdefault(name, self._giving.tape.array(stored))
+        return batches
 
+    def _update(self, last: int) -> bool:
+        """False if the script has run out of batches."""
+        copy, scope, page = self._copy, self._scope, self._giving.page(last)
+        self._report = report = Compared(last, is_skipped=page.is_skipped)
+        self._giving.start_from(last, self._state())
+        totals: Arrays = {}
+        losses: list[float] = []
+        for number, rate in enumerate(page.rates, last + 1 - len(page.rates)):
+            if not (batches := self._batches(last, number)):
+                return False
+            self._program.set_learning_rate(scope, self._place, rate)
+            copy.run_section(0, self._executor, scope, next(iter(batches.values())))
+            for label, feed in batches.items():
+                paddle.seed(seed_for(label))
+                add_feed(report, feed)
+                fed = feed | self._dropout.seeds(label)
+                losses += map(as_float, copy.run_section(1, self._executor, scope, fed, [self._program.loss or ""]))
+                for name in filter(is_gradient, copy.handed_on):
+                    totals[name] = totals.get(name, 0) + np.array(tensor_in(scope, name)).astype("float64")
+                self._rank.report_progress()
+        for name, total in totals.items():
+            self._write(name, total / len(losses) * (not page.is_skipped))
+        self._giving.undo_nudge(last, self._program.update_of)
+        # After an overflow Adam skips its update, and the other optimizers apply a gradient of zero.
+        if not (page.is_skipped and all(operands.operand(op, "step count") for op in self._program.update_of.values())):
+            copy.run_section(2, self._executor, scope, feed)
+        report.rows += [loss_row(as_float(losses)), *self._giving.end_step(last, self._state())]
+        report.given = ["the initial weights"] * self._giving.has_taken_weights + ["each replica's batch"] * (
+            not self._own
+        )
+        self._rank.record(report)
+        return True
 
-def train(watch: Watch, program: ScriptProgram, executor: Any, scope: Any) -> None:
-    request, place, recorded = watch.task.extra, watch.place, _Recordings(watch.task.extra["recording"])
-    dropout = (NoDropout if request["dropout"] == "off" else PinDropout)(program.ir)
-    paddle.set_flags({"FLAGS_new_executor_sequential_run": True})
-    copy = Copy(program.own, program.ir, [dropout, _DenseGradients(), *program.stand_ins], _sections(program))
-    gradients = [name for name in copy.handed_on if is_gradient(name)]
-    # After an overflow Adam skips its update, and the other optimizers apply a gradient of zero.
-    can_skip = all(operands.operand(op, "step count") for op in program.update_of.values())
-    _load_state(program, scope, place, recorded, request["rounding"])
-
-    def weights() -> Arrays:
-        return {name: widened(np.array(tensor_in(scope, name))) for name in program.update_of}
-
-    compared = ArraySteps(watch.rank, weights(), request["merged_steps"])
-    totals: Arrays = {}
-    losses: list[float] = []
-    for step in range(1, request["steps"] + 1):
-        rate, batches = recorded.step(step)
-        program.set_learning_rate(scope, place, rate)
-        copy.run_section(0, executor, scope, next(iter(batches.values())))
-        for label, feed in batches.items():
-            paddle.seed(seed_for(label))
-            losses += map(
-                as_float, copy.run_section(1, executor, scope, feed | dropout.seeds(label), [program.loss or ""])
-            )
-            for name in gradients:
-                totals[name] = totals.get(name, 0) + np.array(tensor_in(scope, name)).astype("float64")
-            watch.rank.report_progress()
-        if step % request["merged_steps"] == 0:
-            is_skipped = step in request["skipped"]
-            for name, total in totals.items():
-                tensor = tensor_in(scope, name)
-                tensor.set((total / len(losses) * (not is_skipped)).astype(np.array(tensor).dtype), place)
-            if not (is_skipped and can_skip):
-                copy.run_section(2, executor, scope, feed)
-            compared.see_loss(as_float(losses))
-            compared.see_gradients({base_name(name): total / len(losses) for name, total in totals.items()})
-            compared.see_update(weights(), is_skipped)
-            totals, losses = {}, []
+    def train(self) -> None:
+        paddle.set_flags({"FLAGS_new_executor_sequential_run": True})
+        if self._own:
+            recording.restore(self._own.initial_state(), self._scope, self._place)
+            for number, step in enumerate((step for step in self._own.steps if step.program is self._program), 1):
+                self._rank.record(Rates(number, [step.rate]))
+        self._load_other_state()
+        all(map(self._update, self._steps))

@@ -72,6 +72,7 @@ class Without(Rewrite):
         return [] if op.kind in self._kinds else descs
 
 
+WITHOUT_FEEDS = Without(Kind.FEED)
 WITHOUT_COMMUNICATION = Without(*SETUP, *MARKERS, *COMMUNICATION)
 
 

@@ -15,8 +15,8 @@ from progdiff.worker.eager.tracing.tracer import StepTrace, Tracer
 from progdiff.worker.ops.calls import Call
 from progdiff.worker.ops.group_calls import METHODS, Exchange, exchange_of, group_around
 from progdiff.worker.ops.tensors import extent, gradient_of
+from progdiff.worker.patches import wrap
 from progdiff.worker.source_lines import is_called_by_script, line_of_op
-from progdiff.worker.workarounds import wrap
 
 
 def with_subclasses(parent: Any) -> Iterator[Any]:

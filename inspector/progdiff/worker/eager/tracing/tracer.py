@@ -13,6 +13,7 @@ from paddle.autograd import py_layer
 from progdiff.ir.authors import is_users
 from progdiff.ir.names import gradient_name
 from progdiff.ir.program import BACKWARD, Slots, Var
+from progdiff.worker import patches
 from progdiff.worker.compat import core
 from progdiff.worker.eager.parameters import Parameters, given_to
 from progdiff.worker.eager.tracing.autograd import Autograd, Node
@@ -21,7 +22,7 @@ from progdiff.worker.failures import own_work
 from progdiff.worker.ops.calls import Call
 from progdiff.worker.ops.dispatch import Dispatch
 from progdiff.worker.ops.tensors import ByTensor, Tensor, gradient_of, has_values, read, tensors_in
-from progdiff.worker.workarounds import wrap
+from progdiff.worker.patches import wrap
 
 MOST_OPS = 500_000
 _STATELESS_UPDATES = ("sgd_",)
@@ -87,7 +88,9 @@ class Tracer:
         wrap(paddle.optimizer.Optimizer, "clear_grad", self._clear_gradients)
         wrap(Tensor, "_grad_ivar", self._get_gradient)
         own = Tensor.grad
-        Tensor.grad = property(partial(self._get_gradient, own.__get__), partial(self._set_gradient, own.__set__))
+        patches.assign(
+            Tensor, "grad", property(partial(self._get_gradient, own.__get__), partial(self._set_gradient, own.__set__))
+        )
 
     @own_work
     def _before_op(self, call: Call) -> Callable[[Any], None] | None:

@@ -7,7 +7,8 @@ from progdiff.checks.measured import why_no_update
 from progdiff.checks.run import check
 from progdiff.ir.job import Job
 from progdiff.ir.run import FAILURES, Problem, RunRecord
-from progdiff.runner import shapes_only
+from progdiff.judge.one_card import why_it_differs_on_purpose
+from progdiff.recording.records import Facts
 
 #: From worst to best. A run's verdict is that of its worst problem.
 VERDICTS = (*FAILURES, "faulty", "dropped", "diverged", "inconclusive", "ok")
@@ -17,6 +18,10 @@ _DIVERGED = {"replica-drift": "drift", "not-finite": "not finite", "equivalence"
 _TOLD_ALREADY = ("strategy-not-applied", "hang", "run-failed", "run-incomplete")
 #: The key of the problem that progdiff could not finish its comparisons.
 UNFINISHED = "unfinished"
+_NOT_IN_SHAPES = (
+    "whatever depends on values, as only shapes were computed: NaNs, drift, routing to experts, branches on data, and "
+    "the comparison with one card"
+)
 _NOTHING_HAPPENED = "the script ended before it trained or communicated. Its workerlog may say why"
 
 
@@ -33,7 +38,10 @@ def _lack_of_evidence(record: RunRecord, was_asked_to_train: bool) -> str | None
     coverage = record.get("coverage")
     if coverage is None:
         return _NOTHING_HAPPENED
-    if (record["equivalence"] or {}).get("equal") or 2 * coverage["verified"] >= coverage["parameters"] > 0:
+    # Where one card should be the measure and could not be, only a proof of the whole step makes up for it.
+    needs_all = record["equivalence"] is not None and not why_it_differs_on_purpose(record)
+    is_verified = coverage["verified"] >= coverage["parameters"] * (1 if needs_all else 0.5) > 0
+    if (record["equivalence"] or {}).get("equal") or is_verified:
         return None
     if not coverage["parameters"]:
         return "the programs show no trained parameter to verify. `progdiff show` tells what they hold"
@@ -46,7 +54,7 @@ def _lack_of_evidence(record: RunRecord, was_asked_to_train: bool) -> str | None
     )
 
 
-def judge(record: RunRecord, job: Job | None, was_asked_to_train: bool, cut_short: str | None) -> None:
+def add_verdict(record: RunRecord, job: Job | None, facts: Facts, cut_short: str | None) -> None:
     """Add the run's problems, warnings and verdict. A problem's key tells when two runs have the same one.
 
     `cut_short` says why progdiff could not finish its comparisons.
@@ -66,7 +74,7 @@ def judge(record: RunRecord, job: Job | None, was_asked_to_train: bool, cut_shor
         record["coverage"] = result.coverage.as_record()
         record["not_judged"] = [f"{reason} ({', '.join(rules)})" for reason, rules in result.skipped.items()]
     if record.get("shapes_only"):
-        record.setdefault("not_judged", []).append(shapes_only.NOT_CHECKED)
+        record["not_judged"] = list(dict.fromkeys([*record.get("not_judged", ()), _NOT_IN_SHAPES]))
     for finding in result.findings if result else ():
         message = f"{finding.what} ({finding.rule})"
         if finding.severity == ERROR:
@@ -79,7 +87,7 @@ def judge(record: RunRecord, job: Job | None, was_asked_to_train: bool, cut_shor
             warnings.append(message)
     if cut_short:
         add("inconclusive", UNFINISHED, cut_short)
-    if not problems and (why := _lack_of_evidence(record, was_asked_to_train)):
+    if not problems and (why := _lack_of_evidence(record, facts.is_to_be_compared is not None)):
         add("inconclusive", "no evidence", why)
     problems.sort(key=lambda problem: VERDICTS.index(problem["verdict"]))
     record |= {"problems": problems, "warnings": warnings, "verdict": problems[0]["verdict"] if problems else "ok"}

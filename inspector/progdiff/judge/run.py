@@ -1,0 +1,70 @@
+"""All that a run's recordings show, as keys of its run.json."""
+
+from pathlib import Path
+
+from progdiff.ir.job import Job
+from progdiff.ir.run import RunRecord
+from progdiff.judge import measurements, peers
+from progdiff.judge.one_card import compare_with_one_card, distributed
+from progdiff.judge.restart import compare_restart
+from progdiff.judge.starts import Needed, Starts
+from progdiff.judge.steps import as_values
+from progdiff.judge.verdict import add_verdict
+from progdiff.recording import files
+from progdiff.recording.experiments import ORIGIN, Experiment
+from progdiff.recording.records import Step
+
+_KERNELS_DIFFER = (
+    "the copies of {} differ in their last digits, but their updates agree, as with GPU kernels that add up in no "
+    "fixed order; that is not counted as drift"
+)
+
+
+def measure(starts: Starts, record: RunRecord) -> None:
+    """What the main run shows by itself."""
+    main, steps = starts.main, distributed(starts.steps(Experiment()))
+    most_drifted, drift = measurements.largest_spread(main)
+    measured = measurements.measure(main, drift) | peers.measure(main, steps)
+    if record["device"] == "gpu" and (apart := measured.get("drift")) and peers.is_only_rounding(apart, steps):
+        del measured["drift"]
+        note = _KERNELS_DIFFER.format(apart["parameters"][0])
+        record["notes"] += [note] * (note not in record["notes"])
+    if record.get("shapes_only"):
+        measured = {"unused_collectives": unused} if (unused := measured.get("unused_collectives")) else {}
+    if hang := record.get("measured", {}).get("hang"):  # the runner saw that
+        measured["hang"] = hang
+    if record["status"] == "ran":
+        measured["collectives"] = sum(count for _, count in main.facts.collectives)
+    record |= {"measured": measured, "values": as_values(steps), "equivalence": None}
+    samples = next((step.samples for step in main.of(Step) if step.samples), None)
+    batches = main.facts.batches or len(measured.get("data", {}).get("batches", ())) or record["world_size"] or 1
+    record["samples_per_step"] = samples and samples * batches
+    record |= {"replica_drift": drift, "most_drifted_parameter": most_drifted if drift else None}
+
+
+def compare(starts: Starts, record: RunRecord) -> None:
+    """What further starts show. It raises `Needed` until it has them all."""
+    not_finite = record["measured"].get("not_finite")
+    if not_finite and record["mode"] == "eager" and record["status"] != "interrupted":
+        # Looking at every result is slow, so it is done in a second run, and for that step alone.
+        not_finite |= measurements.origin_in(starts[Experiment(ORIGIN, not_finite["step"])])
+    if record["status"] == "trained" and starts.main.facts.is_to_be_compared:
+        if record["equivalence"] is None:
+            compare_with_one_card(starts, record)
+        if resume := compare_restart(starts, record["device"] or "cpu"):
+            record["resume"] = resume
+
+
+def judge_again(job: Job) -> None:
+    """Replace what a job folder's run.json says by what its recordings show, if it has any."""
+    recordings = files.read(Path(job.name)) if job.run and Path(job.name).is_dir() else []
+    if job.run is None or not any(recording.experiment == Experiment() for recording in recordings):
+        return
+    starts, cut_short = Starts(recordings), None
+    job.run.pop("resume", None)
+    measure(starts, job.run)
+    try:
+        compare(starts, job.run)
+    except Needed:
+        cut_short = "the job trained, but its comparisons were not finished. Run it again"
+    add_verdict(job.run, job if job.programs else None, starts.main.facts, cut_short)

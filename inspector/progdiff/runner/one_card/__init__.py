@@ -1,1 +1,0 @@
-"""Answers whether a job trains what one card would."""
