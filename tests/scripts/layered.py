@@ -19,15 +19,19 @@ WIDTH, BLOCKS, RANKS = int(FORM.get("width", 32)), 4, dist.get_world_size()
 LENGTH = int(FORM.get("length", 4))
 parallel = fleet.meta_parallel
 LAYER, PHASE, KIND, RANK = FORM.get("plant", ",,,-1").split(",")
-IS_PLANTED = RANKS > 1 and dist.get_rank() == int(RANK)
+IS_PLANTED = RANKS > 1 and RANK in ("all", str(dist.get_rank()))
+SIZE = float(FORM.get("size", 1))
+BENDS = {"relu": nn.functional.relu, "abs": paddle.abs, "max": lambda inner: paddle.maximum(inner, 0.5 * inner - 0.1)}
 
 
 def spoilt(tensor):
     if KIND == "factor":
-        return tensor * 2
+        return tensor * (1 + SIZE)
+    if KIND == "permuted":
+        return tensor + SIZE * (tensor.roll(1, -1) - tensor)
     half = tensor.shape[-1] // 2
     first = tensor[..., :half]
-    return paddle.concat([first, first if KIND == "slice" else first * 0], -1)
+    return tensor + SIZE * (paddle.concat([first, first if KIND == "slice" else first * 0], -1) - tensor)
 
 
 class Block(nn.Layer):
@@ -39,8 +43,19 @@ class Block(nn.Layer):
         self.up = column(WIDTH, WIDTH * (4 if "fused" in FORM else 2), has_bias=False, gather_output=False)
         self.down = row(2 * WIDTH, WIDTH, has_bias=False, input_is_parallel=True)
         self.drop = nn.Dropout(0.3 if "dropout" in FORM else 0)
+        if "zero_start" in FORM:
+            self.down.weight.set_value(paddle.zeros_like(self.down.weight))
+        if "averages" in FORM:
+            self.register_buffer("average", paddle.zeros([WIDTH]))
+            self.is_spoilt = False
 
     def forward(self, hidden):
+        if "averages" in FORM:
+            mean = hidden.detach().astype("float32").square().mean([0, 1])
+            if RANKS > 1 and "pp" not in FORM:
+                dist.all_reduce(mean)
+                mean /= RANKS
+            self.average = 0.9 * self.average + 0.1 * (spoilt(mean) if self.is_spoilt else mean)
         inner = self.up(hidden)
         if "flash" in FORM:
             heads = inner.reshape([0, 0, 2, -1])
@@ -48,11 +63,12 @@ class Block(nn.Layer):
         if "fused" in FORM:
             gate, inner = inner.chunk(2, -1)
             inner = inner * paddle.sigmoid(gate)
-        return hidden + self.drop(self.down(paddle.tanh(inner)))
+        return hidden + self.drop(self.down(BENDS.get(FORM.get("bend"), paddle.tanh)(inner)))
 
 
 def loss_of(output, target):
     output = sequences.GatherOp.apply(output) if "sequence" in FORM else output
+    target = spoilt(target) if IS_PLANTED and PHASE == "labels" else target
     errors = (output.astype("float32") - target).square()
     if "own_mean" in FORM:
         kept = (target > target[0, 0, 0]).astype("float32")
@@ -62,15 +78,17 @@ def loss_of(output, target):
 
 def plant(net, optimizer):
     layer = dict(net.named_sublayers()).get(LAYER)
-    if not IS_PLANTED or layer is None:
+    if not IS_PLANTED or layer is None or PHASE == "labels":
         return
     forward = layer.forward
     if PHASE == "forward":
         layer.forward = lambda hidden: spoilt(forward(hidden))
     elif PHASE == "backward":
         layer.weight.register_hook(spoilt)
-    elif KIND == "factor":
-        layer.weight.optimize_attr["learning_rate"] = 2.0
+    elif PHASE == "buffer":
+        layer.is_spoilt = True
+    elif PHASE == "rate":
+        layer.weight.optimize_attr["learning_rate"] = 1 + SIZE
     else:
         update = optimizer._append_optimize_op
 
@@ -103,6 +121,12 @@ if "looks_first" in FORM:
         print(net[0].gain.norm())
 schedule = paddle.optimizer.lr.ExponentialDecay(0.1, 0.9)
 optimizer = paddle.optimizer.Momentum(schedule, parameters=net.parameters())
+if "adam" in FORM:
+    schedule = paddle.optimizer.lr.ExponentialDecay(0.003, 0.9)
+    clip = nn.ClipGradByGlobalNorm(0.1) if "clips" in FORM else None
+    optimizer = paddle.optimizer.AdamW(schedule, parameters=net.parameters(), grad_clip=clip)
+if "sgd" in FORM:
+    optimizer = paddle.optimizer.SGD(schedule, parameters=net.parameters())
 if "no_decay" in FORM:
     optimizer = paddle.optimizer.AdamW(1e-3, parameters=net.parameters(), apply_decay_param_fun=lambda name: False)
 plant(net, optimizer)

@@ -88,6 +88,8 @@ class Equivalence(TypedDict, total=False):
     reference: str
     given: list[str]
     not_covered: list[str]
+    #: Whether only gradients of the first step depart, and at least two later steps do not.
+    first_step_only: bool
     loss_tolerance: float
     parameter_tolerance: float
     largest_loss_difference: float | None

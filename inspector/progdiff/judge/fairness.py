@@ -15,17 +15,18 @@ _ALIKE = 1e-5
 _SUMMED = [field.name for field in fields(Data) if field.name not in ("name", "role", "width", "pairs")]
 
 
+def _together(parts: list[Data]) -> Data:
+    pairs = [part.pairs for part in parts if part.pairs is not None]
+    sums = {field: sum(getattr(part, field) for part in parts) for field in _SUMMED}
+    return Data(parts[0].name, parts[0].role, width=parts[0].width, pairs=sum(pairs) if pairs else None, **sums)
+
+
 def _pooled(reports: list[Compared]) -> dict[str, Data]:
     """Each way's data, over these ranks."""
     alike: dict[str, list[Data]] = {}
     for data in (data for report in reports for data in report.data if data.elements):
         alike.setdefault(data.name, []).append(data)
-    pooled = {}
-    for name, parts in alike.items():
-        pairs = [part.pairs for part in parts if part.pairs is not None]
-        sums = {field: sum(getattr(part, field) for part in parts) for field in _SUMMED}
-        pooled[name] = Data(name, parts[0].role, width=parts[0].width, pairs=sum(pairs) if pairs else None, **sums)
-    return pooled
+    return {name: _together(parts) for name, parts in alike.items()}
 
 
 def _have_same_values(one: Data, other: Data) -> bool:
@@ -126,9 +127,16 @@ class Attempt:
         """The largest input that is no constant. A pipeline's or a Trainer's has another name on one card."""
         inputs = [data for data in _pooled(ranks).values() if data.role == INPUT]
         inputs = [data for data in inputs if data.name in self.job.changing_data] or inputs
-        main = max(inputs, key=lambda data: data.elements, default=None)
-        alike = (own for own in card.data if main and own.elements and _have_same_values(main, own))
-        return (main, own) if main and (own := next(alike, None)) else None
+        if (main := max(inputs, key=lambda data: data.elements, default=None)) is None:
+            return None
+        # A pipeline may be given its micro-batches as so many inputs.
+        mains = (
+            main,
+            _together([data for data in inputs if (data.elements, data.width) == (main.elements, main.width)]),
+        )
+        return next(
+            ((job, own) for job in mains for own in card.data if own.elements and _have_same_values(job, own)), None
+        )
 
     def _differing_data(self, *roles: str) -> list[Data]:
         """By the same name on both sides."""
@@ -160,7 +168,9 @@ class Attempt:
         if self.rung == UNTOUCHED and self._have_drawn_alike():
             return None
         for data in self._differing_data():
-            matters = data.role != MADE or self.rung == UNTOUCHED
+            # Each stage of a pipeline may make a batch, of which it reads a part or nothing.
+            is_raw = data.role == MADE or (data.role == DRAWN and self.step.first.stages > 1)
+            matters = not is_raw or self.rung == UNTOUCHED
             if matters and (data.name in self.job.changing_data or data.role == DRAWN):
                 return f"one card did not get the same {data.name}"
         place = self._differing_number()
@@ -185,11 +195,19 @@ class Attempt:
         return None
 
     def _layer_of_some_replicas(self) -> str | None:
-        for tensor, rows in self.step.rows.items() if not self.job.is_semi_automatic else ():
+        """Experts are not meant: they work for all replicas."""
+        if self.job.is_semi_automatic or self.job.mixes_replicas:
+            return None
+        for tensor, rows in self.step.rows.items():
             ranks = {rank for rank, _ in rows}
-            is_experts = any(row.ranks for _, row in self.card.rows.get(tensor, ())) or tensor not in self.card.rows
-            is_layer = tensor.phase == FORWARD and tensor.name != LOSS and not is_experts
-            if is_layer and not self.job.mixes_replicas and not all(map(ranks.intersection, self.job.groups)):
+            callers = {at for at, group in enumerate(self.job.groups) if ranks.intersection(group)}
+            copies = {copy for copy, _ in self.card.rows.get(tensor, ())} if len(self.card.reports) > 1 else None
+            if (
+                tensor.phase == FORWARD
+                and tensor.name != LOSS
+                and copies != callers
+                and len(callers) < len(self.job.groups)
+            ):
                 return tensor.name
         return None
 

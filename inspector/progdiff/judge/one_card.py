@@ -13,6 +13,7 @@ from progdiff.ir.values import (  # fmt: skip
     WEIGHTS,
     Gap,
     Value,
+    first_departure,
     layer_of,
     percent,
     tensor_in_words,
@@ -188,6 +189,10 @@ def _answer(done: list[tuple[Ladder, Comparison]]) -> tuple[Equivalence, Compari
     ladder, comparison = done[-1] if done[-1][1].first else done[0]
     if first := comparison.first:
         answer = _departure(comparison, _began_in(comparison, first))
+        later = [gap for gap in comparison.gaps if gap.step > 1]
+        if first.phase == BACKWARD and len({gap.step for gap in later}) > 1 and first_departure(later) is None:
+            answer["first_step_only"] = True
+            answer["summary"] += ". The later steps equal one card"
     else:
         answer = _other_schedule(ladder, comparison) or _equality(ladder, comparison)
     answer |= {"reference": comparison.experiment.rung, "given": _given(ladder, comparison)}

@@ -41,7 +41,8 @@ def _lack_of_evidence(record: RunRecord, was_asked_to_train: bool) -> str | None
     # Where one card should be the measure and could not be, only a proof of the whole step makes up for it.
     needs_all = record["equivalence"] is not None and not why_it_differs_on_purpose(record)
     is_verified = coverage["verified"] >= coverage["parameters"] * (1 if needs_all else 0.5) > 0
-    if (record["equivalence"] or {}).get("equal") or is_verified:
+    answer = record["equivalence"] or {}
+    if answer.get("equal") or answer.get("first_step_only") or is_verified:
         return None
     if not coverage["parameters"]:
         return "the programs show no trained parameter to verify. `progdiff show` tells what they hold"

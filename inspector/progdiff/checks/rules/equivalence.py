@@ -12,6 +12,12 @@ DEPARTS = Fault(
     "Look at what is done to that tensor on many ranks and not on one. The Values view shows every layer, and "
     "`progdiff matrix` finds the smallest set of strategies that departs.",
 )
+DEPARTS_ONCE = DEPARTS._replace(
+    severity=WARNING,
+    effect="One update is wrong, and training goes on rightly from where that has led.",
+    fix="Look for what is set up during the first backward pass. Sharding's stage 2 does this to a model with both "
+    "float16 and float32 parameters.",
+)
 DEPENDS_ON_CUT = Fault(
     WARNING,
     "The update depends on how the batch is cut among ranks and micro-batches",
@@ -26,7 +32,9 @@ def check(context: Context) -> Reports:
     if compared.get("equal") is False:
         tensor = first["tensor"] if (first := compared.get("first_divergence")) else ""
         places = updates_of(context, tensor, context.job.ranks)
-        yield DEPARTS.at(places, summary=compared.get("summary", "departs from its reference"))
+        yield (DEPARTS_ONCE if compared.get("first_step_only") else DEPARTS).at(
+            places, summary=compared.get("summary", "departs from its reference")
+        )
     if compared.get("depends_on_cut"):
         yield DEPENDS_ON_CUT.at([])
 

@@ -164,7 +164,7 @@ class Overrides:
         return decorate(models, optimizers, *arguments, **options)
 
     def _make_scaler(self, make: Any, scaler: Any, enable: bool = True, *arguments: Any, **options: Any) -> None:
-        make(scaler, enable and self._keeps("amp"), *arguments, **options)
+        make(scaler, enable and (self._task.experiment.full_precision or self._keeps("amp")), *arguments, **options)
 
     def _recompute(self, recompute: Any, /, function: Any, *arguments: Any, **options: Any) -> Any:
         if self._keeps("recompute"):

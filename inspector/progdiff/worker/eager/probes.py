@@ -261,12 +261,12 @@ class Probes:
         make(sharded, *arguments, **options)
         for parameter in sharded._layer.parameters():
             if stored(parameter) is not parameter:
-                parameters.slice_starts[parameter] = sharded._rank * stored(parameter)._numel()
+                parameters.slice_starts[parameter] = int(sharded._rank * stored(parameter)._numel())
 
     def _slice_one(self, make: Any, view: Any, *arguments: Any, **options: Any) -> None:
         self._tracer.parameters.are_sliced = True
         make(view, *arguments, **options)
-        self._tracer.parameters.slice_starts[view._param] = view._param_begin - view._index
+        self._tracer.parameters.slice_starts[view._param] = int(view._param_begin - view._index)
 
     def _fuse(self, flatten: Any, parameters: list[Any], *arguments: Any, **options: Any) -> Any:
         result = flatten(parameters, *arguments, **options)

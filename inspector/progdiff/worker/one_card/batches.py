@@ -15,6 +15,8 @@ from progdiff.worker.one_card.tape import Page, Stored, Tape
 LOADER, SOURCE, ENTRY = "loader", "source", "entry"
 #: A larger tensor is a data set or a table. One card makes its own.
 MOST_BYTES = 2**27
+#: It stands for a model's argument that is None.
+NO_ARGUMENT = np.zeros((0, 0, 0, 0, 0, 0, 0))
 
 
 def _are_equal(stored: list[Stored]) -> bool:
@@ -41,6 +43,8 @@ class Replayed:
             return None
         firsts = [held[0] for held in groups]
         theirs = firsts[0].place.shape
+        if NO_ARGUMENT.shape in (shape, *(own.place.shape for own in firsts)):
+            return self._tape.array(firsts[0]) if self._rung == REPLICAS else None
         is_split_among_peers = not all(map(_are_equal, groups)) and theirs != shape
         if any(len(own.place.shape) != len(shape) for own in firsts) or (is_split_among_peers and kind != LOADER):
             return None
@@ -58,6 +62,8 @@ class Replayed:
         return None if is_own_work and self._has_sources() else values
 
     def _has_sources(self) -> bool:
-        """Whether any were caught that differ between the groups, or there is only one."""
-        sources = (groups for key, groups in self._recorded.items() if not key.startswith(ENTRY) and all(groups))
+        """Whether each group's own were caught. The stages of a pipeline may each make others."""
+        sources = [groups for key, groups in self._recorded.items() if not key.startswith(ENTRY) and all(groups)]
+        if not all(_are_equal(held) for groups in sources for held in groups):
+            return False
         return any(len(groups) == 1 or not _are_equal([held[0] for held in groups]) for groups in sources)

@@ -9,9 +9,10 @@ from itertools import count
 from typing import Any
 
 import numpy as np
+import paddle
 
 from progdiff.recording.compared import DRAWN, INPUT, MADE, Data
-from progdiff.worker.one_card.batches import ENTRY, MOST_BYTES
+from progdiff.worker.one_card.batches import ENTRY, MOST_BYTES, NO_ARGUMENT
 from progdiff.worker.one_card.summaries import add_data
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.tensors import ByTensor, Tensor, has_values, tensors_in
@@ -26,8 +27,8 @@ def is_summable(tensor: Any) -> bool:
 
 
 def _with_data(change: Callable[[Any], Any], value: Any) -> Any:
-    """The same structure, with each tensor and array changed. It is copied only if any is."""
-    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
+    """The same structure, with each tensor, array and None changed. It is copied only if any is."""
+    if value is None or isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
         return change(value)
     if isinstance(value, (list, tuple)):
         items = [_with_data(change, item) for item in value]
@@ -91,6 +92,11 @@ class DataFlow:
         """What the script is to go on with."""
         own, is_tensor = self.of(step), isinstance(given, Tensor)
         own.reached[key := f"{kind} {name}"] += 1
+        if given is None:
+            other = self._exchange(step, kind, f"{key} {own.reached[key]}", NO_ARGUMENT)
+            if other is None or not other.size:
+                return None
+            given, is_tensor, is_replayed = paddle.to_tensor(other), True, False
         if is_tensor and (not is_summable(given) or not (given.is_dense() or given.is_dist())):
             return given
         if (tensors.size_in_bytes(given) if is_tensor else given.nbytes) > MOST_BYTES:
@@ -98,6 +104,8 @@ class DataFlow:
         values = tensors.read(given) if is_tensor else given
         if is_replayed and not (is_tensor and given.is_dist()):
             other = self._exchange(step, kind, f"{key} {own.reached[key]}", values)
+            if other is not None and other.shape == NO_ARGUMENT.shape:
+                return None
             if other is not None and not np.array_equal(other, values):
                 values, given = other, _like(given, other) if is_tensor else other.copy()
         if is_tensor:

@@ -170,8 +170,8 @@ class Giving:
             return self._rows(held.tensor, held, held.values())
         if (before := self._before(step, held)) is None:
             return []
-        change = next(changes([held.values()], [before]))
-        return self._rows(held.tensor, held, change, before)
+        after = held.values()
+        return self._rows(held.tensor, held, next(changes([after], [before])), after)
 
     def end_step(self, step: int, state: list[Held]) -> list[Row]:
         self.undo_nudge(step, list(self._nudged))

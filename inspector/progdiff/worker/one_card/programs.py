@@ -22,7 +22,8 @@ def enter_program(steps: Steps, batch: Any) -> None:
 
 class ProgramSteps:
     def __init__(self, steps: Steps, model: Any, optimizer: Any, amp: Any) -> None:
-        self._steps, self._rank, self._optimizer, self._amp = steps, steps.rank, optimizer, amp
+        self._steps, self._rank, self._amp = steps, steps.rank, amp
+        self._optimizer = getattr(optimizer, "_optimizer", optimizer)  # AMP wraps it
         self._parameters: dict[str, Any] = {}
         with paddle.base.dygraph.base.guard():
             for path, layer in LayerPaths().add(model, model.full_name()):

@@ -15,6 +15,7 @@ from progdiff.worker.one_card.batches import LOADER, SOURCE
 from progdiff.worker.ops.tensors import Tensor, mapped
 from progdiff.worker.patches import wrap
 from progdiff.worker.source_lines import is_shown, line_of_frame
+from progdiff.worker.steps import Position
 
 _RANDOM = (
     *("rand", "randn", "randint", "randint_like", "randn_like", "rand_like", "randperm", "uniform", "normal"),
@@ -33,9 +34,11 @@ _RATES = ("p", "dropout", "dropout_p")
 Intercept = Callable[[str, str, bool, Any], Any]
 
 
-def _is_building_a_layer(frame: FrameType | None) -> bool:
+def _is_building_a_layer(frame: FrameType | None, in_any_method: bool) -> bool:
     while frame:
-        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), paddle.nn.Layer):
+        if (in_any_method or frame.f_code.co_name == "__init__") and isinstance(
+            frame.f_locals.get("self"), paddle.nn.Layer
+        ):
             return True
         frame = frame.f_back
     return False
@@ -48,8 +51,8 @@ def _past_own_frames(frame: Any) -> Any:
 
 
 class Sources:
-    def __init__(self, take: Intercept, is_wanted: Callable[[], bool]) -> None:
-        self._take, self._is_wanted = take, is_wanted
+    def __init__(self, take: Intercept, is_wanted: Callable[[], bool], position: Position) -> None:
+        self._take, self._is_wanted, self._position = take, is_wanted, position
         #: Whether a source is being called, so that what happens inside is its own affair.
         self.is_open = False
 
@@ -74,7 +77,8 @@ class Sources:
             return make(*arguments, **options)
         caller = _past_own_frames(sys._getframe(1))
         is_scripts = is_shown(caller.f_code.co_filename) or caller.f_globals.get("__name__") == "__main__"
-        if not is_scripts or _is_building_a_layer(caller):
+        # What a layer draws before any has been called is its weights.
+        if not is_scripts or _is_building_a_layer(caller, is_random and not self._position.cycle):
             return make(*arguments, **options)
         # The caller may be a suite's own wrapper, which all calls go through.
         frames = (caller, _past_own_frames(caller.f_back)) if caller.f_code.co_name != "<module>" else (caller,)

@@ -57,7 +57,7 @@ class Steps:
             position,
         )
         self.holdings, self.data, self.cuts = Holdings(parameters, rank.number), DataFlow(self.exchange_data), Cuts()
-        self.sources = Sources(self._take, lambda: self.is_watching)
+        self.sources = Sources(self._take, lambda: self.is_watching, position)
         #: None unless the step that is under way is compared.
         self.report: Compared | None = None
         #: Whether the coming step may be, so that its data is needed.
@@ -167,7 +167,7 @@ class Steps:
         self._rates.is_skipped |= is_skipped
         if self.report:
             self.report.is_skipped |= is_skipped
-            self.report.passes, self._gradients_seen = self.position.passes, set()
+            self.report.passes = self.position.passes
             self._as_updated = {
                 held.name: digest_of(held.read) for held in self.holdings.weights(list(self.parameters))
             }
