@@ -36,7 +36,11 @@ def fault(form, rng):
     # Under sharding, one of the two owns the update. A buffer that differs between ranks is no fault by itself.
     tries = ranks[: 2 if named[1] == "update" and ("sharding" in form or "level" in form) else 1]
     size = f"size={rng.choice(SIZES)} {'averages' * (where == 'buffer')}"
-    return f"seed={rng.randrange(100)} {size} plant={layer},{where},{kind}", ["all"] if where == "buffer" else tries, named
+    return (
+        f"seed={rng.randrange(100)} {size} plant={layer},{where},{kind}",
+        ["all"] if where == "buffer" else tries,
+        named,
+    )
 
 
 def trial(form, rng):

@@ -24,7 +24,9 @@ def measure(count, seed):
         is_equal = (record["equivalence"] or {}).get("equal") is True
         errors, equal = errors + (record["verdict"] not in ("ok", "inconclusive")), equal + is_equal
         if record["verdict"] != "ok" or not is_equal:
-            print(f"  {traits}: {record['verdict']}, {record['problems'] or record['equivalence']['summary']}", flush=True)
+            print(
+                f"  {traits}: {record['verdict']}, {record['problems'] or record['equivalence']['summary']}", flush=True
+            )
     report([(f"{errors} of {count} got an error (0)", not errors), (f"{equal} equal (95%)", equal >= 0.95 * count)])
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from functools import cached_property
 from math import isclose, sqrt
+from typing import Any
 
 from progdiff.ir.values import FORWARD, LOSS
 from progdiff.judge.steps import Groups, Step, batch_groups, reports_in
@@ -12,12 +13,12 @@ from progdiff.recording.records import Facts
 
 #: Data that the script computes may differ in its last digits.
 _ALIKE = 1e-5
-_SUMMED = [field.name for field in fields(Data) if field.name not in ("name", "role", "width", "pairs")]
+_SUMMED = [field.name for field in fields(Data) if field.name not in ("name", "role", "width", "pairs", "is_own_work")]
 
 
 def _together(parts: list[Data]) -> Data:
     pairs = [part.pairs for part in parts if part.pairs is not None]
-    sums = {field: sum(getattr(part, field) for part in parts) for field in _SUMMED}
+    sums: dict[str, Any] = {field: sum(getattr(part, field) for part in parts) for field in _SUMMED}
     return Data(parts[0].name, parts[0].role, width=parts[0].width, pairs=sum(pairs) if pairs else None, **sums)
 
 
@@ -170,7 +171,7 @@ class Attempt:
         for data in self._differing_data():
             # Each stage of a pipeline may make a batch, of which it reads a part or nothing.
             is_raw = data.role == MADE or (data.role == DRAWN and self.step.first.stages > 1)
-            matters = not is_raw or self.rung == UNTOUCHED
+            matters = not (is_raw or (data.is_own_work and data.role != INPUT)) or self.rung == UNTOUCHED
             if matters and (data.name in self.job.changing_data or data.role == DRAWN):
                 return f"one card did not get the same {data.name}"
         place = self._differing_number()

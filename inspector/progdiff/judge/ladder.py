@@ -118,7 +118,7 @@ class Ladder:
     def _beside_replicas(self, joined: Comparison, departure: Gap) -> Comparison:
         """They tell a fault from an update that only depends on how the batch is cut, and they name the rank."""
         attempt = joined.attempt_of(departure)
-        if attempt.wrong_data() or attempt.cuts_samples():
+        if (attempt.rung == UNTOUCHED and attempt.wrong_data()) or attempt.cuts_samples():
             return joined
         try:
             apart = self._fair(REPLICAS)
@@ -133,10 +133,12 @@ class Ladder:
             )
             return replace(apart, joined_departure=departure) if is_compared else joined
 
-        def reach(gap: Gap) -> tuple[int, int, bool, bool]:
-            return gap.step, PHASES.index(gap.phase), gap.name == LOSS, gap.rank is not None
+        def reach(gap: Gap) -> tuple[int, int, bool]:
+            return gap.step, PHASES.index(gap.phase), gap.name == LOSS
 
-        return apart if not apart.attempt_of(first).doubt() and reach(first) > reach(departure) else joined
+        is_the_same = (reach(first), first.name, first.rank) == (reach(departure), departure.name, departure.rank)
+        says_more = not is_the_same and reach(first) >= reach(departure) and not apart.attempt_of(first).doubt()
+        return apart if says_more else joined
 
     def climb(self, lowest: str = UNTOUCHED) -> Comparison:
         """On the first rung that is fair."""

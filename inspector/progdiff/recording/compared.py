@@ -70,6 +70,8 @@ class Data:
     width: int = 0
     marks: float = 0
     pairs: float | None = None
+    #: On one card: whether the script has made it by itself, of raw samples that it was given.
+    is_own_work: bool = False
 
 
 @dataclass

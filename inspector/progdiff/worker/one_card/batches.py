@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from progdiff.recording.experiments import REPLICAS, UNTOUCHED
+from progdiff.recording.experiments import REPLICAS, UNTOUCHED, Experiment
 from progdiff.worker.one_card.tape import Page, Stored, Tape
 
 LOADER, SOURCE, ENTRY = "loader", "source", "entry"
@@ -24,21 +24,29 @@ def _are_equal(stored: list[Stored]) -> bool:
 
 
 class Replayed:
-    def __init__(self, tape: Tape, pages: dict[int, Page], groups: list[tuple[int, ...]], rung: str) -> None:
-        """It joins the batches of these groups of ranks, each of which takes one."""
-        self._tape, self._rung = tape, rung
+    def __init__(self, tape: Tape, pages: dict[int, Page], experiment: Experiment, copy: int | None) -> None:
+        """It joins the batches of all groups of ranks, or as one of several copies takes that of one."""
+        self._tape, self._rung, self._copy = tape, experiment.rung, copy
         #: By key, group and rank.
         self._recorded: dict[str, list[list[Stored]]] = {}
-        for at, group in enumerate(groups):
+        for at, group in enumerate(experiment.groups):
             for key, stored in (item for rank in group if rank in pages for item in pages[rank].data.items()):
-                self._recorded.setdefault(key, [[] for _ in groups])[at].append(stored)
+                self._recorded.setdefault(key, [[] for _ in experiment.groups])[at].append(stored)
         firsts = ([held[0] for held in by_group if held] for by_group in self._recorded.values())
         #: The lengths of the tensors that differ between the groups.
         self._batch_sizes = {own[0].place.shape[0] for own in firsts if own[0].place.shape and not _are_equal(own)}
 
+    def are_samples(self, key: str) -> bool:
+        """Whether a source gave each group its own. The stages of a pipeline may each make others."""
+        groups = self._recorded.get(key, [[]])
+        if not all(groups) or not all(map(_are_equal, groups)):
+            return False
+        return len(groups) == 1 or not _are_equal([held[0] for held in groups])
+
     def in_place_of(self, kind: str, key: str, shape: tuple[int, ...]) -> Any:
         """None where one card is to go on with its own."""
-        groups = self._recorded.get(key)
+        groups = self._recorded.get(key, [[]])
+        groups = groups if self._copy is None else groups[self._copy : self._copy + 1]
         if self._rung == UNTOUCHED or not groups or not all(groups):
             return None
         firsts = [held[0] for held in groups]
@@ -52,18 +60,6 @@ class Replayed:
             return None
         if _are_equal(firsts) and not (shape and theirs[0] in self._batch_sizes):
             is_own_larger = theirs != shape and len(firsts) > 1 and kind != LOADER
-            values = None if is_own_larger else self._tape.array(firsts[0])
-        elif shape and all(own.place.shape[1:] == theirs[1:] for own in firsts):
-            values = np.concatenate([self._tape.array(own) for own in firsts])
-        else:
-            values = None
-        # What the script has made of the raw samples is its own work, and so is to be compared.
-        is_own_work = kind == ENTRY and self._rung != REPLICAS and values is not None and values.shape == shape
-        return None if is_own_work and self._has_sources() else values
-
-    def _has_sources(self) -> bool:
-        """Whether each group's own were caught. The stages of a pipeline may each make others."""
-        sources = [groups for key, groups in self._recorded.items() if not key.startswith(ENTRY) and all(groups)]
-        if not all(_are_equal(held) for groups in sources for held in groups):
-            return False
-        return any(len(groups) == 1 or not _are_equal([held[0] for held in groups]) for groups in sources)
+            return None if is_own_larger else self._tape.array(firsts[0])
+        can_be_joined = shape and all(own.place.shape[1:] == theirs[1:] for own in firsts)
+        return np.concatenate([self._tape.array(own) for own in firsts]) if can_be_joined else None

@@ -6,19 +6,27 @@ from collections import Counter
 from collections.abc import Callable
 from copy import copy
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import paddle
 
-from progdiff.recording.compared import DRAWN, INPUT, MADE, Data
+from progdiff.recording.compared import ATTRIBUTE, INPUT, Data
 from progdiff.worker.one_card.batches import ENTRY, MOST_BYTES, NO_ARGUMENT
 from progdiff.worker.one_card.summaries import add_data
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.tensors import ByTensor, Tensor, has_values, tensors_in
 
-#: It is given the step, the kind, the key and the values, and returns others to go on with, or None.
-Exchange = Callable[[int, str, str, Any], Any]
+
+class Side(Protocol):
+    def exchange_data(self, step: int, kind: str, key: str, values: Any) -> Any:
+        """Other values to go on with, or None."""
+
+    def are_samples(self, step: int, key: str) -> bool:
+        """Whether one card has been given the raw samples at this source."""
+
+    def makes_its_own(self, step: int, role: str) -> bool:
+        """Whether one card keeps what the script has made of such samples, so that this is compared too."""
 
 
 def is_summable(tensor: Any) -> bool:
@@ -57,19 +65,20 @@ class StepData:
 
 
 class DataFlow:
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange = exchange
+    def __init__(self, side: Side) -> None:
+        self._side, self._exchange = side, side.exchange_data
         self._steps: dict[int, StepData] = {}
         #: What a model has computed, or was computed from that; and what was made outside the models.
         self._results: ByTensor[bool] = ByTensor()
         self._outside: ByTensor[bool] = ByTensor()
+        self._from_samples: ByTensor[bool] = ByTensor()
 
     def of(self, step: int) -> StepData:
         return self._steps.setdefault(step, StepData())
 
     def end_step(self, step: int) -> StepData:
-        self._results.forget_the_dead()
-        self._outside.forget_the_dead()
+        for marks in (self._results, self._outside, self._from_samples):
+            marks.forget_the_dead()
         return self._steps.pop(step, StepData())
 
     def is_data(self, tensor: Any) -> bool:
@@ -86,7 +95,7 @@ class DataFlow:
         """Outside the models."""
         marks = self._outside if all(map(self.is_data, given)) else self._results
         for tensor in tensors_in([result]):
-            marks[tensor] = True
+            marks[tensor], self._from_samples[tensor] = True, any(map(self._from_samples.get, given))
 
     def take(self, step: int, kind: str, name: str, role: str, given: Any, is_replayed: bool = True) -> Any:
         """What the script is to go on with."""
@@ -102,20 +111,25 @@ class DataFlow:
         if (tensors.size_in_bytes(given) if is_tensor else given.nbytes) > MOST_BYTES:
             return given
         values = tensors.read(given) if is_tensor else given
-        if is_replayed and not (is_tensor and given.is_dist()):
+        is_own_work = kind == ENTRY and bool(self._from_samples.get(given)) and self._side.makes_its_own(step, role)
+        if is_replayed and not is_own_work and not (is_tensor and given.is_dist()):
             other = self._exchange(step, kind, f"{key} {own.reached[key]}", values)
             if other is not None and other.shape == NO_ARGUMENT.shape:
                 return None
             if other is not None and not np.array_equal(other, values):
                 values, given = other, _like(given, other) if is_tensor else other.copy()
         if is_tensor:
-            self._outside[given] = role in (MADE, DRAWN)
+            self._outside[given] = kind != ENTRY or (role == ATTRIBUTE and self.is_from_outside(given))
+        if is_tensor and kind != ENTRY:
+            self._from_samples[given] = self._side.are_samples(step, f"{key} {own.reached[key]}")
         if kind != ENTRY:
             own.source_checksum = zlib.crc32(np.ascontiguousarray(values), own.source_checksum)
         elif values.ndim:
             own.entry_checksum = zlib.crc32(np.ascontiguousarray(values), own.entry_checksum or 0)
         marks = add_data(
-            own.rows.setdefault(name, Data(name, role)), values, own.first_marks if kind == ENTRY else None
+            own.rows.setdefault(name, Data(name, role, is_own_work=is_own_work)),
+            values,
+            own.first_marks if kind == ENTRY else None,
         )
         if role == INPUT and own.first_marks is None:
             own.first_marks = marks

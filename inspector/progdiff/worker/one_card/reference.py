@@ -8,7 +8,7 @@ import paddle
 from paddle.distributed import fleet
 
 from progdiff.ir.values import FORWARD, LOSS, added
-from progdiff.recording.compared import Compared, Row
+from progdiff.recording.compared import INPUT, Compared, Row
 from progdiff.recording.experiments import REPLICAS
 from progdiff.worker.channel import Message
 from progdiff.worker.eager.parameters import given_to
@@ -35,6 +35,7 @@ class ReferenceSteps(Steps):
         self._replayed = lru_cache(2)(self._replay)
         self._given: dict[str, None] = {}
         self._own_rate: float | None = None
+        self._inputs_replaced_in = 0
         super().install()
         be_the_only_rank(self.dispatch)
         keep_tensors_whole(self)
@@ -42,8 +43,15 @@ class ReferenceSteps(Steps):
             fleet.init(is_collective=True)  # a trainer makes none for one rank, and its model may still ask for them
 
     def _replay(self, step: int) -> Replayed:
-        groups = [self._giving.group] if self._giving.group else list(self._experiment.groups)
-        return Replayed(self._giving.tape, self._giving.pages(step), groups, self._experiment.rung)
+        copy = self.rank.number if self._giving.group else None
+        return Replayed(self._giving.tape, self._giving.pages(step), self._experiment, copy)
+
+    def are_samples(self, step: int, key: str) -> bool:
+        return self._replayed(step).are_samples(key)
+
+    def makes_its_own(self, step: int, role: str) -> bool:
+        """A copy whose inputs had to be replaced cannot make their targets either, as under mixup."""
+        return self._experiment.rung != REPLICAS or (role != INPUT and self._inputs_replaced_in != step)
 
     def _give_up(self, reason: NotComparable) -> None:
         """The script may catch an exception."""
@@ -78,6 +86,7 @@ class ReferenceSteps(Steps):
     def exchange_data(self, step: int, kind: str, key: str, values: Any) -> Any:
         other = self._replayed(step).in_place_of(kind, key, values.shape)
         if other is not None and not np.array_equal(other, values):
+            self._inputs_replaced_in = step if kind == ENTRY else self._inputs_replaced_in
             is_by_replica = self._experiment.rung == REPLICAS
             self._given[
                 "each replica's batch" if is_by_replica else "the model's inputs" if kind == ENTRY else "the samples"

@@ -56,7 +56,7 @@ class Steps:
             probes,
             position,
         )
-        self.holdings, self.data, self.cuts = Holdings(parameters, rank.number), DataFlow(self.exchange_data), Cuts()
+        self.holdings, self.data, self.cuts = Holdings(parameters, rank.number), DataFlow(self), Cuts()
         self.sources = Sources(self._take, lambda: self.is_watching, position)
         #: None unless the step that is under way is compared.
         self.report: Compared | None = None
@@ -85,6 +85,12 @@ class Steps:
 
     def exchange_data(self, step: int, kind: str, key: str, values: Any) -> Any:
         raise NotImplementedError
+
+    def are_samples(self, step: int, key: str) -> bool:
+        return False
+
+    def makes_its_own(self, step: int, role: str) -> bool:
+        return False
 
     def exchange_numbers(self, place: str, call: int, numbers: list[float]) -> list[float]:
         raise NotImplementedError
