@@ -39,11 +39,12 @@ lint: .venv/.ready
 benchmarks: .venv/.ready
 	@status=0; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m tests.benchmarks.$$name || status=1; done; exit $$status
 
-fixtures: .venv/.ready
+fixtures: .venv/.ready .venv-paddle3/.ready
 	$(BIN)/progdiff run gm gm+recompute --model mlp --build-only --out runs/fixtures --overwrite
 	cp runs/fixtures/gm/main_program.txt.0 fixtures/gm.txt
 	cp runs/fixtures/gm+recompute/main_program.txt.0 fixtures/gm_recompute.txt
 	$(BIN)/python -c 'import tests.support.jobs as jobs; jobs.commit_sound_jobs()'
+	$(BIN)/python -c 'import tests.support.recorded as recorded; recorded.record_all()'
 
 picture: .venv/.ready
 	$(BIN)/python docs/make_picture.py

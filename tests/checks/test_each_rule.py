@@ -158,6 +158,11 @@ MEASUREMENTS = {
     "optimizer-state": {"measured": {"stale_master_weights": ["w"]}},
     "checkpoint": {"measured": {"incomplete_checkpoint": {"step": 1, "line": None, "missing": ["w"]}}},
     "uneven-passes": {"measured": {"uneven_passes": {"step": 3, "passes": 1, "usual": 2, "divisor": 2}}},
+    "kept-state": {"measured": {"other_modes": {"step": 1, "layer": "", "ranks": [0]}}},
+    "memory-growth": {"measured": {"memory_growth": {"rank": 0, "steps": 8, "bytes_per_step": 4096, "kept_by": None}}},
+    "late-ops": {"measured": {"late_ops": {"count": 3, "first": "scale", "line": None}}},
+    "own-branch": {"provoked": [{"line": "train.py:3", "seen": "the job hung"}]},
+    "evaluation": {"evaluation": {"equal": False, "summary": "one sample counts twice"}},
     "restart": {"resume": {"equal": False, "summary": "a restart fails"}},
     "replica-drift": {"measured": {"drift": {"step": 2, "parameters": ["w"], "ranks": [0, 1]}}},
     "parameter-never-moves": {

@@ -38,7 +38,7 @@ def test_a_sound_way_has_no_finding(run, way, ranks, verified):
     folder = run(way, ranks)
     result = progdiff.to_json(progdiff.check(folder))
     assert (result["findings"], result["coverage"]["verified"]) == ([], verified)
-    assert record_of(folder)["verdict"] == ("ok" if verified or way == "semi_automatic" else "inconclusive")
+    assert record_of(folder)["verdict"] == ("inconclusive" if way in ("averaging", "assigning") else "ok")
 
 
 @pytest.mark.parametrize("way", ["gan unwrapped", "averaging broadcast", "split partial", "assigning own"])

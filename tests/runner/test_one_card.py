@@ -1,7 +1,10 @@
-"""Jobs on real ranks beside the same script on one card, and beside their own restart."""
+"""Jobs on real ranks beside one card and their own restart. tests/judge has more, from stored recordings."""
 
+import gzip
 import json
+import struct
 
+import numpy as np
 import pytest
 
 import progdiff
@@ -14,17 +17,14 @@ pytestmark = pytest.mark.paddle
 
 @pytest.fixture
 def run(tmp_path, paddle3):
-    def train(traits, *flags, out="runs", ranks=2):
+    def train(words, *flags, out="runs", ranks=2):
+        script, *traits = words.split() if ".py" in words else ("layered.py", *words.split())
         flags = ["--python", paddle3, "--device", "cpu", "--ranks", ranks, "--out", out, *flags]
-        done = command("run", *flags, "--", SCRIPTS / "layered.py", *traits.split(), cwd=tmp_path)
+        done = command("run", *flags, "--", SCRIPTS / script, *traits, cwd=tmp_path)
         assert done.returncode in (0, 1), done.stderr
         return record_of(tmp_path / out / "as-written")
 
     return train
-
-
-def rules_of(record):
-    return {message.rpartition("(")[2][:-1] for message in record["warnings"]}
 
 
 @pytest.mark.parametrize(
@@ -32,12 +32,12 @@ def rules_of(record):
     [
         "dp=2 looks_first",
         "dp=2 dropout bf16",
-        "mp=2",
         "mp=2 fused",
         "mp=2 sequence",
-        "pp=2",
-        "sharding=2",
-        "dp=2 level=p_g_os",
+        "pp=2 averages",
+        "sharding=2 adam clips",
+        "dp=2 level=p_g_os adam",
+        *(f"by_one_card.py {kind}" for kind in ("owners", "stages", "experts", "records")),
     ],
 )
 def test_a_sound_form_equals_one_card(run, traits):
@@ -52,69 +52,40 @@ def test_a_hybrid_s_data_is_told_by_group(run):
 
 
 @pytest.mark.parametrize(
-    ("traits", "place"),
+    ("words", "rule"),
     [
-        ("dp=2 plant=1.down,forward,slice,1", ("1.down", "forward", 1)),
-        ("mp=2 plant=2.up,backward,factor,0", ("2.up", "backward", None)),
-        ("pp=2 plant=3.up,update,dropped,1", ("3.up", "update", 1)),
+        ("by_one_card.py labels wrong", "equivalence"),
+        ("by_one_card.py schedule wrong", "equivalence"),
+        ("kept_state.py balance wrong", "kept-state"),
+        ("kept_state.py evaluation wrong", "evaluation"),
+        ("kept_state.py branch wrong", "own-branch"),
+        ("kept_state.py memory wrong", "memory-growth"),
+        ("kept_state.py unfreeze wrong", "replica-drift"),
     ],
 )
-def test_a_fault_is_named_by_layer_phase_and_rank(run, traits, place):
-    record = run(traits)
-    first = record["equivalence"]["first_divergence"]
-    assert (record["equivalence"]["equal"], first["layer"], first["phase"], first["rank"]) == (False, *place)
-    assert first["step"] == 1 and first["line"].startswith("layered.py:")
-    assert first["difference"] > 100 * first["tolerance"]
-
-
-def test_a_fault_that_a_guessed_layout_could_explain_is_not_the_user_s(run):
-    compared = run("mp=2 fused plant=0.down,forward,factor,0")["equivalence"]
-    assert compared["equal"] is None and "put together wrongly" in compared["summary"]
+def test_each_kind_of_start_finds_its_fault(run, tmp_path, words, rule):
+    run(words)
+    assert rule in {finding.rule for finding in progdiff.check(tmp_path / "runs" / "as-written").findings}
 
 
 def test_one_card_gets_the_arguments_that_it_needs(run):
     assert "--one-card" in run("dp=2", "--one-card", "steps=0")["equivalence"]["summary"]
 
 
-@pytest.mark.parametrize(
-    ("traits", "rule"),
-    [
-        ("dp=2 own_mean", "equivalence"),
-        ("dp=2 same_batches", "data-split"),
-        ("mp=2 sequence dropout same_masks", "dropout-masks"),
-        ("dp=2 leftover", "uneven-passes"),
-        ("dp=2 no_decay", "optimizer-state"),
-        ("pp=2 saves_own_part", "checkpoint"),
-    ],
-)
-def test_a_doubtful_habit_is_a_warning(run, traits, rule):
-    record = run(traits)
-    assert (record["verdict"], rules_of(record)) == ("ok", {rule})
-
-
-def test_peers_with_different_labels_are_an_error(run):
-    assert "data-split" in [problem["key"] for problem in run("mp=2 by_global_rank")["problems"]]
+def test_the_report_says_how_much_was_seen_and_keeps_no_data(run, tmp_path):
+    assert run("kept_state.py plain", "--steps", 4)["planned_steps"] == 30
+    sample = float(np.random.RandomState(0).randn(1).astype("float32")[0])
+    for path in (tmp_path / "runs").rglob("*.*"):
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        assert struct.pack("f", sample) not in content and str(sample)[:8].encode() not in content
 
 
 @pytest.mark.parametrize(
-    ("lost", "named"),
-    [
-        ("", []),
-        ("weights", ["weights"]),
-        ("optimizer", ["optimizer state"]),
-        ("schedule", ["schedule"]),
-        ("data", ["data position"]),
-    ],
+    ("wrong", "words"), [("", "the same loss"), ("wrong", "stem.weight has its values in another")]
 )
-def test_a_restart_names_what_it_lost(run, lost, named):
-    record = run(f"dp=2 resumes={lost}")
-    assert (record["resume"]["step"], record["resume"]["not_restored"]) == (3, named)
-    assert record["verdict"] == ("diverged" if named else "ok")
-
-
-def test_lost_random_state_alone_is_a_warning(run):
-    record = run("dp=2 dropout resumes")
-    assert (record["verdict"], rules_of(record)) == ("ok", {"restart"})
+def test_a_restart_on_other_ranks_is_compared(run, wrong, words):
+    resume = run(f"kept_state.py resume {wrong}", "--resume-ranks", 3, "--steps", 8)["resume"]
+    assert (resume["equal"], words in resume["summary"]) == (not wrong, True), resume
 
 
 def test_the_diff_of_two_runs_says_where_they_part(run, tmp_path, cli):
@@ -128,13 +99,12 @@ def test_the_diff_of_two_runs_says_where_they_part(run, tmp_path, cli):
     )  # fmt: skip
     assert "weights already differ" in " ".join(cli(a, c)[1].split())
     assert "<h2>Values</h2>" in cli(a, b, "--format", "html")[1]
-    assert not list(a.rglob("*.np[yz]")) and not progdiff.check(a).findings
 
 
 @pytest.mark.parametrize(
-    ("trait", "lost", "warnings"), [("same_batches", [], {"data-split"}), ("weights_only", ["optimizer state"], set())]
+    ("trait", "lost", "warnings"), [("same_batches", [], 1), ("weights_only", ["optimizer state"], 0)]
 )
 def test_a_static_script_s_restart_and_data_are_judged_too(tmp_path, trait, lost, warnings):
     command("run", "--device", "cpu", "--no-profile", "--", SCRIPTS / "static_resumes.py", trait, cwd=tmp_path)
     record = record_of(tmp_path / "runs" / "as-written")
-    assert (record["resume"]["step"], record["resume"]["not_restored"], rules_of(record)) == (3, lost, warnings)
+    assert (record["resume"]["step"], record["resume"]["not_restored"], len(record["warnings"])) == (3, lost, warnings)

@@ -70,7 +70,7 @@ def test_pir_amp_is_emulated_and_backs_off(pir):
         True,
     )
     scales = record["ranks"][0]["metrics"]["loss_scale"]
-    assert scales[0] == 1e8 > scales[-1] and "skipped" in record["equivalence"]["summary"]
+    assert scales[0] == 1e8 > scales[-1] and "half precision" in record["equivalence"]["not_covered"]
 
 
 def test_pir_causes_and_jobs(pir):

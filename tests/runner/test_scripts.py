@@ -34,7 +34,7 @@ def test_variants_of_a_script_with_dropout(tmp_path, cli):
     merged, both, broken = (record_of(tmp_path / name) for name in ("gm", "gm+recompute", "sharding+gm"))
     for record in (merged, both):
         assert (record["verdict"], record["equivalence"]["equal"], record["replica_drift"]) == ("ok", True, 0)
-        assert "same dropout masks" in record["equivalence"]["summary"]
+        assert "the same dropout masks" in record["equivalence"]["given"]
         assert record["ranks"][1]["is_update"] == [False, True] * 2  # the script's own k
     chosen = both["strategies"]["settings"]["recompute"]["checkpoints"]
     assert [name.partition("_")[0] for name in chosen] == ["embedding", "layer", "layer"]

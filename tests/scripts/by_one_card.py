@@ -143,7 +143,7 @@ def experts():
         for parameter in net.stem.parameters():
             dist.all_reduce(parameter.grad)
         for parameter in (net.stem if SPOILS else net).parameters():
-            parameter.grad.scale_(1 / RANKS)
+            paddle.assign(parameter.grad / RANKS, parameter.grad)
         optimizer.step()
         optimizer.clear_grad()
 

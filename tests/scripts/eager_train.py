@@ -27,10 +27,10 @@ class Experts(nn.Layer):
         from paddle.incubate.distributed.models.moe import MoELayer
 
         super().__init__()
-        own = nn.LayerList([nn.Linear(16, 16) for _ in range(2)])
+        own = nn.LayerList([nn.Linear(16, 16) for _ in range(4 // dist.get_world_size())])
         for parameter in own.parameters():
             parameter.no_sync = True
-            parameter.register_hook(lambda gradient: gradient / 2)
+            parameter.register_hook(lambda gradient: gradient / dist.get_world_size())
         self.layer = MoELayer(16, own, gate={"type": "naive", "top_k": 2}, moe_group=dist.new_group([0, 1]))
 
     def forward(self, hidden):

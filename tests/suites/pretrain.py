@@ -1,10 +1,18 @@
 """Pretrains a small random Llama with PaddleNLP's Trainer. All arguments but its sizes are the Trainer's."""
 
+import os
 import time
 from dataclasses import dataclass
 
 import numpy as np
-from paddlenlp.trainer import PdArgumentParser, Trainer, TrainerCallback, TrainingArguments, set_seed
+from paddlenlp.trainer import (
+    PdArgumentParser,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    get_last_checkpoint,
+    set_seed,
+)
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM, LlamaForCausalLMPipe
 
 WORDS = 96
@@ -15,6 +23,7 @@ class Sizes:
     hidden: int = 32
     layers: int = 2
     seq: int = 12
+    spoils: bool = False
 
 
 size, arguments = PdArgumentParser((Sizes, TrainingArguments)).parse_args_into_dataclasses()
@@ -44,4 +53,14 @@ class Clock(TrainerCallback):
         print("step ended at", time.perf_counter())
 
 
-Trainer(model=model, args=arguments, train_dataset=samples, callbacks=[Clock()]).train()
+class Spoil(TrainerCallback):
+    """As a merge would that takes the ranks' parts of one weight in the wrong order."""
+
+    def on_train_begin(self, given, state, *rest, **named):
+        weight = model.llama.layers[1].mlp.up_proj.weight
+        weight.set_value(weight.roll(size.hidden, 1))
+
+
+last = get_last_checkpoint(arguments.output_dir) if os.path.isdir(arguments.output_dir) else None
+callbacks = [Clock(), *[Spoil()] * size.spoils]
+Trainer(model=model, args=arguments, train_dataset=samples, callbacks=callbacks).train(resume_from_checkpoint=last)

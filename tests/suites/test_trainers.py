@@ -28,3 +28,16 @@ def test_a_recipe_is_verified_and_equals_one_card(tmp_path, recipe):
     record = record_of(tmp_path / "runs" / "as-written")
     assert record["coverage"]["verified"] == record["coverage"]["parameters"] == 21
     assert record["equivalence"]["equal"] is True, record["equivalence"]["summary"]
+
+
+@pytest.mark.skipif(not PYTHON, reason="`make test-suites` runs these")
+@pytest.mark.parametrize("spoils", [False, True])
+def test_a_unified_checkpoint_of_split_layers_resumes_as_data_parallel(tmp_path, spoils):
+    saves = "--save_strategy steps --save_steps 2 --max_steps 3 --unified_checkpoint true --learning_rate 1e-3"
+    switches = ("--switch", "tp=--tensor_parallel_degree 2")
+    switches += ("--switch", f"dp=--per_device_train_batch_size 1 --spoils {spoils}")
+    script = [Path(__file__).with_name("pretrain.py"), *SHARED.split(), *saves.split()]
+    progdiff("run", "tp", "--resume-as", "dp", *switches, "--python", PYTHON, "--", *script, cwd=tmp_path)
+    resume = record_of(tmp_path / "runs" / "tp")["resume"]
+    said = "llama.layers.1.mlp.up_proj.weight has its values in another order" if spoils else "with the same loss"
+    assert (resume["equal"], said in resume["summary"]) == (not spoils, True), resume

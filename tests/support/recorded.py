@@ -1,5 +1,7 @@
 """Job folders with their recordings, as real ranks left them. `make fixtures` records them again."""
 
+import gzip
+import json
 import tarfile
 import tempfile
 from pathlib import Path
@@ -8,7 +10,10 @@ from tests.support.paths import PADDLE_3, ROOT, SCRIPTS
 
 ARCHIVE = ROOT / "tests" / "built" / "recorded.tar.xz"
 _KINDS = ("labels", "schedule", "owners", "stages", "experts")
+HABITS = ("modes", "balance", "recompute", "half", "average", "memory", "evaluation", "branch", "unfreeze", "resume")
 COMMANDS = (
+    *(f"kept_state.py {habit}{wrong}" for habit in HABITS for wrong in ("", " wrong")),
+    "layered.py mp=2 dropout",
     *(f"by_one_card.py {kind}{wrong}" for kind in _KINDS for wrong in ("", " wrong")),
     "by_one_card.py records",
     "layered.py mp=2 fused",
@@ -34,13 +39,16 @@ COMMANDS = (
 
 def _without_paths(folder):
     """Call stacks and commands name this checkout."""
+    if "layered.py" in (record := json.loads((folder / "run.json").read_text()))["model"]:
+        (folder / "run.json").write_text(json.dumps(record | {"values": []}))  # the recordings have them too
     for path in (*folder.glob("*.trace.*"), folder / "run.json"):
         path.write_text(path.read_text().replace(f"{ROOT}/", ""))
     return [path for path in sorted(folder.iterdir()) if path.is_file() and not path.name.startswith("workerlog")]
 
 
 def _anonymous(member):
-    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0)
+    member.uid, member.gid, member.uname, member.gname, member.mtime = 0, 0, "", "", 0
+    return member
 
 
 def record_all():
@@ -50,9 +58,11 @@ def record_all():
         for command in COMMANDS:
             with tempfile.TemporaryDirectory() as folder:
                 script, *arguments = command.split()
-                flags = ("--python", PADDLE_3, "--device", "cpu", "--steps", 12)
+                flags = ("--python", PADDLE_3, "--device", "cpu", "--steps", 24 if "unfreeze" in command else 12)
                 progdiff("run", *flags, "--", SCRIPTS / script, *arguments, cwd=folder)
                 for path in _without_paths(Path(folder, "runs", "as-written")):
+                    if path.suffix == ".gz":  # the archive finds what recordings share only if they are plain
+                        path.write_bytes(gzip.compress(gzip.decompress(path.read_bytes()), 0, mtime=0))
                     archive.add(path, f"{command}/{path.name}", filter=_anonymous)
 
 

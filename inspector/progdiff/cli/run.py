@@ -26,6 +26,8 @@ from progdiff.runner.variant import AS_WRITTEN, read_variants
 @click.option("--master", metavar="HOST:PORT", help="Where the machines meet.")
 @click.option("--node-rank", type=click.IntRange(min=0), help="This machine's number, if the order matters.")
 @click.option("--host", metavar="ADDRESS", help="The address at which the others reach this machine.")
+@click.option("--resume-as", metavar="VARIANT", help="Restart the job as this variant, and compare that.")
+@click.option("--resume-ranks", type=click.IntRange(min=1), help="Restart the job on this many ranks.")
 @click.option("--tui", is_flag=True, help="Watch the run in the TUI.")
 def command(
     variants: tuple[str, ...],
@@ -51,6 +53,8 @@ def command(
         AS_WRITTEN if chosen["script"] else None,
         chosen["switch"],
     )
+    if resumed := chosen["resume_as"]:
+        chosen["resume_as"] = read_variants([resumed], chosen["config"], [], AS_WRITTEN, chosen["switch"])[0]
     is_watched = tui and output_format is None
     if is_watched and not output.is_interactive():
         raise ProgdiffError("--tui needs a terminal")

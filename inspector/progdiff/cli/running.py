@@ -96,7 +96,7 @@ training_options: Callable[[Any], Any] = output.options(
         shell_complete=_complete_model,
         help=f"{', '.join(MODELS)}, or file.py:function.",
     ),
-    click.option("--steps", type=_POSITIVE, help=f"[default: {USUAL_STEPS}, or as many as two updates take]"),
+    click.option("--steps", type=_POSITIVE, help=f"[default: {USUAL_STEPS}, and more while they are quick]"),
     click.option(
         "--batch-size",
         type=_POSITIVE,
@@ -204,7 +204,7 @@ def live_progress(steps: int) -> Iterator[Progress]:
             say(f"{name}: building rank {event['rank']}")
         elif kind == "step" and "loss" in event and event["rank"] <= shown.get(name, event["rank"]):
             shown[name] = event["rank"]  # the first of the ranks that compute a loss
-            if is_terminal or event["step"] % max(steps // 4, 1) == 0:
+            if is_terminal or (event["step"] % max(steps // 4, 1) == 0 and event["step"] <= steps):
                 metrics = "".join(
                     f"  {label.replace('_', ' ')} {value:.4g}" for label, value in event.get("metrics", {}).items()
                 )

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from math import inf
 
-from progdiff.ir.run import RunRecord
+from progdiff.ir.run import EvaluationResult, RunRecord
 from progdiff.ir.values import (  # fmt: skip
     BATCH,
     LOSS,
@@ -25,6 +25,8 @@ class ValueDiff:
     tensors: list[Gap] = field(default_factory=list)
     is_against_one_card: bool = False
     has_measured_tolerances: bool = True
+    #: Beside one card.
+    evaluation: list[EvaluationResult] = field(default_factory=list)
 
     @property
     def first(self) -> Gap | None:
@@ -41,7 +43,7 @@ class ValueDiff:
 def against_one_card(run: RunRecord) -> ValueDiff:
     compared = (value for value in run.get("values", ()) if "tolerance" in value)
     tensors = [_gap(value, inf if value["gap"] is None else value["gap"], value["tolerance"]) for value in compared]
-    return ValueDiff(tensors, is_against_one_card=True)
+    return ValueDiff(tensors, is_against_one_card=True, evaluation=run.get("evaluation", {}).get("results", []))
 
 
 def _gap(value: Value, gap: float, tolerance: float) -> Gap:

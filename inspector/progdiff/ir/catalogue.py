@@ -447,3 +447,12 @@ def family_of(op_type: str) -> str:
     """Ops of one family can be the same op in two programs, though releases spell them differently."""
     kind = kind_of(op_type)
     return kind.value if kind in COMMUNICATION or kind in SYNCS else plain_name(op_type)
+
+
+#: What an eager op may do to the columns of a layer's output.
+ONLY_MOVE_VALUES = frozenset(
+    {"reshape", "transpose", "flatten", "squeeze", "unsqueeze", "view_shape", "getitem", "slice", "strided_slice"}
+    | {"split", "split_with_num", "unbind", "unstack"}
+)
+CUT_IN_HALVES = frozenset({"swiglu"})
+CUT_OUT_OF_SIGHT = frozenset({"custom", "fused_bias_act", "flash_attn_qkvpacked", "flash_attn_varlen_qkvpacked"})

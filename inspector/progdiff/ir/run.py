@@ -218,6 +218,58 @@ class TrainedApart(TypedDict):
     differs: bool
 
 
+class StateFault(TypedDict, total=False):
+    step: int
+    name: str
+    #: Where it is written.
+    line: str | None
+    ranks: list[int]
+    dtype: str
+
+
+class ModeMismatch(TypedDict):
+    step: int
+    #: Empty for the model itself.
+    layer: str
+    #: Those that have it in evaluation mode.
+    ranks: list[int]
+
+
+class Growth(TypedDict):
+    rank: int
+    steps: int
+    bytes_per_step: int
+    kept_by: str | None
+
+
+class LateOps(TypedDict):
+    count: int
+    first: str
+    line: str | None
+
+
+class Provoked(TypedDict):
+    """A branch that one rank was made to take alone."""
+
+    line: str
+    seen: str
+
+
+class EvaluationResult(TypedDict):
+    line: str
+    value: float | None
+    one_card: float | None
+    equal: bool
+
+
+class Evaluation(TypedDict, total=False):
+    equal: bool | None
+    summary: str
+    #: After which it ran.
+    step: int
+    results: list[EvaluationResult]
+
+
 class Measured(TypedDict, total=False):
     drift: Drift
     #: The replicated parameters whose copies were equal before the first step; and those that moved and stayed equal.
@@ -239,6 +291,15 @@ class Measured(TypedDict, total=False):
     uneven_passes: UnevenPasses
     peers_inputs: PeerMismatch
     same_dropout_masks: PeerMismatch
+    other_dropout_masks: PeerMismatch
+    state_drift: StateFault
+    written_twice: StateFault
+    lost_in_rounding: StateFault
+    other_modes: ModeMismatch
+    memory_growth: Growth
+    #: The parameters that were frozen when DataParallel made its reducer, and were trained later.
+    unfrozen_late: list[str]
+    late_ops: LateOps
     stale_master_weights: list[str]
     #: `weight decay` or `gradient clipping`, if it is asked for and reaches no parameter.
     idle_settings: list[str]
@@ -356,6 +417,10 @@ class RunRecord(TypedDict, total=False):
     most_drifted_parameter: str | None
     equivalence: Equivalence | None
     resume: Resume
+    evaluation: Evaluation
+    provoked: list[Provoked]
+    #: How many steps the script means to make, if it was stopped and its loops show that.
+    planned_steps: int
     values: list[Value]
     measured: Measured
     workarounds: list[str]

@@ -186,6 +186,8 @@ def tensor_in_words(phase: str, name: str) -> str:
     if name == LOSS:
         return "the loss"
     parameter, _, slot = name.partition("/")
+    if slot == "average":
+        return f"the average of {parameter}"
     if slot:
         return f"the optimizer's {slot} of {parameter}"
     return (

@@ -29,6 +29,8 @@ def cause_of(gap: Gap, job: Step, card: Step) -> tuple[str, str] | None:
         return _differing_op(job, card, gap.name, gap.rank)
     if gap.phase == BACKWARD:
         return _differing_op(job, card, AFTER_BACKWARD, gap.rank) or _differing_op(job, card, LOSS, gap.rank)
+    if any(gap.name in report.written_in_backward for report in job.reports.values()):
+        return "recompute", "recompute runs its layer again in the backward pass"
     settings, name = (
         job.reports[min(job.reports) if gap.rank is None else gap.rank].settings,
         gap.name.partition("/")[0],

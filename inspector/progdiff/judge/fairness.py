@@ -5,7 +5,7 @@ from functools import cached_property
 from math import isclose, sqrt
 from typing import Any
 
-from progdiff.ir.values import FORWARD, LOSS
+from progdiff.ir.values import BACKWARD, FORWARD, LOSS, STATE, UPDATE, WEIGHTS
 from progdiff.judge.steps import Groups, Step, batch_groups, reports_in
 from progdiff.recording.compared import AFTER_BACKWARD, ATTRIBUTE, DRAWN, INPUT, MADE, Compared, Data, OpSeen
 from progdiff.recording.experiments import REPLICAS, SAMPLES, UNTOUCHED
@@ -16,21 +16,21 @@ _ALIKE = 1e-5
 _SUMMED = [field.name for field in fields(Data) if field.name not in ("name", "role", "width", "pairs", "is_own_work")]
 
 
-def _together(parts: list[Data]) -> Data:
+def together(parts: list[Data]) -> Data:
     pairs = [part.pairs for part in parts if part.pairs is not None]
     sums: dict[str, Any] = {field: sum(getattr(part, field) for part in parts) for field in _SUMMED}
     return Data(parts[0].name, parts[0].role, width=parts[0].width, pairs=sum(pairs) if pairs else None, **sums)
 
 
-def _pooled(reports: list[Compared]) -> dict[str, Data]:
+def pooled(reports: list[Compared]) -> dict[str, Data]:
     """Each way's data, over these ranks."""
     alike: dict[str, list[Data]] = {}
     for data in (data for report in reports for data in report.data if data.elements):
         alike.setdefault(data.name, []).append(data)
-    return {name: _together(parts) for name, parts in alike.items()}
+    return {name: together(parts) for name, parts in alike.items()}
 
 
-def _have_same_values(one: Data, other: Data) -> bool:
+def have_same_values(one: Data, other: Data) -> bool:
     """In any order, and however many ranks hold each."""
     mean_square = max(one.squares / one.elements, other.squares / other.elements)
     scales = {"total": sqrt(mean_square), "squares": mean_square, "scrambled": 1}
@@ -126,27 +126,27 @@ class Attempt:
 
     def _main_inputs(self, ranks: list[Compared], card: Compared) -> tuple[Data, Data] | None:
         """The largest input that is no constant. A pipeline's or a Trainer's has another name on one card."""
-        inputs = [data for data in _pooled(ranks).values() if data.role == INPUT]
+        inputs = [data for data in pooled(ranks).values() if data.role == INPUT]
         inputs = [data for data in inputs if data.name in self.job.changing_data] or inputs
         if (main := max(inputs, key=lambda data: data.elements, default=None)) is None:
             return None
         # A pipeline may be given its micro-batches as so many inputs.
         mains = (
             main,
-            _together([data for data in inputs if (data.elements, data.width) == (main.elements, main.width)]),
+            together([data for data in inputs if (data.elements, data.width) == (main.elements, main.width)]),
         )
         return next(
-            ((job, own) for job in mains for own in card.data if own.elements and _have_same_values(job, own)), None
+            ((job, own) for job in mains for own in card.data if own.elements and have_same_values(job, own)), None
         )
 
     def _differing_data(self, *roles: str) -> list[Data]:
         """By the same name on both sides."""
         differing = []
         for ranks, card in self._sides:
-            pooled = _pooled(ranks)
+            on_ranks = pooled(ranks)
             for own in card.data:
-                if own.elements and own.name in pooled and own.role in (roles or [own.role]):
-                    differing += [] if _have_same_values(pooled[own.name], own) else [own]
+                if own.elements and own.name in on_ranks and own.role in (roles or [own.role]):
+                    differing += [] if have_same_values(on_ranks[own.name], own) else [own]
         return differing
 
     def _differing_number(self) -> str | None:
@@ -162,6 +162,13 @@ class Attempt:
         states = {state for report in self.step.reports.values() for state in report.generators}
         return states == set(self.card.first.generators) and not self._differing_data(DRAWN)
 
+    def _missing_parameter(self) -> str | None:
+        """A script may give each rank a stage or an expert, however many ranks there are."""
+        on_card = {tensor.name for tensor in self.card.rows if tensor.phase in (WEIGHTS, UPDATE, STATE)}
+        trained = (tensor.name for tensor in self.step.rows if tensor.phase == BACKWARD)
+        is_first = self.step is self.job.steps[0]
+        return next((name for name in trained if is_first and name not in on_card), None)
+
     def obstacle(self) -> str | None:
         has_inputs = any(data.role == INPUT for report in self.step.reports.values() for data in report.data)
         if (has_inputs or self.rung == UNTOUCHED) and not all(self._main_inputs(*side) for side in self._sides):
@@ -176,6 +183,10 @@ class Attempt:
                 return f"one card did not get the same {data.name}"
         place = self._differing_number()
         return place and f"the number in the {place} comes from each rank's own data"
+
+    def other_model(self) -> str | None:
+        name = self._missing_parameter()
+        return name and f"one card builds a smaller model, without {name}"
 
     def _unjoined_place(self) -> str | None:
         """An op of the loss whose operand is neither one rank's nor all of theirs, as after `scores[16:]`."""
@@ -239,12 +250,12 @@ class Attempt:
         for data in self._differing_data():
             if data.role != MADE:
                 return f"the {data.name} differs from one card's"
-        pooled, mains = _pooled(ranks), self._main_inputs(ranks, card)
+        on_ranks, mains = pooled(ranks), self._main_inputs(ranks, card)
         for own in card.data if mains and _have_same_samples(*mains) else ():
             if (
-                own.name in pooled
+                own.name in on_ranks
                 and own.role not in (MADE, ATTRIBUTE)
-                and not _are_paired_alike(pooled[own.name], own)
+                and not _are_paired_alike(on_ranks[own.name], own)
             ):
                 return f"the {own.name} is paired with other samples than on one card"
         return None

@@ -86,6 +86,8 @@ class Ladder:
             raise NotCompared(
                 f"{recording.facts.not_comparable or f'the script does not train on one card: {why}'}. {_ONE_CARD}"
             )
+        if other := attempts[0].other_model():
+            raise NotCompared(other)
         obstacles = [attempt.obstacle() for attempt in attempts]
         if all(obstacles) or (rung == UNTOUCHED and any(obstacles)):
             raise NotCompared(next(filter(None, obstacles)))

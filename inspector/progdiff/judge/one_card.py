@@ -154,7 +154,7 @@ def _given(ladder: Ladder, comparison: Comparison) -> list[str]:
         given[
             f"the job's learning rate, {min(ratios):g} times its own" if len(ratios) == 1 else "the job's learning rate"
         ] = None
-    return list(given)
+    return [*given, *["the same dropout masks"] * (comparison.job.says("dropout") == "pinned")]
 
 
 def _not_covered(done: list[tuple[Ladder, Comparison]]) -> list[str]:

@@ -99,6 +99,8 @@ def measure(recording: Recording, steps: list[Step]) -> Measured:
         measured["peers_inputs"] = inputs
     if masks := _mismatch(steps, "peer_masks", False):
         measured["same_dropout_masks"] = masks
+    if other_masks := _mismatch(steps, "peer_masks", True):
+        measured["other_dropout_masks"] = other_masks
     if stale := list(dict.fromkeys(name for optimizer in optimizers for name in optimizer.stale_masters)):
         measured["stale_master_weights"] = stale
     reached = {(setting, does) for optimizer in optimizers for setting, does in optimizer.reaches.items()}

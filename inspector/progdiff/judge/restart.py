@@ -3,8 +3,12 @@
 from math import isclose
 
 from progdiff.ir.run import RANDOM_STATE, Resume
+from progdiff.judge.fairness import have_same_values, pooled, together
+from progdiff.judge.gaps import floor_for
+from progdiff.judge.restored import Lost, lost_across, lost_in_place
 from progdiff.judge.starts import Starts
-from progdiff.recording.compared import DRAWN, Compared
+from progdiff.judge.steps import reports_in
+from progdiff.recording.compared import DRAWN, Compared, Data, Kept
 from progdiff.recording.experiments import REPEAT, RESTART, Experiment
 from progdiff.recording.recording import Recording
 from progdiff.recording.records import Checkpoint, Ready, Step
@@ -57,12 +61,72 @@ def not_restored(unbroken: list[Reports], restarted: list[Reports], device: str,
     return lost
 
 
+def _kept(recording: Recording, step: int) -> list[Kept]:
+    return [kept for kept in recording.of(Kept) if kept.step == step]
+
+
+def _draws_batches(starts: Starts, is_known: bool) -> bool:
+    """A batch that the unbroken run took at another step shows a lost position. A new one may have been drawn."""
+    steps = starts.steps(Experiment())
+    if any(data.role == DRAWN for report in reports_in(steps) for data in report.data):
+        return True
+    have_moved = len({tuple(step.first.generators) for step in steps}) > 1
+    return not is_known and (have_moved or starts.main.facts.mode != "eager")
+
+
+def _answer(step: int, after: str, lost: list[str], details: list[Lost], equal: str) -> Resume:
+    lost = list(
+        dict.fromkeys([*(own.what for own in details), *(what for what in lost if not details or what != RANDOM_STATE)])
+    )
+    summary = f"{after} does not restore the {' and the '.join(lost)}" if lost else f"{after} {equal}"
+    summary += f": {'; '.join(own.detail for own in details)}" if details else ""
+    return {"equal": not lost, "step": step, "not_restored": lost, "summary": summary}
+
+
+def _mean_loss(reports: Reports) -> float | None:
+    losses = [report.loss for report in reports.values() if report.loss is not None]
+    return sum(losses) / len(losses) if losses else None
+
+
+def _in_other_layout(starts: Starts, again: Recording, step: int, unbroken: Reports, restarted: Reports) -> Resume:
+    after, main = f"a restart in another layout from the checkpoint of step {step}", starts.main
+    before, now = _kept(main, step), _kept(again, 0)
+    reports = [*main.of(Compared), *again.of(Compared)]
+    weights = {key.name for report in unbroken.values() for key in report.keys or ()}
+    batches = [
+        together([kept.batch for kept in side if kept.batch.elements] or [Data("", "")]) for side in (before, now)
+    ]
+    is_same_batch = all(own.elements for own in batches) and have_same_values(*batches)
+    losses = _mean_loss(unbroken), _mean_loss(restarted)
+    is_telling = is_same_batch and None not in losses and not any(report.dropout_at for report in reports)
+    tolerance = max(floor_for(report.precision) for report in reports) if reports else 0
+    loss_departs = is_telling and not isclose(losses[0] or 0, losses[1] or 0, rel_tol=tolerance)
+    fused = set() if loss_departs else {layer for report in reports for layer in report.cuts}
+    details, compared = lost_across(before, now, weights, fused)
+    if not compared:
+        return {
+            "equal": None,
+            "step": step,
+            "summary": f"not compared: {after} has no tensor of the same name and size",
+        }
+    rates = [next(iter(side.values())).rate for side in (unbroken, restarted)]
+    has_schedule = "learning_rate" in next(iter(unbroken.values())).metrics
+    lost = ["schedule"] if has_schedule and is_same_batch and rates[0] != rates[1] else []
+    taken = [data for own in starts.steps(Experiment())[:step] for data in pooled(list(own.reports.values())).values()]
+    if not is_same_batch and batches[1].elements and any(have_same_values(batches[1], data) for data in taken):
+        lost.append("data position")
+    lost += ["loss"] * (loss_departs and not details)
+    goes_on = "and goes on with the same loss" if is_telling else "but its next loss cannot be compared"
+    return _answer(step, after, lost, details, f"restores all {compared:,} tensors, {goes_on}")
+
+
 def compare_restart(starts: Starts, device: str) -> Resume | None:
     """None if the script left no checkpoint in the middle of its training."""
     main = starts.main
     saved_at = sorted({checkpoint.step for checkpoint in main.of(Checkpoint)} - {0})
     if not saved_at or not main.facts.has_left_checkpoint:
-        return None
+        is_asked = main.facts.resumes_in_other_layout
+        return {"equal": None, "summary": "not compared: the script saved no checkpoint"} if is_asked else None
     unbroken, step, saved_by = _by_step(main), saved_at[-1], 0
     if step + 1 not in unbroken:  # no step follows the last checkpoint, so the job runs once more, up to an earlier one
         step = saved_by = next((found for found in saved_at if found + 1 in unbroken), 0)
@@ -70,21 +134,30 @@ def compare_restart(starts: Starts, device: str) -> Resume | None:
             return None
         if _differ(unbroken[step], _by_step(starts[Experiment(REPEAT, step)]).get(step, unbroken[0]), "by_key"):
             return {"equal": None, "summary": "not compared: two starts of the script differ. Give it fixed seeds"}
-    again = starts[Experiment(RESTART, _COMPARED_STEPS, saved_by=saved_by)]
+    again, is_other = (
+        starts[Experiment(RESTART, _COMPARED_STEPS, saved_by=saved_by)],
+        main.facts.resumes_in_other_layout,
+    )
     restarted = _by_step(again)
-    has_weights = 0 in restarted and not _differ(unbroken[step], restarted[0], "by_key")
+    has_weights = not is_other and 0 in restarted and not _differ(unbroken[step], restarted[0], "by_key")
     has_moved = _differ(unbroken[0], unbroken[step], "by_key")
-    if not (again.facts.has_loaded or (has_weights and has_moved) or main.facts.resumes_by_arguments):
+    if not (
+        again.facts.has_loaded
+        or (has_weights and has_moved)
+        or main.facts.resumes_by_arguments
+        or (is_other and again.status)
+    ):
         return {"equal": None, "summary": "not compared: the script does not resume by itself; see --resume-with"}
     after = f"a restart from the checkpoint of step {step}"
     if 1 not in restarted:
         if again.status is None:
             return {"equal": None, "step": step, "summary": f"not compared: {after} trains no further"}
         return {"equal": False, "step": step, "not_restored": [], "summary": f"{after} fails: {again.reason}"}
-    # A batch that the unbroken run took at another step shows a lost position. A new one may have been drawn.
+    if is_other:
+        return _in_other_layout(starts, again, step, unbroken[step + 1], restarted[1])
     is_known = any(not _differ(reports, restarted[1], "batch") for number, reports in unbroken.items() if number)
-    draws = not is_known or any(data.role == DRAWN for report in main.of(Compared) for data in report.data)
     before = [unbroken[number] for number in range(step, step + _COMPARED_STEPS + 1) if number in unbroken]
-    lost = not_restored(before, [restarted[number] for number in sorted(restarted)], device, draws)
-    summary = f"{after} does not restore the {' and the '.join(lost)}" if lost else f"{after} equals the unbroken run"
-    return {"equal": not lost, "step": step, "not_restored": lost, "summary": summary}
+    lost = not_restored(before, [restarted[at] for at in sorted(restarted)], device, _draws_batches(starts, is_known))
+    kept, weights = _kept(main, step), {key.name for report in unbroken[step].values() for key in report.keys or ()}
+    details = lost_in_place(kept, _kept(again, 0), weights) if kept else []
+    return _answer(step, after, lost, details, "equals the unbroken run")

@@ -1,10 +1,13 @@
 """All that a run's recordings show, as keys of its run.json."""
 
+from copy import deepcopy
 from pathlib import Path
 
 from progdiff.ir.job import Job
 from progdiff.ir.run import RunRecord
-from progdiff.judge import measurements, peers
+from progdiff.judge import measurements, peers, state
+from progdiff.judge.branches import provoke
+from progdiff.judge.evaluation import compare_evaluation
 from progdiff.judge.one_card import compare_with_one_card, distributed
 from progdiff.judge.restart import compare_restart
 from progdiff.judge.starts import Needed, Starts
@@ -24,7 +27,7 @@ def measure(starts: Starts, record: RunRecord) -> None:
     """What the main run shows by itself."""
     main, steps = starts.main, distributed(starts.steps(Experiment()))
     most_drifted, drift = measurements.largest_spread(main)
-    measured = measurements.measure(main, drift) | peers.measure(main, steps)
+    measured = measurements.measure(main, drift) | peers.measure(main, steps) | state.measure(main, steps)
     if record["device"] == "gpu" and (apart := measured.get("drift")) and peers.is_only_rounding(apart, steps):
         del measured["drift"]
         note = _KERNELS_DIFFER.format(apart["parameters"][0])
@@ -36,6 +39,8 @@ def measure(starts: Starts, record: RunRecord) -> None:
     if record["status"] == "ran":
         measured["collectives"] = sum(count for _, count in main.facts.collectives)
     record |= {"measured": measured, "values": as_values(steps), "equivalence": None}
+    if main.facts.planned_steps:
+        record["planned_steps"] = main.facts.planned_steps
     samples = next((step.samples for step in main.of(Step) if step.samples), None)
     batches = main.facts.batches or len(measured.get("data", {}).get("batches", ())) or record["world_size"] or 1
     record["samples_per_step"] = samples and samples * batches
@@ -53,18 +58,26 @@ def compare(starts: Starts, record: RunRecord) -> None:
             compare_with_one_card(starts, record)
         if resume := compare_restart(starts, record["device"] or "cpu"):
             record["resume"] = resume
+        has_own_batches = len(record["measured"].get("data", {}).get("batches", ())) > 1
+        if has_own_batches and "drift" not in record["measured"] and (provoked := provoke(starts)):
+            record["provoked"] = provoked
+        if (record["equivalence"] or {}).get("equal") and (evaluation := compare_evaluation(starts)):
+            record["evaluation"] = evaluation
 
 
 def judge_again(job: Job) -> None:
-    """Replace what a job folder's run.json says by what its recordings show, if it has any."""
+    """Replace what a job folder's run.json says by what its recordings show, if it has all of them."""
     recordings = files.read(Path(job.name)) if job.run and Path(job.name).is_dir() else []
     if job.run is None or not any(recording.experiment == Experiment() for recording in recordings):
         return
-    starts, cut_short = Starts(recordings), None
-    job.run.pop("resume", None)
-    measure(starts, job.run)
+    starts, stored = Starts(recordings), job.run
+    judged = deepcopy(stored)
+    for key in ("resume", "evaluation", "provoked"):
+        judged.pop(key, None)  # type: ignore[misc]
+    measure(starts, judged)
     try:
-        compare(starts, job.run)
+        compare(starts, judged)
     except Needed:
-        cut_short = "the job trained, but its comparisons were not finished. Run it again"
-    add_verdict(job.run, job if job.programs else None, starts.main.facts, cut_short)
+        return  # a start is missing, and what it showed must not be lost
+    job.run = judged
+    add_verdict(judged, job if job.programs else None, starts.main.facts, None)

@@ -15,6 +15,8 @@ from progdiff.recording.experiments import Experiment
 GENERAL = "fleet"
 #: Unless the number of steps is given, a run goes on until it has made this many updates, or this many steps.
 UPDATES_WANTED, MOST_STEPS = 2, 500
+#: A single script is then watched for so much longer, up to this step.
+SPARE_SECONDS, LAST_SPARE_STEP = 2, 200
 #: The runner asks a rank for its stack with this signal. Scripts have their own uses for SIGUSR1 and SIGALRM.
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
 
@@ -42,6 +44,8 @@ class Task:
     steps: int = 0
     #: Whether it goes on past `steps` until there have been enough updates.
     waits_for_updates: bool = False
+    #: And for how long after that, while its steps are quick.
+    spare_seconds: float = 0
     #: Whether the user's code runs, and if so whether it writes for real.
     runs_users_code: bool = False
     in_place: bool = False

@@ -133,6 +133,11 @@ class Compared(Record):
     #: and mask.
     peer_inputs: list[tuple[str | None, int, int]] = field(default_factory=list)
     peer_masks: list[tuple[str | None, int, int]] = field(default_factory=list)
+    #: The buffers that the loss depends on, each with the line that reads it; and those that a backward pass writes.
+    read_state: dict[str, str] = field(default_factory=dict)
+    written_in_backward: list[str] = field(default_factory=list)
+    #: The name, dtype and line of state to which less is added than its last digit.
+    lost_steps: tuple[str, str, str] | None = None
     #: On one card: what it was given, in words; the split weights that it had to join; and whether the script reduces.
     given: list[str] = field(default_factory=list)
     joined: list[str] = field(default_factory=list)
@@ -147,3 +152,15 @@ class Rates(Record):
     step: int
     rates: list[float | None]
     is_skipped: bool = False
+
+
+@dataclass
+class Kept(Record):
+    """All state, as the step after a checkpoint begins. Its sketches go by places in the whole tensors."""
+
+    kind = "kept"
+    #: How many steps came before, in this start.
+    step: int
+    #: The first input of that step's models.
+    batch: Data
+    rows: list[Row] = field(default_factory=list)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-MAIN, REPEAT, ONE_CARD, RESTART, ORIGIN = "main", "repeat", "one card", "restart", "origin"
+MAIN, REPEAT, ONE_CARD, RESTART, ORIGIN, PROVOKED = "main", "repeat", "one card", "restart", "origin", "provoked"
 #: What one card is given, from least to most.
 UNTOUCHED, SAMPLES, REPLICAS = RUNGS = ("untouched", "samples", "replicas")
 #: How the columns of a layer's output fall into the tensors that the script cuts it into: (which tensor, how many).
@@ -28,6 +28,10 @@ class Experiment:
     nudge_seed: int = 0
     #: For a restart: the steps of the repeat whose files it begins with, or 0 for the main run's.
     saved_by: int = 0
+    #: The line of the branch at which the last rank is sent the other way.
+    branch: str = ""
+    #: On one card: it trains for at most this many steps, up to its first evaluation.
+    evaluates_within: int = 0
 
     @property
     def job(self) -> "Experiment":

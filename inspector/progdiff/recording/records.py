@@ -5,6 +5,9 @@ from typing import ClassVar, NamedTuple
 
 from progdiff.ir.run import Dropped, OpPlace, OpTime, Settings
 
+#: The slot of a moving average of a weight, whoever holds it.
+AVERAGE = "average"
+
 
 class Key(NamedTuple):
     """A parameter. Its copies have the same key on every rank."""
@@ -47,18 +50,27 @@ class Facts(Record):
     not_comparable: str | None = None
     #: Whether it read a checkpoint of the start before it.
     has_loaded: bool | None = None
+    planned_steps: int | None = None
+    #: How many ops a CompiledProgram lacks, and the type and line of the first.
+    late_ops: tuple[int, str, str | None] | None = None
+    memory_kept_by: str | None = None
     #: These are the runner's: whether the user asked for the comparisons, and what a restart would have to go on.
     is_to_be_compared: bool | None = None
     is_built_in: bool | None = None
     has_left_checkpoint: bool | None = None
     resumes_by_arguments: bool | None = None
+    resumes_in_other_layout: bool | None = None
     workarounds: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     emulated: list[str] = field(default_factory=list)
     other_programs: list[str] = field(default_factory=list)
     python_rings: list[tuple[int, list[int]]] = field(default_factory=list)
     variables: list[tuple[str, str]] = field(default_factory=list)
-    #: These two are by rank.
+    #: The lines of branches on a value that comes from a rank's own batch.
+    own_branches: list[str] = field(default_factory=list)
+    unfrozen_late: list[str] = field(default_factory=list)
+    #: These three are by rank. The first says how a step that stood still differs from the one before.
+    unlike_last_step: list[tuple[int, str]] = field(default_factory=list)
     thread_errors: list[tuple[int, str]] = field(default_factory=list)
     collectives: list[tuple[int, int]] = field(default_factory=list)
     #: For each collective that the script wrote, whether its result was read.
@@ -122,6 +134,9 @@ class Step(Checksummed):
     replicated_data: list[tuple[int, str, int]] = field(default_factory=list)
     #: Whether it all-reduces more than a number after its update.
     reduces_afterwards: bool = False
+    live_bytes: int | None = None
+    #: The first few layers that a mode matters to and that are in evaluation mode; an empty path for the model.
+    in_evaluation_mode: list[str] | None = None
     #: The lines of the model's calls that no backward pass reached.
     dropped_passes: list[str | None] = field(default_factory=list)
 
@@ -193,3 +208,24 @@ class OptimizerSeen(Record):
     stale_masters: list[str]
     #: For weight decay and clipping, if they are asked for: whether they reach any parameter.
     reaches: dict[str, bool]
+
+
+class Reading(NamedTuple):
+    """A number that the script takes out of a tensor."""
+
+    line: str
+    value: float
+    #: Otherwise it has been through Python's numbers, and may come from anything.
+    is_from_outputs: bool
+
+
+@dataclass
+class Evaluated(Record):
+    """The first evaluation after a step."""
+
+    kind = "evaluated"
+    step: int
+    #: Checksums: of the buffers, and of each sample.
+    buffers: int
+    samples: list[int] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)

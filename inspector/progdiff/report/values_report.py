@@ -20,11 +20,12 @@ from progdiff.ir.values import (
     tensor_in_words,
 )
 from progdiff.report.document import Line, Span, Table, line, shortened
+from progdiff.report.words import count
 
 _COMPUTED = (FORWARD, BACKWARD, UPDATE, STATE)
 #: The plot's range, in powers of ten of a gap over its tolerance.
 LOWEST, HIGHEST = -3, 5
-_CELL_OF_GAPS = 18
+_CELL_OF_GAPS, _MOST_RESULTS = 18, 5
 
 
 class LayerPath(NamedTuple):
@@ -58,6 +59,17 @@ def _start_line(diff: ValueDiff) -> Line:
     return line("; ".join(told), hang=2)
 
 
+def _evaluation_lines(diff: ValueDiff) -> list[Line]:
+    lines = []
+    for result in sorted(diff.evaluation, key=lambda result: result["equal"])[:_MOST_RESULTS]:
+        own, expected = (
+            "not finite" if value is None else f"{value:.6g}" for value in (result["value"], result["one_card"])
+        )
+        told = f"evaluation at {result['line']}: {own}, and on one card {expected}"
+        lines.append(line((told, "dim" if result["equal"] else "warning"), hang=2))
+    return lines
+
+
 def summary_lines(diff: ValueDiff) -> list[Line]:
     if not any(map(diff.has, _COMPUTED)):
         return []
@@ -68,8 +80,10 @@ def summary_lines(diff: ValueDiff) -> list[Line]:
         told = f" in the {first.phase} phase of step {first.step}: {_described(first)}; {allowed} "
         head = line(("first part", "warning"), told + percent(first.tolerance), hang=2)
     else:
-        head = line(("equal within rounding", "ok"), f" in {len({found.step for found in diff.tensors})} step(s)")
-    return [head] if diff.is_against_one_card else [head, _start_line(diff)]
+        head = line(
+            ("equal within rounding", "ok"), f" in {count(len({found.step for found in diff.tensors}), 'step')}"
+        )
+    return [head, *_evaluation_lines(diff)] if diff.is_against_one_card else [head, _start_line(diff)]
 
 
 def as_record(diff: ValueDiff) -> dict[str, Any] | None:

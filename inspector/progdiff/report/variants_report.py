@@ -155,6 +155,8 @@ def _verdict_lines(record: RunRecord) -> list[Line]:
             add(("because", "warning"), problem["message"])
     if 0 < (watched := steps_watched(record)) < (record["steps"] or 0) and record["status"] == "trained":
         add(("steps", "warning"), f"only {watched} of {record['steps']} steps were watched, as the script then ended")
+    elif (planned := record.get("planned_steps", 0)) > watched > 0:
+        add(("steps", "dim"), f"{watched:,} of about {planned:,} were watched")
     for warning in record["warnings"]:
         add(("warning", "warning"), warning)
     for setting in strategies.get("without_effect", ()):
@@ -165,6 +167,8 @@ def _verdict_lines(record: RunRecord) -> list[Line]:
         add(("one card", "dim"), given)
     if (resume := record.get("resume")) and resume["equal"] is not False:
         add(("restart", "dim"), resume["summary"])
+    if (evaluation := record.get("evaluation")) and evaluation["equal"] is not False:
+        add(("evaluation", "dim"), evaluation["summary"])
     if batches := record["measured"].get("data", {}).get("batches"):
         add(("data", "dim"), _data_line(batches))
     if (coverage := record.get("coverage")) and coverage["parameters"]:

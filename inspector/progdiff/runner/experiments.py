@@ -18,13 +18,18 @@ from progdiff.runner.workers import Workers
 
 
 class Experiments:
-    def __init__(self, workers: Workers, main: Task, starts: Starts) -> None:
+    def __init__(self, workers: Workers, main: Task, starts: Starts, resumed: Task | None = None) -> None:
+        """`resumed` is the job in the layout in which it is to be restarted, if that is another."""
+        self._resumed = resumed
         self._workers, self._main, self._starts = workers, main, starts
         self._tasks = {Experiment(): main}
 
     def _again(self, experiment: Experiment) -> Task:
         """The job, on its ranks."""
-        task = replace(self._main, experiment=experiment, steps=experiment.steps, waits_for_updates=False, salt="")
+        job = self._resumed if self._resumed and experiment.kind == RESTART else self._main
+        task = replace(
+            job, experiment=experiment, steps=experiment.steps, waits_for_updates=False, spare_seconds=0, salt=""
+        )
         task = replace(
             task, folder=str(self._workers.new_folder()), profile=False, equivalence=experiment.job == experiment
         )
@@ -40,7 +45,7 @@ class Experiments:
         is_alone = experiment.rung == UNTOUCHED or self._starts.main.facts.split != 1
         task = plan.task("reference", self._workers.new_folder(), Variant(""), {}, ranks=1 if is_alone else main.ranks)
         if plan.options.script:
-            return replace(task, script=main.script, mode="static")
+            return replace(task, script=main.script)
         samples = main.settings.get("pipeline", {}).get("micro_batch_size", plan.options.batch_size)
         return replace(task, script=plan.shipped_script("static", Variant(""), {}, batch_size=samples))
 
@@ -66,9 +71,15 @@ class Experiments:
             task,
             script=task.script + shlex.split(self._workers.plan.options.one_card),
             experiment=experiment,
-            steps=max(experiment.steps, min(max(scheduled, default=0), USUAL_STEPS) if goes_on else 0),
+            steps=max(
+                experiment.steps,
+                experiment.evaluates_within,
+                min(max(scheduled, default=0), USUAL_STEPS) if goes_on else 0,
+            ),
             tape_from=self._tasks[experiment.job].folder,
             salt="",
+            waits_for_updates=False,
+            spare_seconds=0,
         )
 
     def _add(self, task: Task, outcome: Outcome) -> None:

@@ -15,7 +15,7 @@ from progdiff.errors import ProgdiffError, unknown_name
 from progdiff.ir.run import Settings
 from progdiff.protocol.catalogue import MODELS
 from progdiff.protocol.secrets import Secrets
-from progdiff.protocol.task import Task
+from progdiff.protocol.task import SPARE_SECONDS, Task
 from progdiff.runner import command_line, shell_script
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.command_line import Command
@@ -69,6 +69,9 @@ class Options:
     #: More of the script's arguments, for one card and for a restart.
     one_card: str = ""
     resume_with: str = ""
+    #: The layout in which the job is restarted, if that is another.
+    resume_as: Variant | None = None
+    resume_ranks: int | None = None
     cluster: Cluster = field(default_factory=Cluster)
     #: The flags that gave settings, to repeat in a command that reproduces a failure.
     setting_flags: list[str] = field(default_factory=list)
@@ -130,6 +133,8 @@ class Plan:
             device=self.device,
             steps=self.steps,
             waits_for_updates=options.steps is None,
+            # Several variants are set beside each other, and so make equally many steps.
+            spare_seconds=SPARE_SECONDS * (options.steps is None and bool(options.script) and len(self.variants) == 1),
             runs_users_code=bool(options.script) or self.model not in MODELS,
             **{name: getattr(options, name) for name in ("ranks", "profile", "equivalence")},
         )
@@ -145,10 +150,22 @@ class Plan:
             *["--model", options.model] * (not options.script),
         ]
         words += ["--ranks", str(options.ranks), *(("--optimizer", self.optimizer) if self.optimizer else ())]
-        for name in ("steps", "batch_size", "device", "mode", "dropout", "seed", "timeout", "python", *_ARGUMENTS):
+        for name in (
+            "steps",
+            "batch_size",
+            "device",
+            "mode",
+            "dropout",
+            "seed",
+            "timeout",
+            "python",
+            "resume_ranks",
+            *_ARGUMENTS,
+        ):
             if getattr(options, name) != getattr(usual, name) and not (options.is_capture and name == "steps"):
                 words += [f"--{name.replace('_', '-')}", str(getattr(options, name))]
         words += options.setting_flags + ["--build-only"] * (options.build_only if build_only is None else build_only)
+        words += ["--resume-as", options.resume_as.name] if options.resume_as else []
         words += ["--in-place"] if options.in_place else []
         words += ["--network"] if options.network else []
         words += ["--shapes-only"] if options.shapes_only else []
@@ -239,6 +256,10 @@ def _make_plan(options: Options, variants: list[Variant], scratch: Path) -> Plan
                 raise ValueError("it takes a script's arguments, so name the script after --")
         except ValueError as error:
             raise ProgdiffError(f"--{name.replace('_', '-')}: {error}") from None
+    if (options.resume_as or options.resume_ranks) and (
+        not options.script or options.in_place or options.cluster.nodes > 1
+    ):
+        raise ProgdiffError("a restart in another layout needs a script after --, one machine, and no --in-place")
     if options.shapes_only:
         if options.mode not in (None, "eager") or options.device == "gpu" or options.cluster.nodes > 1:
             raise ProgdiffError("--shapes-only runs an eager script on this machine's CPUs, whatever its ranks")

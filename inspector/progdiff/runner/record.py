@@ -133,6 +133,8 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Facts) -> RunR
             if record["status"] in ("hung", "crashed", "build failed"):
                 record["reason"] = f"{reason}. Before that, {told}"
             record["notes"].append(told)
+    for rank, unlike in dict(facts.unlike_last_step).items() if record["status"] == "hung" else ():
+        record["reason"] = f"{record['reason']}. Unlike in the step before, rank {rank} {unlike}"
     if problem := plan.environment.numpy_problem:
         if "0-dimensional arrays" in (reason or ""):
             record["reason"] = f"{reason}. The cause: {problem}"

@@ -31,7 +31,17 @@ from progdiff.runner.variant import Switches, Variant
 from progdiff.runner.workers import Progress, Workers
 from progdiff.runner.written import Written
 
-_MAY_QUOTE_THE_SCRIPT = ("reason", "notes", "problems", "warnings", "equivalence", "resume", "written", "outside")
+_MAY_QUOTE_THE_SCRIPT = (
+    "reason",
+    "notes",
+    "problems",
+    "warnings",
+    "equivalence",
+    "resume",
+    "provoked",
+    "written",
+    "outside",
+)
 _JOURNALED = ("looked_for", "answered", "denied_outside", "signals")
 
 
@@ -149,9 +159,23 @@ class Session:
             can_restart = options.cluster.nodes == 1 and task.has_private_files and bool(kept_files.paths_written(task))
             asked = Facts(is_to_be_compared=options.equivalence and is_whole, has_left_checkpoint=can_restart)
             main.add(
-                replace(asked, is_built_in=not options.script, resumes_by_arguments=bool(options.resume_with.strip()))
+                replace(
+                    asked,
+                    is_built_in=not options.script,
+                    resumes_in_other_layout=bool(options.resume_as or options.resume_ranks),
+                    resumes_by_arguments=bool(options.resume_with.strip()),
+                )
             )
         return Starts([main])
+
+    def _resumed(self, variant: Variant, main: Task) -> Task | None:
+        options = self.plan.options
+        if options.resume_as and options.resume_as.name not in self._resolved:
+            self.resolve([options.resume_as])
+        if not (options.resume_as or options.resume_ranks):
+            return None
+        task = self._task("train", options.resume_as.name) if options.resume_as else main
+        return replace(task, ranks=options.resume_ranks or main.ranks)
 
     def _try_settings(self, variant: Variant, record: RunRecord, facts: Facts) -> None:
         options, resolved = self.plan.options, self._resolved[variant.name]
@@ -177,7 +201,9 @@ class Session:
                 self._try_settings(variant, record, facts)
             if record["status"] == "trained" and facts.is_to_be_compared:
                 self.workers.progress(variant.name, {"kind": "comparing"})
-            Experiments(self.workers, task, starts).until_answered(partial(judge.compare, starts, record))
+            Experiments(self.workers, task, starts, self._resumed(variant, task)).until_answered(
+                partial(judge.compare, starts, record)
+            )
         except (KeyboardInterrupt, OwnFailure, OSError) as error:
             trouble = error
         add_verdict(record, job, facts, _cut_short_by(trouble) if trouble else None)

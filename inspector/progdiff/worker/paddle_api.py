@@ -29,7 +29,7 @@ IN_ALL = {
     "paddle.base.framework": "_dygraph_tracer _get_paddle_place",
     "paddle.base.framework.Block": "_insert_op _remove_op _sync_with_cpp",
     "paddle.base.framework.Operator": "_set_attr",
-    "paddle.base.framework.Program": "_pipeline_opt",
+    "paddle.base.framework.Program": "_copy_param_info_from _pipeline_opt",
     "paddle.base.reader.GeneratorLoader": "_feed_list _iterable _reader _start _tensor_reader",
     "paddle.device": "_convert_to_place",
     "paddle.distributed.ParallelEnv": "_device_id _rank",
@@ -55,11 +55,12 @@ IN_ALL = {
     "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3.GroupShardedStage3": "_layer _rank",
     "paddle.io.dataloader.dataloader_iter": "_DataLoaderIterMultiProcess _DataLoaderIterSingleProcess",
     "paddle.nn.ClipGradByGlobalNorm": "_dygraph_clip",
-    "paddle.nn.Layer": "_buffers _parameters _sub_layers",
+    "paddle.nn.Layer": "_buffers _non_persistable_buffer_names_set _parameters _sub_layers",
     "paddle.nn.layer.norm": "_BatchNormBase",
     "paddle.optimizer.AdamW": "_apply_decay_param_fun _weight_decay",
     "paddle.optimizer.Optimizer": (
-        "_accumulators _apply_optimize _auxiliary_vars _create_optimization_pass _grad_clip _learning_rate "
+        "_accumulators _apply_optimize _auxiliary_vars _create_accumulators"
+        " _create_optimization_pass _grad_clip _learning_rate "
         "_master_weights _parameter_list"
     ),
     "paddle.static.Executor": "_check_fetch_list _program _prune_program _split_optimize_ops_in_fetch_list _var_name",

@@ -1,5 +1,6 @@
 """The probes that all modes share: counting steps, checksums, and what follows the last step."""
 
+import sys
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 import paddle
 
-from progdiff.protocol.task import MOST_STEPS, UPDATES_WANTED, backend_of
+from progdiff.protocol.task import LAST_SPARE_STEP, MOST_STEPS, UPDATES_WANTED, backend_of
 from progdiff.recording.records import Ending, Key, OtherModel, Ready, Step
 from progdiff.worker import exchange
 from progdiff.worker.compat import core
@@ -19,6 +20,7 @@ from progdiff.worker.failures import own_work
 from progdiff.worker.one_card.summaries import pieces_of_array
 from progdiff.worker.rank import Rank
 from progdiff.worker.scopes import widened
+from progdiff.worker.syntax import planned_steps
 
 Arrays = dict[str, Any]
 #: For each parameter, what reads its values as they are now, flat and a piece at a time.
@@ -140,6 +142,9 @@ class Watch:
         self._moved: set[Key] = set()
         self._keys: list[Key] = []
         self._first_peak: int | None = None
+        self._spare_from = self._last_seconds = 0.0
+        #: How often the script's loops turn in one step.
+        self.turns_per_step = 1
         #: The first steps with a value that is not finite: one that stayed, and one that AMP kept from the weights.
         self._not_finite: dict[bool, int] = {}
         #: The parameters as they were when the replicas were last meant to be equal.
@@ -187,6 +192,8 @@ class Watch:
         self.rank.record(OtherModel())
 
     def stop(self) -> NoReturn:
+        if self.task.directory and self.task.action == "train":
+            self.rank.tell(planned_steps=planned_steps(sys._getframe(), self.turns_per_step))
         self.rank.finish(f"has gone on to step {self.steps + 1}")
 
     def end_step(self, step: Step) -> None:
@@ -198,7 +205,7 @@ class Watch:
     @own_work
     def _report_step(self, step: Step) -> None:
         assert self.mode is not None
-        self.steps += 1
+        self.steps, self._last_seconds = self.steps + 1, step.seconds or 0
         self.updates += step.is_update and not step.skipped and step.averaged is not False
         self.rank.progress = f"after step {self.steps}"
         if self.mode.frees_late and self.task.device == "cpu":
@@ -233,17 +240,30 @@ class Watch:
             return int(paddle.device.cuda.max_memory_allocated(self.place))
         return self._first_peak or int(core.host_memory_stat_peak_value("Allocated", 0))
 
-    def _meet(self, doing: str, wants_more: bool) -> list[dict[str, Any]]:
+    def _meet(self, doing: str, wants_more: bool | None) -> list[dict[str, Any]]:
+        """A rank whose script has ended has no wish."""
         not_finite = [self._not_finite.get(spared) for spared in (False, True)]
         own = {"steps": self.steps, "not_finite": not_finite, "wants_more": wants_more}
         return exchange.meet_all(self.rank, doing, own)
 
+    @staticmethod
+    def _go_on(everyone: list[dict[str, Any]]) -> bool:
+        return {other["wants_more"] for other in everyone} - {None} == {True}
+
+    def _has_time_to_spare(self) -> bool:
+        now = time.monotonic()
+        self._spare_from = self._spare_from or now
+        fits = now - self._spare_from + self._last_seconds < self.task.spare_seconds
+        return fits and self.steps < LAST_SPARE_STEP and False not in self._not_finite
+
     def conclude_if_due(self) -> None:
         """The ranks decide together, since they may disagree about which updates were skipped."""
         if self.steps >= self.wanted_steps and not self.is_concluded:
-            wants_more = self.task.waits_for_updates and self.updates < UPDATES_WANTED and self.steps < MOST_STEPS
-            everyone = self._meet("waits for the others at the end of the run", wants_more)
-            if all(other["wants_more"] for other in everyone):
+            lacks_updates = self.task.waits_for_updates and self.updates < UPDATES_WANTED and self.steps < MOST_STEPS
+            everyone = self._meet(
+                "waits for the others at the end of the run", lacks_updates or self._has_time_to_spare()
+            )
+            if self._go_on(everyone):
                 self.wanted_steps = self.steps + 1
             else:
                 self._conclude(everyone)
@@ -276,4 +296,6 @@ class Watch:
     def at_script_end(self) -> None:
         self.rank.tell(has_optimizer=self.has_optimizer, collectives=[(self.rank.number, self.collectives)])
         if not self.is_concluded and self.task.action == "train":
-            self._conclude(self._meet("has ended", wants_more=False))
+            while self._go_on(everyone := self._meet("has ended", None)):
+                pass
+            self._conclude(everyone)

@@ -19,7 +19,8 @@ def swap_the_device():
     paddle.static.cuda_places = lambda ids=None: [core.CPUPlace()]
     paddle.set_device = lambda device: set_device("cpu")
     cuda.synchronize = lambda device=None: None
-    cuda.max_memory_allocated = lambda device=None: 1
+    cuda.max_memory_allocated = cuda.memory_allocated = lambda device=None: 1
+    cuda.get_device_capability = lambda device=None: (7, 0)
     cuda.device_count = lambda: len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
     core.ProcessGroupNCCL = core.ProcessGroupGloo
     paddle.distributed.ParallelEnv._device_id = 0

@@ -43,6 +43,8 @@ def check(context: Context) -> Reports:
         first = f"{drift['parameters'][0]} differs" if drift["parameters"] else "they differ"
         since = {None: "by the end", 0: "before the first step"}.get(drift["step"], f"from step {drift['step']}")
         when = f": {first} {since}"
+        if not set(measured.get("unfrozen_late", ())).isdisjoint(drift["parameters"]):
+            when += ". It was frozen when DataParallel made its reducer, which therefore leaves it out"
         for at, name in enumerate(drift["parameters"]):
             places = updates_of(context, name, drift["ranks"]) if at == 0 else []
             yield DRIFTED.at(places, name, when=when, size=size).on(drift["ranks"])

@@ -41,6 +41,9 @@ class Cycle:
     #: For the comparison with one card, which makes it slower.
     is_summarised: bool = False
     communicates: bool = False
+    in_evaluation_mode: list[str] = field(default_factory=list)
+    #: Just after its update.
+    live_bytes: int | None = None
     #: In calls of process groups, which may differ from step to step.
     bytes_exchanged: int = 0
     #: Whether it all-reduces more than a number after its update.
@@ -77,7 +80,7 @@ class Cycle:
         step.skipped, step.recorded = self.is_skipped, self.step_trace is not None or self.is_summarised
         step.as_updated, step.divisors = list(self.as_updated.items()), self.divisors
         step.bytes_exchanged, step.reduces_afterwards = self.bytes_exchanged, self.reduces_afterwards
-        step.replicated_data = self.replicated_data
+        step.replicated_data, step.in_evaluation_mode = self.replicated_data, self.in_evaluation_mode
         step.dropped_passes = [found.line for found in self.open_passes if found.nodes]
         return step
 

@@ -13,11 +13,19 @@ from progdiff.recording.records import Ending, Key, TrainedAlone
 from progdiff.worker import hints, patches
 from progdiff.worker.compat import core
 from progdiff.worker.eager import alone
+from progdiff.worker.eager.branches import Branches
 from progdiff.worker.eager.cycles import Cycle, Pass
+from progdiff.worker.eager.evaluation import Evaluation
+from progdiff.worker.eager.growth import Growth, live_bytes
+from progdiff.worker.eager.history import History
+from progdiff.worker.eager.listener import Listener
+from progdiff.worker.eager.modes import Modes
 from progdiff.worker.eager.not_finite import OriginSearch
 from progdiff.worker.eager.overrides import Overrides, wrap_unsplit
 from progdiff.worker.eager.parameters import Parameters, Progress, given_to, values_of
 from progdiff.worker.eager.probes import Probes
+from progdiff.worker.eager.reads import watch_reads
+from progdiff.worker.eager.restored import Restored
 from progdiff.worker.eager.stages import OwnStages
 from progdiff.worker.eager.state import StateProbes
 from progdiff.worker.eager.traces import Traces, mixed_ranks, split_in
@@ -74,6 +82,9 @@ class EagerMode(Mode):
         self._synchronised: tensors.ByTensor[bool] = tensors.ByTensor()
         self._tracked: dict[Key, Any] = {}
         self._has_used_training_mode = False
+        self._listeners: list[Listener] = []
+        self._restored, self._modes = Restored(watch, dispatch, self._parameters), Modes(self._parameters)
+        self._trained_count = 0
 
     def install(self) -> None:
         if self.task.is_alone and self.task.mode == "auto":
@@ -92,7 +103,19 @@ class EagerMode(Mode):
         self._stages.install()
         for kind in (paddle.optimizer.Optimizer, paddle.optimizer.AdamW):  # AdamW does not call its parent's
             patches.wrap(kind, "__init__", self._make_optimizer)
+        self._listen()
         self._tracer.on_trained_op, self.rank.on_standstill = self._on_trained_op, self.at_standstill
+
+    def _listen(self) -> None:
+        rank, position, listeners = self.rank, self._position, self._listeners
+        if self.compared is None:
+            return
+        if not self.task.is_one_card or self.task.experiment.evaluates_within:
+            listeners.append(Evaluation(rank, self._dispatch, position, self.compared.hand_over_for_evaluation))
+        if not self.task.is_one_card:
+            listeners += [self._restored, Branches(rank, self._tracer, position), History(rank, self._probes, position)]
+            listeners.append(Growth(self.watch, self._dispatch, position))
+        watch_reads(self._dispatch, listeners)
 
     def steps_done(self) -> int:
         """A step is closed only when the next begins."""
@@ -100,6 +123,8 @@ class EagerMode(Mode):
 
     def see_save(self, content: Any) -> None:
         if self.compared:
+            if self.watch.mode is self and self.task.equivalence:
+                self._restored.see_save(self.steps_done())
             self._state.report_save(content, self.steps_done())
 
     def _on_trained_op(self) -> None:
@@ -116,6 +141,8 @@ class EagerMode(Mode):
         if peer is not None and found.given:
             self._stages.see_send(self._position.passes > 0 and not self._position.is_between_cycles)
         self.watch.collectives += 1
+        for listener in self._listeners:
+            listener.exchanges(found)
         if self._cycle:
             self._cycle.bytes_exchanged += sum(map(tensors.size_in_bytes, found.given or found.result)) // found.parts
         if self._cycle and self._cycle.updated and found.reduction is not None and found.root is None:
@@ -136,13 +163,24 @@ class EagerMode(Mode):
         )
         # Another optimizer's turn shows only at its end, so a model that is new is recorded.
         is_wanted |= self._parameters.has_news()
+        trained, self._trained_count = (
+            self._trained_count,
+            sum(not own.stop_gradient for own in self._tracked_or_frozen()),
+        )
+        if self._position.cycle > 3 and trained < self._trained_count and len(self._learners) == 1:
+            is_wanted, self._traces.changed_in = True, self._position.cycle
         return StepTrace(self._dispatch, self._parameters) if is_wanted and self.task.action != "reference" else None
+
+    def _tracked_or_frozen(self) -> list[Any]:
+        return self._pace.main.parameters if self._pace.main else []
 
     def _go_on(self, uses_earlier_result: bool) -> None:
         """A compared step ends only here, as an evaluation may have lent the model other weights."""
         if self._position.is_between_cycles and not uses_earlier_result and self.compared:
             self.compared.end_step(self._last_loss)
         if self._position.trains(uses_earlier_result) and self.compared:
+            for listener in self._listeners:
+                listener.begins_cycle()
             self.compared.begin_step()
 
     def begins_training(self, layer: Any, batch: Any) -> None:
@@ -172,18 +210,20 @@ class EagerMode(Mode):
                 cycle.step_trace.recording.see_batch(batch)
             if not cycle.layers or layer is cycle.layers[0]:
                 cycle.samples = (cycle.samples or 0) + (samples_in(tensors.tensors_in(batch)) or 0)
+                self._restored.see_batch(batch if self._restored in self._listeners else ())
                 cycle.open_passes.append(Pass(line_of_frame(inspect.currentframe())))
             if all(called is not layer for called in cycle.layers):
                 cycle.layers.append(layer)
+                cycle.in_evaluation_mode += self._modes.in_evaluation_mode(layer)
             for tensor in tensors.tensors_in(batch):
                 if tensor.stop_gradient and tensors.has_values(tensor) and tensor.is_dense():
                     cycle.batch = tensors.checksum(tensor, cycle.batch)
             cycle.replicated_data += replicated_data(batch, self.rank.number)
 
-    def begins_evaluation(self, layer: Any) -> None:
+    def begins_evaluation(self, layer: Any, batch: Any) -> None:
         """A teacher or a frozen part is called in the same way, and belongs to the step."""
         if paddle.is_grad_enabled() and not self._has_used_training_mode:
-            return self.begins_training(layer, ())  # `eval()` also serves to train without dropout
+            return self.begins_training(layer, batch)  # `eval()` also serves to train without dropout
         is_trained = any(found is own for own in self._tracked.values() for found in layer.parameters()[:1])
         if not self._is_in_charge or not is_trained or (self._cycle and not self._cycle.updated):
             return None
@@ -194,6 +234,8 @@ class EagerMode(Mode):
         if not self._traces.has_evaluation and not self._search:
             self._evaluation = StepTrace(self._dispatch, self._parameters)
         self._tracer.switch_to(self._evaluation)
+        for listener in self._listeners:
+            listener.evaluates(batch)
         return None
 
     def _end_evaluation(self) -> None:
@@ -202,6 +244,8 @@ class EagerMode(Mode):
         self._evaluation = None
 
     def has_output(self, output: Any) -> None:
+        for listener in self._listeners:
+            listener.has_output(output)
         if self._cycle and not self._cycle.updated:
             self._cycle.add_output(output)
 
@@ -280,7 +324,11 @@ class EagerMode(Mode):
             self._choose_main(learner)
         elif learner is self._pace.main or learner.is_distributed:
             tracked = set(map(id, self._tracked.values()))
-            self._tracked |= self._parameters.by_key([own for own in learner.parameters if id(own) not in tracked])
+            late = self._parameters.by_key([own for own in learner.parameters if id(own) not in tracked])
+            self._tracked |= late
+            passed_over = [key.name for key, own in late.items() if learner.cycles and not self._synchronised.get(own)]
+            if passed_over and any(map(self._synchronised.get, learner.parameters)):
+                self.rank.tell(unfrozen_late=passed_over)
         self._pace.updates(learner, watch.steps, cycle.optimizer is None)
         if learner is self._pace.pacing and cycle.optimizer is None:
             if learner.is_distributed or learner.cycles >= self.task.steps + _PATIENCE:
@@ -293,6 +341,8 @@ class EagerMode(Mode):
             paused = watch.now()
             self._state.before_update(optimizer)
             self.compared.begins_update(optimizer)
+            for listener in self._listeners:
+                listener.begins_update(optimizer)
             cycle.started += watch.now() - paused
 
     def _make_optimizer(self, make: Any, optimizer: Any, *arguments: Any, **options: Any) -> None:
@@ -327,6 +377,7 @@ class EagerMode(Mode):
                 report.has_amp = "amp" in self._overrides.seen
             self.compared.ends_update(optimizer, bool(cycle.is_skipped))
         self._position.has_updated()
+        cycle.live_bytes = live_bytes(self.watch)
         cycle.updated = self.watch.now()
         cycle.started += cycle.updated - paused  # a second optimizer may follow, and our work is no part of the step
         if cycle.step_trace:
@@ -341,6 +392,7 @@ class EagerMode(Mode):
         is_step, self._last_loss = self._pace.ends_cycle(learner), cycle.loss
         if cycle.step_trace and not self._search:
             self.rank.tell(results_used=list(self._collectives.results_used(cycle.step_trace).items()))
+            self._traces.write_if_changed(cycle.step_trace, self._position.cycle)
             self.rank.tell(mixed_ranks=mixed_ranks(cycle.step_trace.tape))
             is_next_main = learner.is_distributed and self._pace.would_be_main(learner)
             if self._traces.keep(learner, cycle) and (learner is self._pace.main or not is_next_main):
@@ -358,7 +410,9 @@ class EagerMode(Mode):
         self._progress.largest_rate = max(self._progress.largest_rate, cycle.rate or 0)
         seconds = None if self.rank.emulated else (cycle.updated or 0) - cycle.started
         if self.task.action == "train":
-            self.watch.end_step(cycle.as_step(seconds))
+            step, self.watch.turns_per_step = cycle.as_step(seconds), max(len(cycle.divisors), 1)
+            step.live_bytes = cycle.live_bytes
+            self.watch.end_step(step)
         if self._search and cycle.step_trace and self.watch.steps == self.task.steps:
             self._search.report(cycle.step_trace, list(self._tracked.values()))
 
@@ -391,9 +445,13 @@ class EagerMode(Mode):
                 self._close()
             if self.compared and self._position.is_between_cycles:
                 self.compared.end_step(self._last_loss, is_last=True)
+            for listener in self._listeners:
+                listener.ends()
 
     def at_standstill(self) -> None:
         cycle, main = self._cycle, self._pace.main
+        for listener in self._listeners:
+            listener.stands_still()
         if cycle is None or cycle.step_trace is None:
             return
         if main and not main.is_distributed and cycle.layers:

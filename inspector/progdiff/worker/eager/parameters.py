@@ -139,6 +139,13 @@ class Parameters:
         for layer, path in self.paths.layers():
             yield from ((joined(path, name), tensor) for name, tensor in layer._buffers.items() if tensor is not None)
 
+    def unsaved_buffers(self) -> set[str]:
+        return {
+            joined(path, name)
+            for layer, path in self.paths.layers()
+            for name in layer._non_persistable_buffer_names_set
+        }
+
     def _add_shared(self, stage: Any) -> None:
         for key, layer in stage.shared_layers.items():
             given = [found.shared_weight_attr for found in stage._layers_desc if getattr(found, "layer_name", 0) == key]

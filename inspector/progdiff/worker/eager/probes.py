@@ -34,7 +34,7 @@ _INNER = ("_inner_opt", "_optim", "inner_optimizer")
 
 class Follower(Protocol):
     def begins_training(self, layer: Any, batch: Any) -> None: ...
-    def begins_evaluation(self, layer: Any) -> None: ...
+    def begins_evaluation(self, layer: Any, batch: Any) -> None: ...
     def has_output(self, output: Any) -> None: ...
     def has_loss(self, loss: float, is_whole: bool) -> None: ...
     def begins_backward(self, losses: Any, divisor: float | None) -> None: ...
@@ -135,7 +135,9 @@ class Probes:
     def _enter(self, layer: Any, batch: Any, is_training: bool) -> None:
         if self.is_at_top and self._tracer.parameters.add_layer(layer):
             with self._dispatch.hidden():
-                self._follower.begins_training(layer, batch) if is_training else self._follower.begins_evaluation(layer)
+                self._follower.begins_training(layer, batch) if is_training else self._follower.begins_evaluation(
+                    layer, batch
+                )
 
     def _call_layer(self, call: Any, layer: Any, /, *inputs: Any, **options: Any) -> Any:
         if not self._dispatch.is_visible:

@@ -41,6 +41,9 @@ class Traces:
         self._rank, self.has_evaluation = rank, False
         #: For the names of this rank's state.
         self.prefix = ""
+        #: The first step in which more parameters are trained than before.
+        self.changed_in: int | None = None
+        self._has_changed = False
 
     def _write(self, name: str, text: str) -> None:
         self._rank.write(f"{name}_main_program.trace".lstrip("_"), text)
@@ -67,6 +70,12 @@ class Traces:
         for kind, text in learner.traces.items():
             if not (name and kind):
                 self._write(name or kind, text)
+
+    def write_if_changed(self, step_trace: StepTrace, step: int) -> None:
+        if step == self.changed_in and not self._has_changed:
+            self._has_changed = True
+            step_trace.tape.drop_idle_tail()
+            self._write(f"step{step}", step_trace.tape.as_text(self.prefix))
 
     def write_evaluation(self, step_trace: StepTrace) -> None:
         self.has_evaluation = True

@@ -10,19 +10,12 @@ from typing import Any
 import numpy as np
 import paddle
 
+from progdiff.ir.catalogue import CUT_IN_HALVES, CUT_OUT_OF_SIGHT, ONLY_MOVE_VALUES, spec_of
+from progdiff.ir.kinds import Kind
 from progdiff.recording.experiments import Cut
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.dispatch import Arguments, Entry, Options
 from progdiff.worker.ops.tensors import tensors_in
-
-_MOVES = frozenset(
-    {"reshape", "reshape_", "transpose", "flatten", "squeeze", "unsqueeze", "view_shape", "getitem", "slice"}
-    | {"strided_slice", "split", "split_with_num", "unbind", "unstack"}
-)
-
-
-def _cuts_out_of_sight(op: str) -> bool:
-    return "packed" in op or op in ("custom", "fused_bias_act")
 
 
 class Cuts:
@@ -62,13 +55,17 @@ class Cuts:
         for tensor, path, shadow in [self._followed[id(own)] for own in given if id(own) in self._followed]:
             if self._groups[path] is None:
                 continue
-            if entry.op in _MOVES and len(given) == 1 and arguments and arguments[0] is tensor:
+            if entry.op in ONLY_MOVE_VALUES and len(given) == 1 and arguments and arguments[0] is tensor:
                 self._see_move(entry, arguments, options, result)
-            elif entry.op == "swiglu" and len(given) == 1 and shadow is None:
+            elif entry.op in CUT_IN_HALVES and len(given) == 1 and shadow is None:
                 self._cut_off(path, np.arange(tensor.shape[-1] // 2))
-            elif _cuts_out_of_sight(entry.op):
+            elif entry.op in CUT_OUT_OF_SIGHT:
                 self._groups[path] = None
-            elif isinstance(result, paddle.Tensor) and result.shape == tensor.shape and "matmul" not in entry.op:
+            elif (
+                isinstance(result, paddle.Tensor)
+                and result.shape == tensor.shape
+                and spec_of(entry.op).kind is not Kind.MATMUL
+            ):
                 del self._followed[id(tensor)]
                 self._followed[id(result)] = result, path, shadow
 

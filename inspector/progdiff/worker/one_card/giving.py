@@ -9,6 +9,7 @@ import numpy as np
 
 from progdiff.ir.values import BACKWARD, ROUNDING, WEIGHTS
 from progdiff.recording.compared import Row, Tensor
+from progdiff.recording.records import AVERAGE
 from progdiff.worker.one_card import layouts
 from progdiff.worker.one_card.held import MASTER, Held, changes
 from progdiff.worker.one_card.layouts import ByRank, Layout, Part
@@ -34,7 +35,7 @@ class Giving:
         self._last_step = 0
         #: Those whose optimizer state is not the job's, since a step has passed that was not compared.
         self._behind: set[str] = set()
-        self.has_taken_weights = False
+        self.has_taken_weights, self._has_seen_all = False, True
         #: The weights that are split by columns, in an order that nothing showed.
         self.joined: list[str] = []
 
@@ -128,6 +129,7 @@ class Giving:
     def start_from(self, step: int, state: list[Held]) -> None:
         self.names.meet(state, self.pages(step))
         if step != self._last_step + 1:
+            self._has_seen_all = False
             self._behind |= {held.name for held in state if held.key not in self._given and not held.is_weight}
         missing = set()
         for held in (held for held in state if held.key not in self._given):
@@ -166,6 +168,8 @@ class Giving:
             return []
         if held.is_count or held.place.shape != self._layouts[held.name].shape:
             return []
+        if held.slot == AVERAGE and (self.has_taken_weights or not self._has_seen_all):
+            return []  # it began from other weights than the job's
         if not held.is_weight:
             return self._rows(held.tensor, held, held.values())
         if (before := self._before(step, held)) is None:

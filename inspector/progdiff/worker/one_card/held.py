@@ -29,6 +29,8 @@ class Held:
     line: str | None = None
     #: One number for the whole parameter, as a power of Adam's beta is. It is given, and not compared.
     is_count: bool = False
+    #: Whether a state dict has it.
+    is_saved: bool = True
 
     @property
     def key(self) -> Name:

@@ -53,30 +53,44 @@ class Holdings:
         return list(filter(None, held))
 
     def buffers(self) -> list[Held]:
-        held = []
+        held, unsaved = [], self._parameters.unsaved_buffers()
         for name, tensor in self._parameters.buffers():
             if is_summable(tensor) and tensor.is_dense() and tensor.stop_gradient and not tensor.is_complex():
                 read, write = partial(tensors.pieces, tensor), partial(tensors.overwrite, tensor)
                 line, dtype = self.lines.get(name.rpartition(".")[0]), tensors.dtype_name(tensor.dtype)
                 held.append(Held(name, Place(tuple(tensor.shape)), read, write, "", dtype, False, False, line))
+                held[-1].is_saved = name not in unsaved
         return held
 
     def _slots(self, optimizer: Any) -> Iterator[Held | None]:
         masters = getattr(optimizer, "_master_weights", None) or {}
         for holder in given_to(optimizer):
-            if (parameter := self._parameters.whole_of(holder)) not in self._parameters:
-                continue
-            master, is_slice = masters.get(holder.name), holder is not parameter
-            if master is not None:
-                yield self.of(parameter, master, is_slice, MASTER)
-            for slot, by_name in optimizer._accumulators.items():
-                if (tensor := by_name.get((holder if master is None else master).name)) is None:
-                    continue
-                if tensor._numel() == holder._numel() and not slot.endswith("_pow_acc"):
-                    yield self.of(parameter, tensor, is_slice, slot)
-                elif tensors.has_values(tensor) and tensor._numel() == 1:
-                    name, write = self._parameters.known(parameter).name, partial(tensors.overwrite, tensor)
-                    yield Held(name, Place((1,)), partial(tensors.pieces, tensor), write, slot, is_count=True)
+            master = masters.get(holder.name)
+            slots = {
+                slot: own.get((holder if master is None else master).name)
+                for slot, own in optimizer._accumulators.items()
+            }
+            for slot, tensor in ({MASTER: master} | slots).items():
+                if tensors.has_values(tensor):
+                    yield from (self._slot(*member, holder, slot, tensor) for member in self._members(holder))
+
+    def _members(self, holder: Any) -> list[tuple[Any, int | None]]:
+        """The parameters that an optimizer's tensor stands for, with where each lies in a fused buffer."""
+        members: list[tuple[Any, int | None]] = [(self._parameters.whole_of(holder), None)]
+        if fusion := next((own for own in self._parameters.fusions if own.buffer is holder), None):
+            inside = (own for own in fusion.members if all(own is not detached for detached in fusion.detached()))
+            members = [(own, (own.data_ptr() - holder.data_ptr()) // holder.element_size()) for own in inside]
+        return [member for member in members if member[0] in self._parameters]
+
+    def _slot(self, parameter: Any, offset: int | None, holder: Any, slot: str, tensor: Any) -> Held | None:
+        if slot.endswith("_pow_acc") and tensor._numel() == 1:
+            name, write = self._parameters.known(parameter).name, partial(tensors.overwrite, tensor)
+            return Held(name, Place((1,)), partial(tensors.pieces, tensor), write, slot, is_count=True)
+        if tensor._numel() != holder._numel():
+            return None
+        if offset is not None:
+            return self.of(parameter, tensor._slice(offset, offset + parameter._numel()), False, slot)
+        return self.of(parameter, tensor, holder is not parameter, slot)
 
     def state(self) -> list[Held]:
         slots = [held for optimizer in self.optimizers for held in self._slots(optimizer) if held]

@@ -14,6 +14,7 @@ from progdiff.worker.one_card import groups
 from progdiff.worker.one_card.choice import Choice
 from progdiff.worker.one_card.held import Held
 from progdiff.worker.one_card.steps import Steps
+from progdiff.worker.one_card.tape import EVALUATION_PAGE, Page
 from progdiff.worker.one_card.taping import Taping
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.dispatch import Entry
@@ -53,6 +54,12 @@ class JobSteps(Steps):
 
     def start_from(self, step: int, state: list[Held]) -> None:
         self.taping.start_from(step, state)
+
+    def start_evaluation_from(self, state: list[Held]) -> None:
+        if self.rank.task.equivalence and self.rank.has_peers and not self.rank.task.experiment.steps:
+            tape, page = self.taping.tape, Page(cuts=self.cuts.found(), stage=self.own_stage and self.own_stage[0])
+            page.state = {held.key: tape.store(held.read, held.place) for held in state}
+            tape.write(EVALUATION_PAGE, page)
 
     def see_gradient(self, step: int, gradient: Held) -> list[Row]:
         return self.taping.see_gradient(step, gradient)

@@ -19,6 +19,7 @@ from progdiff.worker.one_card.held import Held
 from progdiff.worker.one_card.semi_automatic import keep_tensors_whole
 from progdiff.worker.one_card.steps import Steps
 from progdiff.worker.one_card.summaries import NotComparable
+from progdiff.worker.one_card.tape import EVALUATION_PAGE
 from progdiff.worker.ops import tensors
 
 
@@ -76,6 +77,9 @@ class ReferenceSteps(Steps):
         except NotComparable as reason:
             self._give_up(reason)
 
+    def start_evaluation_from(self, state: list[Held]) -> None:
+        self.start_from(EVALUATION_PAGE, state)
+
     def see_gradient(self, step: int, gradient: Held) -> list[Row]:
         try:
             return self._giving.see_gradient(step, gradient)
@@ -105,6 +109,7 @@ class ReferenceSteps(Steps):
         return numbers
 
     def ends_backward(self) -> None:
+        super().ends_backward()
         copies = range(self.rank.task.ranks)
         for parameter in self.parameters if self.report and len(copies) > 1 else ():
             gradient = tensors.gradient_of(parameter)

@@ -1,6 +1,7 @@
 """Follows the compared steps of an eager script, in a job and on one card alike, and summarises what they compute."""
 
 import sys
+import zlib
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from progdiff.recording.compared import (  # fmt: skip
     Row,
     Tensor,
 )
+from progdiff.recording.records import AVERAGE
 from progdiff.worker.eager.parameters import Parameters
 from progdiff.worker.eager.probes import Probes
 from progdiff.worker.eager.tracing.collectives import with_subclasses
@@ -38,6 +40,7 @@ from progdiff.worker.one_card.numbers import OpsSeen
 from progdiff.worker.one_card.sources import Sources, switch_dropout_off
 from progdiff.worker.one_card.summaries import summarise_output
 from progdiff.worker.one_card.tape import digest_of
+from progdiff.worker.one_card.writes import Writes
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.dispatch import Arguments, Dispatch, Entry, Options
 from progdiff.worker.ops.tensors import mapped, tensors_in
@@ -64,7 +67,7 @@ class Steps:
         self.wants_data = True
         self._ops, self._outputs = OpsSeen(self.exchange_numbers), dict[str, Row]()
         self._rates = Rates(0, [])
-        self._is_evaluating = False
+        self._is_evaluating, self._line = False, "?"
         #: The names under which they were met. One that an op reads before its layer is called is met twice.
         self._met: tensors.ByTensor[str] = tensors.ByTensor()
         self._of_layers: tensors.ByTensor[bool] = tensors.ByTensor()
@@ -99,6 +102,16 @@ class Steps:
         """Add the rows of the state, and record the step."""
         raise NotImplementedError
 
+    def hand_over_for_evaluation(self) -> int:
+        """It returns a checksum of the buffers."""
+        state = self.holdings.weights(list(self.parameters)) + self.holdings.buffers()
+        self.start_evaluation_from(state)
+        kept = (held for held in state if not held.is_trained and held.is_saved and not held.place.part)
+        return zlib.crc32("".join(digest_of(held.read) for held in kept).encode())
+
+    def start_evaluation_from(self, state: list[Held]) -> None:
+        raise NotImplementedError
+
     def see_layer(self, layer: Any, inputs: Any, line: str | None) -> None:
         """It has been called."""
 
@@ -122,11 +135,13 @@ class Steps:
         wrap(paddle.nn.Layer, "create_parameter", self._create_parameter)
         wrap(paddle.optimizer.Optimizer, "_apply_optimize", self._apply)
         wrap(tensors.Tensor, "detach", self._detach)
+        wrap(tensors.Tensor, "set_value", self._set_value)
 
     def watch_data(self, is_wanted: bool) -> None:
         self.wants_data = is_wanted
         is_on = is_wanted or self.report is not None
-        self.dispatch.inspect, self.dispatch.observe = (self._inspect, self._observe) if is_on else (None, None)
+        self.dispatch.inspect = self._inspect if is_on else None
+        self.dispatch.observers.update({self: self._observe}) if is_on else self.dispatch.observers.pop(self, None)
 
     @property
     def is_watching(self) -> bool:
@@ -141,6 +156,7 @@ class Steps:
         if self.takes(step):
             self.report = Compared(step, precision=settings.precision_of_float32(self.rank))
             self._ops, self._outputs, self._gradients_seen = OpsSeen(self.exchange_numbers), {}, set()
+            self._writes = Writes(self.parameters, self.report)
             for parameter in self.parameters:
                 self._met[parameter] = self.parameters.known(parameter).name
             self.start_from(step, [] if has_own_state else self.holdings.state())
@@ -149,10 +165,15 @@ class Steps:
 
     def ends_backward(self) -> None:
         """All gradients of one pass are there."""
+        if self.report:
+            self._writes.ends_backward()
 
     def begins_backward(self) -> None:
         self._ops.lead_to(LOSS)
         self.cuts.end_pass()
+        if self.report:
+            with self.dispatch.hidden():
+                self._writes.begins_backward()
 
     def see_rate(self, optimizer: Any) -> None:
         self._rates.rates.append(settings.scheduled_rate(optimizer))
@@ -192,6 +213,18 @@ class Steps:
                 own.name for own in state if not own.slot and self._as_updated.get(own.name) == digest_of(own.read)
             }
             state = [held for held in state if held.name in unchanged]
+        written = self._writes.lines()
+        for held in state:
+            held.line = written.get(held.name, held.line)
+        for weight, tensor, line in self._writes.averages.values():
+            if average := self.holdings.of(weight, tensor, False, AVERAGE):
+                average.line = line
+                state.append(average)
+        report.read_state = {
+            name: line
+            for name, line in report.read_state.items()
+            if any(held.name == name and held.is_saved for held in state)
+        }
         data = self.data.end_step(report.step)
         report.data, report.ops, report.cuts = list(data.rows.values()), list(self._ops.ops.values()), self.cuts.found()
         report.entry_checksum, report.source_checksum = data.entry_checksum, data.source_checksum
@@ -213,6 +246,8 @@ class Steps:
             self._met[parameter] = self.parameters.known(parameter).name
         with self.dispatch.hidden():
             if new:
+                if self.report:
+                    self._writes.meet()
                 self.start_from(self.position.cycle_of_data, self.holdings.weights(new) + self.holdings.buffers())
 
     def _apply(self, apply: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
@@ -323,11 +358,21 @@ class Steps:
 
     def _detach(self, detach: Any, tensor: Any) -> Any:
         result = detach(tensor)
-        if self.dispatch.observe and self.dispatch.is_visible and not self.data.is_data(tensor):
+        if self.dispatch.inspect and self.dispatch.is_visible and not self.data.is_data(tensor):
             self.data.see_results(result)
         return result
 
+    def _set_value(self, assign: Any, tensor: Any, *arguments: Any, **options: Any) -> Any:
+        if self.report and self.dispatch.is_visible:
+            self._writes.see_assignment(tensor, line_of_frame(sys._getframe()) or "?")
+        return assign(tensor, *arguments, **options)
+
     def _inspect(self, entry: Entry, arguments: Arguments, options: Options) -> tuple[Arguments, Options]:
+        if self.report and not (self.probes.is_in_backward or self.probes.is_updating or self._is_evaluating):
+            self._line, given = line_of_frame(sys._getframe()) or "?", tensors_in([arguments, options])
+            is_trained = paddle.is_grad_enabled() and not all(tensor.stop_gradient for tensor in given)
+            with self.dispatch.hidden():
+                self._writes.before_op(entry.op, given, self._line, is_trained)
         if not self.is_watching or self.sources.is_open or self.probes.is_updating:
             return arguments, options
         given, is_outside = tensors_in([arguments, options]), self.probes.is_outside_models
@@ -377,7 +422,7 @@ class Steps:
             attrs = entry.describe(entry.op, arguments, options).attrs
             if not attrs.get("is_test") and (attrs.get("p") or attrs.get("dropout") or attrs.get("dropout_prob")):
                 report.dropout_at = line
-        elif entry.op == "batch_norm":
+        elif kind is Kind.BATCH_STATISTICS and not entry.op.startswith("sync"):
             attrs = entry.describe(entry.op, arguments, options).attrs
             if not (attrs.get("is_test") or attrs.get("use_global_stats")):
                 report.own_statistics_at = report.own_statistics_at or line
@@ -387,6 +432,9 @@ class Steps:
             return
         if self.probes.is_outside_models:
             self.data.see_derived(tensors_in([arguments, options]), result)
+        if self.report:
+            given, has_updated = tensors_in([arguments, options]), self.position.stage is Stage.UPDATED
+            self._writes.after_op(given, result, self._line, has_updated)
         if self.report and not self.position.is_between_cycles:
             self.cuts.see_op(entry, arguments, options, result)
             for half in filter(tensors.is_half, tensors_in([result])[:1]):

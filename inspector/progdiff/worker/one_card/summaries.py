@@ -76,6 +76,18 @@ def summarise_output(values: Any) -> Summary:
         return Summary(values.size, float(columns.sum()), squares, tuple(_sketch(columns, 0).tolist()))
 
 
+def summarise_block(values: Any, first_row: int, first_column: int) -> Summary:
+    """Of a block of a matrix, with signs that go by its rows and columns in the whole."""
+    rows, by_column = max(PIECE // values.shape[1], 1), _signs(2**41 + first_column, values.shape[1]) / 4
+    parts = [_NOTHING]
+    with np.errstate(over="ignore", invalid="ignore"):
+        for start in range(0, len(values), rows):
+            wide = values[start : start + rows].astype("float64")
+            sketch = (wide @ by_column * _signs(first_row + start, len(wide))).sum(0)
+            parts.append(Summary(wide.size, float(wide.sum()), float(np.vdot(wide, wide)), tuple(sketch.tolist())))
+    return added(parts)
+
+
 def _scrambled(values: Any) -> Any:
     return np.cos(5 * np.arcsinh(values) + 1)
 

@@ -15,6 +15,8 @@ from progdiff.worker.one_card.summaries import PIECE
 
 #: Larger arrays get a file, which the ranks of a machine share, and which lasts while the values stay the same.
 _MOST_INLINE_BYTES = 2**16
+#: The page of the state that the first evaluation began with.
+EVALUATION_PAGE = 0
 #: It gives an array's values, flat and a piece at a time.
 Read = Callable[[], Iterable[Any]]
 #: A parameter's or a buffer's name, and which of the optimizer's tensors for it, if any.

@@ -56,6 +56,7 @@ class Taping:
         before = page.state.get(held.key) or page.state.get((held.name, "") if held.slot == MASTER else held.key)
         if before is None or (before.place.shape, before.place.start) != (held.place.shape, held.place.start):
             return
+        before.place.part = held.place.part  # a script's own split shows only in its first trace
         if held.is_parameter and not held.slot and held.name not in self._started:
             self._started.add(held.name)
             yield _row(Tensor(WEIGHTS, held.name), held, summarise(self.tape.pieces(before), start))

@@ -68,8 +68,8 @@ class Dispatch:
         self.convert: Callable[[Entry, Arguments, Options], tuple[Arguments, Options]] | None = None
         #: Before either, the comparison with one card sees the arguments, and may put others in their place.
         self.inspect: Callable[[Entry, Arguments, Options], tuple[Arguments, Options]] | None = None
-        #: It sees each result too.
-        self.observe: Callable[[Entry, Arguments, Options, Any], None] | None = None
+        #: They see each result too, and come and go. By their owner.
+        self.observers: dict[object, Callable[[Entry, Arguments, Options, Any], None]] = {}
         self.compute: Callable[[Entry, Arguments, Options], Any] = _plainly
         self._entries: dict[str, list[Entry]] = {}
         self._depth = 0
@@ -142,8 +142,8 @@ class Dispatch:
                 if after:
                     # An assignment to a tensor or to its items returns nothing.
                     after(arguments[0] if result is None and owner is Tensor else result)
-                if self.observe:
-                    self.observe(entry, arguments, options, result)
+                for observe in self.observers.values():
+                    observe(entry, arguments, options, result)
                 return result
             finally:
                 self._depth -= 1

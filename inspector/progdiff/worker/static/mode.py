@@ -21,6 +21,7 @@ from progdiff.worker.one_card.summaries import NotComparable
 from progdiff.worker.scopes import number_in
 from progdiff.worker.source_lines import line_of_frame
 from progdiff.worker.static import programs
+from progdiff.worker.static.compiled import CompiledPrograms
 from progdiff.worker.static.examination import Examination
 from progdiff.worker.static.execution import Call, Execution
 from progdiff.worker.static.loaders import LoaderTap
@@ -52,14 +53,13 @@ class StaticMode(Mode):
     def install(self) -> None:
         self.overrides.install()
         self.execution.install()
-        self._loaders = LoaderTap()
+        self._loaders, self._compiled = LoaderTap(), CompiledPrograms(self.rank)
         patches.wrap(paddle.static.Executor, "run", self._run)
         patches.wrap(paddle.static.Executor, "train_from_dataset", self._train_from_dataset)
 
     def _run(self, run: Any, executor: Any, *arguments: Any, **options: Any) -> Any:
         given = _RUN_SIGNATURE.bind(executor, *arguments, **options).arguments
-        whole = given.get("program") or paddle.static.default_main_program()
-        whole = getattr(whole, "_program", None) or whole
+        whole = self._compiled.what_runs(given.get("program") or paddle.static.default_main_program())
         if self.watch.is_inside_step or not hasattr(whole, "desc"):
             return run(executor, *arguments, **options)
         call = Call(executor, whole, given)
