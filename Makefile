@@ -2,7 +2,7 @@ PYTHON ?= python3
 # The GPU wheel exists only for Linux on x86-64. It needs no GPU, and builds the programs that a GPU job gets.
 EXTRA ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),gpu,cpu)
 BIN := .venv/bin
-BENCHMARKS ?= speed shapes matching oracle faults many_ranks matrix watching eager planted sound docstrings sizes large cost tui
+BENCHMARKS ?= speed shapes matching oracle faults many_ranks matrix watching eager planted sound copies docstrings sizes large cost tui
 # Runs the command after it on progdiff as users get it: a wheel, installed outside the checkout.
 INSTALLED = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 	$(BIN)/uv build --quiet --wheel --out-dir "$$folder" && \

@@ -26,13 +26,18 @@ def build(out, model, variants, *flags, command=progdiff):
     return {variant: Path(out) / variant for variant in variants}
 
 
-def run_over_gloo(*command, cwd):
-    """Two ranks of plain Paddle, with nothing of progdiff's in them."""
+def gloo_variables():
+    """For each of two ranks of plain Paddle."""
     endpoints = [f"127.0.0.1:{free_port('127.0.0.1')}" for _ in range(2)]
     shared = {"PADDLE_TRAINERS_NUM": "2", "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints), "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"PADDLE_DISTRI_BACKEND": "gloo", "PADDLE_MASTER": endpoints[0]}
     own = [{"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": at} for rank, at in enumerate(endpoints)]
-    ranks = [subprocess.Popen(command, cwd=cwd, env=os.environ | shared | variables) for variables in own]
+    return [shared | variables for variables in own]
+
+
+def run_over_gloo(*command, cwd):
+    """With nothing of progdiff's in them."""
+    ranks = [subprocess.Popen(command, cwd=cwd, env=os.environ | variables) for variables in gloo_variables()]
     try:
         assert [rank.wait(timeout=120) for rank in ranks] == [0, 0]
     finally:
