@@ -28,13 +28,17 @@ def train():
 
 def peaks(commands, folder):
     """The highest peak of any one process, and of the folder's size. Each command comes with its variables."""
-    started = [psutil.Popen(words, cwd=folder, env=os.environ | own, stdout=subprocess.DEVNULL) for words, own in commands]
+    started = [
+        psutil.Popen(words, cwd=folder, env=os.environ | own, stdout=subprocess.DEVNULL) for words, own in commands
+    ]
     memory = disk = 0
     while any(process.poll() is None for process in started):
         with contextlib.suppress(OSError, psutil.Error, IndexError):
             disk = max(disk, sum(path.stat().st_size for path in Path(folder).rglob("*")))
             for process in (own for top in started for own in (top, *top.children(recursive=True))):
-                memory = max(memory, 1024 * int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]))
+                memory = max(
+                    memory, 1024 * int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
+                )
         time.sleep(0.05)
     return memory, disk
 
@@ -52,7 +56,10 @@ def measure():
     report(
         [
             ("the job equals one card", is_equal),
-            (f"a process peaks at {watched >> 20} MiB, {watched / plain:.2f} times (at most 1.3)", watched <= 1.3 * plain),
+            (
+                f"a process peaks at {watched >> 20} MiB, {watched / plain:.2f} times (at most 1.3)",
+                watched <= 1.3 * plain,
+            ),
             (f"{disk >> 20} MiB on disk, {disk / state:.1f} times the state (at most 4)", disk <= 4 * state),
         ]
     )

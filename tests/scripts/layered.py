@@ -21,7 +21,11 @@ parallel = fleet.meta_parallel
 LAYER, PHASE, KIND, RANK = FORM.get("plant", ",,,-1").split(",")
 IS_PLANTED = RANKS > 1 and RANK in ("all", str(dist.get_rank()))
 SIZE = float(FORM.get("size", 1))
-BENDS = {"relu": nn.functional.relu, "abs": paddle.abs, "max": lambda inner: paddle.maximum(inner, 0.5 * inner - 0.1)}
+BENDS = {
+    "relu": nn.functional.relu,
+    "abs": lambda inner: inner.abs() / 4,
+    "max": lambda inner: paddle.maximum(inner, 0.5 * inner - 0.1),
+}
 
 
 def spoilt(tensor):

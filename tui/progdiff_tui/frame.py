@@ -19,6 +19,7 @@ from progdiff_tui.views.layers import Layers
 from progdiff_tui.views.matrix import Matrix
 from progdiff_tui.views.memory import Memory
 from progdiff_tui.views.overview import Overview
+from progdiff_tui.views.passes import Passes
 from progdiff_tui.views.report_view import ReportView
 from progdiff_tui.views.roles import Roles
 from progdiff_tui.views.runtime import Runtime
@@ -58,6 +59,7 @@ class Frame(Screen[None]):
             "layers": Layers(id="layers"),
             "memory": Memory(id="memory"),
             "values": Values(id="values"),
+            "passes": Passes(id="passes"),
         }
         self._on_text: Then = self.open
         #: What each view was last drawn for, so that coming back to it costs nothing.

@@ -10,8 +10,20 @@ from progdiff.report.document import Span, cell_count, shortened
 from progdiff_tui.canvas import Canvas
 from progdiff_tui.workspace import Workspace
 
-VIEWS = ("overview", "diff", "roles", "communication", "findings", "runtime", "matrix", "layers", "memory", "values")
-_SHORTEST_NAME, _WIDE_ENOUGH = 12, 90
+VIEWS = (
+    "overview",
+    "diff",
+    "roles",
+    "communication",
+    "findings",
+    "runtime",
+    "matrix",
+    "layers",
+    "memory",
+    "values",
+    "passes",
+)
+_SHORTEST_NAME, _WIDE_ENOUGH = 12, 98
 
 
 def describe_selection(workspace: Workspace, search: str, width: int) -> str:
@@ -55,7 +67,8 @@ class Header(Canvas):
             name.capitalize() + (f" {self.findings}" if name == "findings" and self.findings else "") for name in VIEWS
         ]
         if self.area.width < _WIDE_ENOUGH:
-            labels[VIEWS.index("communication")] = "Comms"
+            labels[VIEWS.index("communication")] = "Comm"
+            labels[VIEWS.index("overview")], labels[VIEWS.index("memory")] = "Main", "Mem"
         return [f"[{label}]" if name == self.view else label for name, label in zip(VIEWS, labels)]
 
     def render_line(self, y: int) -> Strip:

@@ -31,7 +31,7 @@ GLOBAL = (
     Key("n", "n", "next(1)", "Next change, or next match after a search", "next"),
     Key("N", "N", "next(-1)", "Previous change or match"),
     Key("slash", "/", "search", "Search types, variables, dtypes, attributes and source lines", "search"),
-    Key("right_square_bracket", "]", "step_view(1)", "Next view (or 1 to 9, and 0)", "views"),
+    Key("right_square_bracket", "]", "step_view(1)", "Next view (or 1 to 9, 0 and P)", "views"),
     Key("left_square_bracket", "[", "step_view(-1)", "Previous view"),
     Key("greater_than_sign", ">", "step_rank(1)", "Next rank"),
     Key("less_than_sign", "<", "step_rank(-1)", "Previous rank"),
@@ -52,9 +52,7 @@ GLOBAL = (
     Key("question_mark", "?", "help", "Help", "help"),
     Key("q,ctrl+c", "q", "quit", "Quit", "quit"),
 )
-VIEW_KEYS = tuple(
-    Key(str(at % 10), str(at % 10), f"view('{name}')", f"View: {name}") for at, name in enumerate(VIEWS, 1)
-)
+VIEW_KEYS = tuple(Key(key, key, f"view('{name}')", f"View: {name}") for key, name in zip("1234567890P", VIEWS))
 #: They act on the op under the cursor, also while its details are open.
 ON_OP = tuple(key for key in GLOBAL if key.action.startswith(("related", "follow", "copy")))
 

@@ -85,6 +85,8 @@ def coverage_of(context: Context, findings: list[Finding]) -> Coverage:
             reasons.setdefault(name, "another program updates it" if is_elsewhere else why_no_update)
     for finding in errors:
         reasons |= dict.fromkeys(reasons.keys() & finding.variables, f"it has an error ({finding.rule})")
+    if any(finding.rule == "value-mismatch" for finding in errors):
+        reasons = {name: reason or "the step has an error (value-mismatch)" for name, reason in reasons.items()}
     if [finding.rule for finding in errors] == ["equivalence"]:
         # The analysis found nothing, so one of its assumptions is false for this job.
         reasons = {name: reason or "the run departs from one card" for name, reason in reasons.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from progdiff.analysis.communicators import Communicators
 from progdiff.analysis.ranks import Place
@@ -12,6 +13,17 @@ from progdiff.ir.run import CoverageRecord
 
 ERROR, WARNING, NOTE = SEVERITIES = ("error", "warning", "note")
 MEASURED, INFERRED = "measured", "inferred"
+
+
+class Blame(NamedTuple):
+    """The pass that a finding goes back to."""
+
+    name: str
+    did: str
+    source: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.did}" + (f", at {self.source}" if self.source else "")
 
 
 @dataclass
@@ -29,6 +41,7 @@ class Finding:
     places: list[Place] = field(default_factory=list)
     #: Whether a run showed it, or it was read from the programs.
     evidence: str = INFERRED
+    blame: Blame | None = None
 
     @property
     def scope(self) -> str:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cache
 
 import progdiff.checks.rules
+from progdiff.checks.blame import with_blame
 from progdiff.checks.context import Context
 from progdiff.checks.coverage import coverage_of
 from progdiff.checks.findings import INFERRED, MEASURED, SEVERITIES, CheckResult, Coverage, Finding
@@ -72,6 +73,7 @@ def check(
             else:
                 occurrences.setdefault(report.fault, []).append(report)
         result.findings += [_merge(rule, fault, alike, job) for fault, alike in occurrences.items()]
+    result.findings = with_blame(job, result.findings)
     result.findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     if obstacle and not any(program.partial for program in job.programs):
         names = sorted({name for group in context.groups for name in group.gradients.computed})

@@ -12,7 +12,7 @@ import progdiff
 from progdiff.errors import ProgdiffError, unknown_name
 from progdiff.report.document import printable
 
-COMMANDS = ("diff", "show", "check", "run", "matrix", "capture", "doctor", "completion")
+COMMANDS = ("diff", "show", "check", "passes", "run", "matrix", "capture", "doctor", "completion")
 BAD_INPUT, INTERNAL_ERROR, INTERRUPTED, CLOSED_PIPE = 2, 70, 130, 141
 
 

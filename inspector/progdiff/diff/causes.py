@@ -11,9 +11,12 @@ from progdiff.strategies.registry import all_strategies
 
 
 class Causes:
-    def __init__(self, a: Side, b: Side, only_a: set[str], only_b: set[str]) -> None:
-        """`only_a` and `only_b` are the strategies that one side has and the other lacks or sets differently."""
-        self.a, self.b = a, b
+    def __init__(self, a: Side, b: Side, only_a: set[str], only_b: set[str], alike: set[str]) -> None:
+        """`only_a` and `only_b` are the strategies that one side has and the other lacks or sets differently.
+
+        Those that are `alike` on both sides are never a cause.
+        """
+        self.a, self.b, self._alike = a, b, alike
         self._differing = only_a | only_b
         self._only: dict[Side, list[Strategy]] = {
             side: [strategy for name, strategy in all_strategies().items() if name in names]
@@ -21,7 +24,7 @@ class Causes:
         }
 
     def _best_claim(self, side: Side, position: int) -> tuple[str, str] | None:
-        claims = side.marks.claims.get(position, {})
+        claims = {name: why for name, why in side.marks.claims.get(position, {}).items() if name not in self._alike}
         name = next((name for name in claims if name in self._differing), next(iter(claims), None))
         return None if name is None else (name, claims[name])
 

@@ -9,6 +9,7 @@ from progdiff.diff.causes import Causes
 from progdiff.diff.classify import classify
 from progdiff.diff.fingerprint import Side
 from progdiff.diff.match import match
+from progdiff.diff.passes import with_passes
 from progdiff.diff.result import Diff, ProgramDiff
 from progdiff.errors import ProgdiffError
 from progdiff.ir.job import Job
@@ -23,6 +24,7 @@ def compare(a: Job, b: Job, ignore_attrs: Collection[str] = ()) -> Diff:
     result = Diff(require_single(a), require_single(b), [], detect(a), detect(b))
     comparer = _Comparer(result, ignore_attrs)
     result.programs = [comparer.compare(*pair) for pair in _program_pairs(a, b)]
+    result.programs = [with_passes(result, program, comparer.only_a | comparer.only_b) for program in result.programs]
     return result
 
 
@@ -96,7 +98,11 @@ class _Comparer:
             for job, program in ((self.result.a, a), (self.result.b, b))
         )
         whole = given_a is not None and given_b is not None
-        causes = Causes(side_a, side_b, self.only_a if whole else set(), self.only_b if whole else set())
+        # Between two ranks, a strategy that both have is what tells them apart.
+        is_one_rank = whole and a.rank == b.rank
+        alike = (self.result.strategies_a.keys() & self.result.strategies_b.keys()) - self.only_a - self.only_b
+        alike = alike if is_one_rank else set()
+        causes = Causes(side_a, side_b, self.only_a if whole else set(), self.only_b if whole else set(), alike)
         side_a.names_are_settled = side_b.names_are_settled = present.name == "startup" and bool(self.main_names)
         attempts = []
         for names in self._name_guesses(side_a, side_b):

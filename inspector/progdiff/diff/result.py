@@ -40,6 +40,8 @@ class Entry:
     #: The forward op that a recomputed copy repeats, on the copy's own side.
     original: Op | None = None
     matcher: str | None = None
+    #: The pass, where both jobs have a record of theirs.
+    made_by: str | None = None
 
     @property
     def op(self) -> Op:

@@ -456,3 +456,6 @@ ONLY_MOVE_VALUES = frozenset(
 )
 CUT_IN_HALVES = frozenset({"swiglu"})
 CUT_OUT_OF_SIGHT = frozenset({"custom", "fused_bias_act", "flash_attn_qkvpacked", "flash_attn_varlen_qkvpacked"})
+#: What no gradient should pass on its way to the update.
+ROUND_VALUES = frozenset({"round", "floor", "ceil", "trunc"})
+REORDER_VALUES = frozenset({"transpose", "transpose2", "flip", "reverse", "roll"})

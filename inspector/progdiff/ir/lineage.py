@@ -17,7 +17,7 @@ from progdiff.ir.program import BACKWARD, Op, Program, derived
 
 _NEVER_RECOMPUTED = COMMUNICATION | MARKERS | CONTROL | {Kind.GRADIENT, Kind.COALESCE, Kind.DEPEND, Kind.DECLARE}
 _MOST_TWINS = 32
-_PLACEMENT_ATTRS = frozenset(
+PLACEMENT_ATTRS = frozenset(
     {
         "op_role",
         "op_role_var",
@@ -49,7 +49,7 @@ def lineage_of(program: Program) -> Lineage:
 
 
 def _settings(op: Op) -> dict[str, object]:
-    return {name: value for name, value in op.attrs.items() if name not in _PLACEMENT_ATTRS}
+    return {name: value for name, value in op.attrs.items() if name not in PLACEMENT_ATTRS}
 
 
 class _Tracer:

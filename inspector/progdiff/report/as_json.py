@@ -102,6 +102,7 @@ def _entry(entry: Entry) -> Json:
     found: Json = {
         "status": entry.status,
         "cause": entry.cause,
+        "pass": entry.made_by,
         "a": [*map(_reference, entry.a)],
         "b": [*map(_reference, entry.b)],
     }
@@ -150,17 +151,19 @@ def diff_document(diff: Diff, result: CheckResult | None = None) -> Json:
     }
 
 
-def _finding(finding: Finding) -> Json:
+def finding_record(finding: Finding) -> Json:
     ops = [{"rank": place.rank, "program": place.program, **_reference(place.op)} for place in finding.places]
     fields = {
         name: getattr(finding, name)
         for name in ("rule", "severity", "message", "effect", "fix", "ranks", "variables", "evidence")
     }
-    return fields | {"ops": ops}
+    return fields | {"ops": ops, "pass": finding.blame and finding.blame.name}
 
 
 def _checked(result: CheckResult | None) -> Json:
-    return {"findings": [*map(_finding, result.findings)], "coverage": result.coverage.as_record()} if result else {}
+    return (
+        {"findings": [*map(finding_record, result.findings)], "coverage": result.coverage.as_record()} if result else {}
+    )
 
 
 def check_document(result: CheckResult) -> Json:

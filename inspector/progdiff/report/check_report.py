@@ -22,7 +22,7 @@ def headline(finding: Finding, whose: str = "") -> Line:
     return line(
         whose and f"{whose}: ",
         (f"{finding.severity} ", finding.severity),
-        finding.message,
+        finding.message + (f" Pass: {finding.blame}." if finding.blame else ""),
         _label(finding),
         target=finding,
         hang=2,
@@ -42,6 +42,8 @@ def finding_lines(job: Job, finding: Finding) -> list[Line]:
         line(("  effect  ", "dim"), finding.effect, target=finding, hang=10),
         line(("  fix     ", "dim"), finding.fix, target=finding, hang=10),
     ]
+    if finding.blame:
+        lines.insert(2, line(("  pass    ", "dim"), str(finding.blame), target=finding, hang=10))
     for place in finding.places[:1]:
         program = job.program(place.program, place.rank)
         ops = program.blocks[place.op.block].ops if program else [place.op]

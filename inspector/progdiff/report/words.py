@@ -10,7 +10,7 @@ STATUS_SYMBOLS = {"same": " ", "changed": "~", "moved": "↕", "added": "+", "re
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ss') else 's'}"
 
 
 def size(number: float | None) -> str:

@@ -86,7 +86,7 @@ def collect_files(rank: Rank) -> None:
         return
     folder = Path(rank.task.folder)
     if rank.number:
-        patterns = ("*_program.*.{}", "job_*.{}", "work/events.{}", "work/tape.{}.*")
+        patterns = ("*_program.*.{}", "job_*.{}", "passes.*.{}", "work/events.{}", "work/tape.{}.*")
         paths = [path for pattern in patterns for path in folder.glob(pattern.format(rank.number))]
         paths = [] if rank.number == rank.local_number else paths
         rank.channel.post(0, "files", [path.name for path in paths], [np.fromfile(path, "uint8") for path in paths])

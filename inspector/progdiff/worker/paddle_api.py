@@ -73,7 +73,7 @@ IN_PADDLE_3 = {
     "paddle.distributed.ShardingStage3": "_shard_parameter _sharding_axis",
     "paddle.distributed.Strategy": "_recompute",
     "paddle.distributed.auto_parallel.static.engine.Engine": (
-        "_job_plan _pir_dense_main_progs _pir_dist_main_progs _startup_progs"
+        "_fwd_main_progs _parallel_pir _job_plan _pir_dense_main_progs _pir_dist_main_progs _startup_progs"
     ),
     "paddle.distributed.communication.batch_isend_irecv": "_coalescing_manager",
     "paddle.distributed.fleet.utils.tensor_fusion_helper": "_share_tensor_ipc_meta",
@@ -82,7 +82,7 @@ IN_PADDLE_3 = {
 OPTIONAL = (
     "_cuda_synchronize _device_synchronize _get_current_stream _set_current_stream _check_last_cuda_error "
     "_get_legacy_default_stream _get_stream_from_external _create_job_list _run_python_op _cache_foun "
-    "_backend_enabled _param _param_begin _index _clip"
+    "_backend_enabled _param _param_begin _index _clip _apply_single_impl"
 )
 
 

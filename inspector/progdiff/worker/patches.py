@@ -5,7 +5,7 @@ comparison with one card, and then each mode's probes.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, wraps
 from typing import Any, NamedTuple
 
@@ -101,3 +101,9 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     if not isinstance(owner, type):
         replace_everywhere(original, wrapper)
     assign(owner, name, wrapper)
+
+
+def with_subclasses(parent: Any) -> Iterator[Any]:
+    yield parent
+    for child in parent.__subclasses__():
+        yield from with_subclasses(child)

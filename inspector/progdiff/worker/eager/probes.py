@@ -13,11 +13,10 @@ from progdiff.ir.program import OPTIMIZE
 from progdiff.worker import patches
 from progdiff.worker.compat import core
 from progdiff.worker.eager.parameters import Fusion, stored
-from progdiff.worker.eager.tracing.collectives import with_subclasses
 from progdiff.worker.eager.tracing.tracer import Tracer
 from progdiff.worker.ops.group_calls import group_around
 from progdiff.worker.ops.tensors import ByTensor, Tensor, has_values, read
-from progdiff.worker.patches import wrap
+from progdiff.worker.patches import with_subclasses, wrap
 
 #: Optimizers that wrap another, and are no subclass of Paddle's.
 _WRAPPERS = {

@@ -27,7 +27,6 @@ from progdiff.recording.compared import (  # fmt: skip
 from progdiff.recording.records import AVERAGE
 from progdiff.worker.eager.parameters import Parameters
 from progdiff.worker.eager.probes import Probes
-from progdiff.worker.eager.tracing.collectives import with_subclasses
 from progdiff.worker.failures import own_work
 from progdiff.worker.one_card import settings
 from progdiff.worker.one_card.batches import ENTRY
@@ -44,7 +43,7 @@ from progdiff.worker.one_card.writes import Writes
 from progdiff.worker.ops import tensors
 from progdiff.worker.ops.dispatch import Arguments, Dispatch, Entry, Options
 from progdiff.worker.ops.tensors import mapped, tensors_in
-from progdiff.worker.patches import wrap
+from progdiff.worker.patches import with_subclasses, wrap
 from progdiff.worker.rank import Rank
 from progdiff.worker.source_lines import line_of_frame
 from progdiff.worker.steps import Position, Stage

@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 
 from progdiff.errors import ProgdiffError
+from progdiff.recording.experiments import MAIN
 from progdiff.recording.records import Key, Profiled, Step
 from progdiff.worker import exchange, patches, workarounds
 from progdiff.worker.failures import CannotRun
@@ -15,8 +16,10 @@ from progdiff.worker.gpu import transfers
 from progdiff.worker.one_card.programs import ProgramSteps
 from progdiff.worker.one_card.steps import Steps
 from progdiff.worker.ops.meshes import part_on_mesh, replicated_data
+from progdiff.worker.passes import PassRecorder
 from progdiff.worker.pir import cpu, half, profile
 from progdiff.worker.pir.lowering import Lowering
+from progdiff.worker.pir.passes import EnginePasses
 from progdiff.worker.profiling import time_ops
 from progdiff.worker.scopes import copy_of, tensor_in, widened
 from progdiff.worker.watch import (
@@ -49,6 +52,7 @@ class PirMode(Mode):
         self._compared = compared
         self._steps: ProgramSteps | None = None
         self._batch: Any = None
+        self._passes = PassRecorder(self.rank)
         self._has_mesh = False
         #: Each parameter's name in the scope, by the name that it is compared under.
         self._sources: dict[Key, str] = {}
@@ -73,6 +77,8 @@ class PirMode(Mode):
             if self.task.device == "cpu":
                 cpu.prepare(self.rank)
             patches.wrap(paddle.static.Executor, "run", self._execute)
+            if self.task.experiment.kind == MAIN and not self.task.is_trial:
+                EnginePasses(self._passes)
         make(*arguments, **options)
         needed = max(arguments[0].process_ids) + 1
         if needed > self.task.ranks and not self.task.is_alone:
@@ -82,6 +88,7 @@ class PirMode(Mode):
         self.rank.write("main_program.txt", str(engine._pir_dense_main_progs["train"]))
         self.rank.write("startup_program.txt", str(engine._startup_progs["train"]))
         self.rank.write("dist_main_program.txt", str(engine._pir_dist_main_progs["train"]))
+        self._passes.write()
         # A pipeline's schedule is only in its plan.
         for job_type in engine._job_plan.job_types() if engine._job_plan is not None else ():
             self.rank.write(f"job_{job_type}.txt", str(engine._job_plan.ir_program(job_type)))

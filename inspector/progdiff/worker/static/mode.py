@@ -119,6 +119,7 @@ class StaticMode(Mode):
             self.rank.tell(other_programs=[program.name])
             return
         programs.dump(self.rank, "main", program.whole)
+        self.overrides.passes.write()
         programs.dump(self.rank, "startup", self._startup_program)
         self.overrides.report_late_settings()
         self.watch.built(self.name)
@@ -229,4 +230,5 @@ class StaticMode(Mode):
 
     def _dump_unrun(self) -> None:
         programs.dump(self.rank, "main", self.overrides.losses[0].block.program)
+        self.overrides.passes.write()
         programs.dump(self.rank, "startup", self._startup_program)

@@ -16,12 +16,15 @@ from progdiff.ir.program import Program
 from progdiff.ir.run import Settings
 from progdiff.protocol.layout import Layout
 from progdiff.protocol.task import GENERAL, work_folder
+from progdiff.recording.experiments import MAIN
 from progdiff.strategies.checkpoints import choose_checkpoints
 from progdiff.strategies.registry import all_strategies
 from progdiff.worker import patches, settings, workarounds
 from progdiff.worker.compat import core
+from progdiff.worker.passes import PassRecorder
 from progdiff.worker.rank import Rank
 from progdiff.worker.static import programs, selection
+from progdiff.worker.static.passes import FleetPasses
 from progdiff.worker.static.rewriting import as_ir
 
 #: Fused all-reduce is on by default, so it is no switch that a variant turns off.
@@ -57,6 +60,8 @@ def _inside(folder: os.PathLike[str]) -> Iterator[None]:
 class Overrides:
     def __init__(self, rank: Rank) -> None:
         self.rank, self.task = rank, rank.task
+        self.passes = PassRecorder(rank)
+        self._fleets_passes = FleetPasses(self.passes)
         #: Fleet copies the strategy that it is handed. These are such a copy, and the script's own object.
         self._written = self._handed = fleet.DistributedStrategy()
         #: The loss, the startup program and the strategy of each call to Fleet's `minimize`.
@@ -241,6 +246,8 @@ class Overrides:
         if rank.number == 0 and len(self.losses) == 1 and not self.task.is_trial:
             rank.write("original_main_program.txt", str(main))
             rank.write("test_main_program.txt", str(main.clone(for_test=True)))
+        if self.task.experiment.kind == MAIN and not self.task.is_trial:
+            self._fleets_passes.follow(main)
         try:
             result = minimize()
         except Exception:

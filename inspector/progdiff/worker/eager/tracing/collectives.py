@@ -15,14 +15,8 @@ from progdiff.worker.eager.tracing.tracer import StepTrace, Tracer
 from progdiff.worker.ops.calls import Call
 from progdiff.worker.ops.group_calls import METHODS, Exchange, exchange_of, group_around
 from progdiff.worker.ops.tensors import extent, gradient_of
-from progdiff.worker.patches import wrap
+from progdiff.worker.patches import with_subclasses, wrap
 from progdiff.worker.source_lines import is_called_by_script, line_of_op
-
-
-def with_subclasses(parent: Any) -> Iterator[Any]:
-    yield parent
-    for child in parent.__subclasses__():
-        yield from with_subclasses(child)
 
 
 class _Task:
