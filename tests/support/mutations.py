@@ -96,6 +96,17 @@ MUTATIONS = {
     "an update repeated": (_is_update, lambda op: [op, replace(op)]),
     "drawn anew": (_is_update, _on_result(lambda op, name: [_op(op, "gaussian_random", [], name, seed=0)])),
     "a reset dropped": (lambda op: op.type == "fill_constant" and op.block, lambda op: []),
+    "another activation read": (
+        lambda op: op.type in ("tanh_grad", "matmul_v2_grad", "square_grad", "elementwise_mul_grad"),
+        lambda op: [replace(op, inputs=op.inputs | {"X": ("y",)})],
+    ),
+    "operands swapped": (
+        lambda op: op.type == "elementwise_mul_grad",
+        lambda op: [replace(op, inputs=op.inputs | {"X": op.inputs["Y"], "Y": op.inputs["X"]})],
+    ),
+    "reversed": (_is_update, _before_update(lambda op, g: [_op(op, "flip", [g], g, axis=[0])])),
+    "negated": (_is_update, _before_update(lambda op, g: [_op(op, "scale", [g], g, scale=-1.0)])),
+    "rounded": (_is_update, _before_update(lambda op, g: [_op(op, "round", [g], g)])),
     "summed on some steps": (
         lambda op: _reduces_in_place(op) and not op.block and op.phase == "optimize",
         _under(lambda op: [_op(op, "equal", ["s_step", "s_k"], "one_own")]),
@@ -115,6 +126,8 @@ def mutate(job, name, random):
     """Makes the same edit on every rank that has the op. False if the job has no place for it."""
     if name == "no broadcast at the start":
         return _drop_broadcast(job, random)
+    if name == "another model on one rank":
+        return _change_activation(job, random)
     applies, change = MUTATIONS[name]
     places = [op for op in job.programs[0].live_ops() if applies(op)]
     key = _key(random.choice(places)) if places else None
@@ -138,6 +151,15 @@ def _put(main, block, at, ops):
                 main.blocks[0].vars.setdefault(name, Var(name, "float32"))
 
 
+def _change_activation(job, random):
+    ops = job.program("main", job.ranks[-1]).blocks[0].ops
+    given = random.choice([op for op in ops if op.type == "tanh"]).inputs["X"]
+    for at, op in enumerate(ops):
+        if op.type.startswith("tanh") and op.inputs["X"] == given:
+            ops[at] = replace(op, type=op.type.replace("tanh", "sin"))
+    return True
+
+
 def _drop_broadcast(job, random):
     chosen = random.choice([op for op in job.programs[1].live_ops() if op.kind is Kind.BROADCAST])
     for startup in job.named("startup").values():
@@ -146,4 +168,4 @@ def _drop_broadcast(job, random):
     return True
 
 
-NAMES = [*MUTATIONS, "no broadcast at the start"]
+NAMES = [*MUTATIONS, "no broadcast at the start", "another model on one rank"]

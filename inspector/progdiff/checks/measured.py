@@ -22,9 +22,9 @@ def why_no_update(run: RunRecord) -> str | None:
     if not steps:
         return "the script ended before its first step. Its workerlog may say why; check its data and its arguments"
     if any(any(rank.get("skipped", ())) for rank in run["ranks"]):
-        return f"AMP skipped every update in {steps} step(s), as the gradients overflowed. Lower the initial loss scale"
+        return f"AMP skipped every update up to step {steps}, as the gradients overflowed. Lower the initial loss scale"
     advice = "Let the script run for longer" if steps < (run.get("steps") or 0) else "Raise --steps, or leave it out"
-    return f"no update ran in {steps} step(s), which only accumulated gradients. {advice}"
+    return f"no update ran up to step {steps}, as those only accumulated gradients. {advice}"
 
 
 def place_of(context: Context, recorded: OpPlace | None) -> list[Place]:

@@ -75,7 +75,8 @@ def command(
             {"runs": [*map(running.as_printed, records)], "diffs": [as_json.diff_document(diff) for diff in diffs]}
         )
     else:
-        documents = [run_document(records, jobs), *(diff_document(diff, None, with_runtime=False) for diff in diffs)]
-        documents += [verdicts_document(records)] * (len(records) > 2)
+        are_many = len(records) > 2
+        documents = [*[verdicts_document(records)] * are_many, run_document(records, jobs)]
+        documents += [diff_document(diff, None, with_runtime=False, is_brief=are_many) for diff in diffs]
         output.print_documents(output_format, documents, jobs, diffs[0] if len(diffs) == 1 else None)
     return int(any(record["problems"] for record in records))

@@ -108,7 +108,7 @@ class AttributeView:
 
 def _comparable(name: str, value: Any) -> Any:
     if name in _ENDPOINTS:
-        return f"{len(value) if isinstance(value, list) else str(value).count(',') + 1} endpoint(s)"
+        return f"endpoints: {len(value) if isinstance(value, list) else str(value).count(',') + 1}"
     if isinstance(value, str) and value.startswith(("Var[", "Vars[")):
         return without_numbers(value)  # Paddle numbers its temporaries anew
     return value

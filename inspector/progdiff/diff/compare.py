@@ -11,6 +11,7 @@ from progdiff.diff.fingerprint import Side
 from progdiff.diff.match import match
 from progdiff.diff.passes import with_passes
 from progdiff.diff.result import Diff, ProgramDiff
+from progdiff.diff.values import between_runs
 from progdiff.errors import ProgdiffError
 from progdiff.ir.job import Job
 from progdiff.ir.program import Block, Program
@@ -25,6 +26,7 @@ def compare(a: Job, b: Job, ignore_attrs: Collection[str] = ()) -> Diff:
     comparer = _Comparer(result, ignore_attrs)
     result.programs = [comparer.compare(*pair) for pair in _program_pairs(a, b)]
     result.programs = [with_passes(result, program, comparer.only_a | comparer.only_b) for program in result.programs]
+    result.values_part = bool(a.run and b.run and a.run is not b.run and between_runs(a.run, b.run).is_a_difference)
     return result
 
 
@@ -36,10 +38,15 @@ def _program_pairs(a: Job, b: Job) -> list[tuple[Program | None, Program | None]
     if len(b.programs) == 1 and not b.is_folder:
         return [(_counterpart(b.programs[0], a), b.programs[0])]
     if len(a.ranks) == len(b.ranks) == 1:
-        names = sorted({program.name for program in a.programs + b.programs})
+        names = sorted({program.name for program in a.programs + b.programs}, key=_main_first)
         return [(a.program(name, a.ranks[0]), b.program(name, b.ranks[0])) for name in names]
     in_a, in_b = ({(program.rank, program.name): program for program in job.programs} for job in (a, b))
-    return [(in_a.get(place), in_b.get(place)) for place in sorted(in_a.keys() | in_b.keys())]
+    places = sorted(in_a.keys() | in_b.keys(), key=lambda place: (place[0], _main_first(place[1])))
+    return [(in_a.get(place), in_b.get(place)) for place in places]
+
+
+def _main_first(name: str) -> tuple[bool, bool, str]:
+    return name != "main", name != "startup", name
 
 
 def _counterpart(program: Program, job: Job) -> Program:

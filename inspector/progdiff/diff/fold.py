@@ -22,6 +22,12 @@ class Fold:
     constants: list[Entry] = field(default_factory=list)
 
     @property
+    def origin(self) -> str | None:
+        """Its cause, or else the one recorded pass that made all its entries."""
+        passes = {entry.made_by for entry in self.entries}
+        return self.cause or (passes.pop() if len(passes) == 1 else None)
+
+    @property
     def types(self) -> Counter[str]:
         return Counter(entry.op.type for entry in self.entries)
 
@@ -122,7 +128,8 @@ def group_ranks(diff: Diff) -> list[tuple[ProgramDiff, list[int]]]:
             )
         key = (found.program.name, found.a is None, found.b is None, signatures[id(found.entries)])
         groups.setdefault(key, (found, []))[1].append(found.program.rank)
-    return sorted(groups.values(), key=lambda group: group[0].program.name)
+    names = list(dict.fromkeys(found.program.name for found in diff.programs))
+    return sorted(groups.values(), key=lambda group: names.index(group[0].program.name))
 
 
 def _told(entry: Entry) -> str:

@@ -112,7 +112,13 @@ class Diff:
     #: Each side's strategies, with the settings that its programs reveal.
     strategies_a: dict[str, dict[str, Any]]
     strategies_b: dict[str, dict[str, Any]]
+    #: Whether two runs' values part beyond rounding, from the same weights and batches.
+    values_part: bool = False
+
+    @property
+    def has_same_programs(self) -> bool:
+        return all(program.same for program in self.programs)
 
     @property
     def same(self) -> bool:
-        return all(program.same for program in self.programs)
+        return self.has_same_programs and not self.values_part

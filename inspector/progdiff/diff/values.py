@@ -1,7 +1,7 @@
 """Where the values of two runs part, or those of one run and one card."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from progdiff.ir.run import EvaluationResult, RunRecord
@@ -9,6 +9,7 @@ from progdiff.ir.values import (  # fmt: skip
     BATCH,
     LOSS,
     PHASES,
+    SAME_MASKS,
     SMALLEST_TOLERANCE,
     WEIGHTS,
     Gap,
@@ -25,6 +26,8 @@ class ValueDiff:
     tensors: list[Gap] = field(default_factory=list)
     is_against_one_card: bool = False
     has_measured_tolerances: bool = True
+    #: Whether the values are of steps that were repeated with fixed dropout masks, or with none.
+    hides_dropout: bool = False
     #: Beside one card.
     evaluation: list[EvaluationResult] = field(default_factory=list)
 
@@ -36,6 +39,11 @@ class ValueDiff:
         """Among the weights or the batches."""
         return next((found for found in self.tensors if found.phase == phase and found.departs), None)
 
+    @property
+    def is_a_difference(self) -> bool:
+        """Whether they part though they are known to start from the same weights and batches."""
+        return self.first is not None and all(self.has(own) and not self.first_given(own) for own in (WEIGHTS, BATCH))
+
     def has(self, phase: str) -> bool:
         return any(found.phase == phase for found in self.tensors)
 
@@ -43,7 +51,14 @@ class ValueDiff:
 def against_one_card(run: RunRecord) -> ValueDiff:
     compared = (value for value in run.get("values", ()) if "tolerance" in value)
     tensors = [_gap(value, inf if value["gap"] is None else value["gap"], value["tolerance"]) for value in compared]
-    return ValueDiff(tensors, is_against_one_card=True, evaluation=run.get("evaluation", {}).get("results", []))
+    return ValueDiff(
+        _as_in_script(tensors, run), is_against_one_card=True, evaluation=run.get("evaluation", {}).get("results", [])
+    )
+
+
+def _as_in_script(gaps: list[Gap], run: RunRecord) -> list[Gap]:
+    paths = run.get("parameter_paths", {})
+    return [replace(gap, name=paths.get(gap.name, gap.name)) for gap in gaps] if paths else gaps
 
 
 def _gap(value: Value, gap: float, tolerance: float) -> Gap:
@@ -67,6 +82,10 @@ def between_runs(a: RunRecord, b: RunRecord) -> ValueDiff:
     of_a = {_key(value): value for value in a.get("values", ())}
     is_measured = any("tolerance" in value for run in (a, b) for value in run.get("values", ()))
     diff = ValueDiff(has_measured_tolerances=is_measured)
+    compared = [run.get("equivalence") or {} for run in (a, b)]
+    diff.hides_dropout = any(
+        SAME_MASKS in own.get("given", ()) or "dropout" in own.get("not_covered", ()) for own in compared
+    )
     for value in b.get("values", ()):
         other = of_a.get(_key(value))
         if other is None or (gap := _in_same_layout(value, other)) is None:
@@ -74,5 +93,6 @@ def between_runs(a: RunRecord, b: RunRecord) -> ValueDiff:
         measured = [side["tolerance"] for side in (value, other) if "tolerance" in side]
         if measured or not is_measured or value["phase"] in (WEIGHTS, BATCH):
             diff.tensors.append(_gap(value, gap, max([SMALLEST_TOLERANCE, *measured])))
+    diff.tensors = _as_in_script(diff.tensors, b)
     diff.tensors.sort(key=lambda found: (found.step, PHASES.index(found.phase), found.name == LOSS))
     return diff

@@ -58,7 +58,7 @@ def layers_of(program: Program) -> list[Path]:
         elif op.layer is not None:
             path = tuple(filter(None, op.layer.split(".")))
         elif own:
-            found = {homes.setdefault(name, _of_parameter(name, op)) for name in own}
+            found = {homes.setdefault(name, _of_parameter(program.parameter_paths.get(name, name), op)) for name in own}
             path = homes[next(iter(own))] if len(found) == 1 or position not in served else ()
         elif op.phase == "backward":
             results = (differentiated(name) for name in op.input_names if is_gradient(name))

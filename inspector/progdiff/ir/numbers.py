@@ -14,6 +14,8 @@ from progdiff.ir.program import Op, Program, derived
 
 #: AMP rewrites these, and they only say how finely an op computes.
 _INCIDENTAL = PLACEMENT_ATTRS | {"dtype", "in_dtype", "out_dtype", "op_callstack", "use_cudnn", "use_mkldnn"}
+#: These only say which of a split's peers runs the op.
+_OF_A_PEER = {"rank", "start_index", "ring_id"}
 
 
 def _dimensions(op: Op, flow: Flow) -> int:
@@ -21,7 +23,7 @@ def _dimensions(op: Op, flow: Flow) -> int:
 
 
 def settings_of(op: Op, flow: Flow) -> dict[str, Any]:
-    settings = {name: value for name, value in op.attrs.items() if name not in _INCIDENTAL}
+    settings = {name: value for name, value in op.attrs.items() if name not in _INCIDENTAL and name not in _OF_A_PEER}
     if type(axis := settings.get("axis")) is int and axis < 0 and op.kind not in (Kind.ADD, Kind.MULTIPLY):
         settings["axis"] = axis + _dimensions(op, flow)
     return settings

@@ -174,6 +174,10 @@ def constant_value(op: Op) -> float | None:
     return None
 
 
+#: The files of Paddle's that rewrite a program.
+REWRITING = re.compile(r"meta_optimizers|/amp/|optimizer[/.]")
+
+
 def source_line(op: Op) -> str | None:
     """The line that added the op: Fleet's own for a rewrite, else the user's."""
     return line_in(op.callstack)
@@ -190,6 +194,6 @@ def line_in(callstack: tuple[str, ...]) -> str | None:
     paths = (place.removeprefix('File "').rpartition('", line')[0] for place, _ in frames)
     users = [at for at, path in enumerate(paths) if author_of(path) not in (Author.PADDLE, Author.PROGDIFF)]
     inside_paddle = frames[users[-1] + 1 :] if users else frames
-    rewrites = [frame for frame in inside_paddle if re.search(r"meta_optimizers|/amp/|optimizer[/.]", frame[0])]
+    rewrites = [frame for frame in inside_paddle if REWRITING.search(frame[0])]
     place, code = rewrites[-1] if rewrites else frames[users[-1] if users else -1]
     return place if code.startswith("File ") or not code else f"{place}: {code}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from progdiff.ir.program import Op
+from progdiff.ir.program import Op, Program, derived
 
 FORMAT, VERSION = "progdiff-passes", 1
 #: What the script has built by itself, before Paddle's passes or after them.
@@ -99,3 +99,18 @@ class History:
             for delta in (delta for delta in deltas if delta.status == REMOVED):
                 removers.setdefault(delta.op.type, {})[one.name] = None
         return {op_type: list(names) for op_type, names in removers.items()}
+
+
+@derived
+def wrappers_in(trace: Program) -> History | None:
+    """An eager step, as if each wrapper or hook had added the ops that it ran. None for a trace that names none."""
+    passes = {SCRIPT: Pass(SCRIPT, None)}
+    for op in trace.blocks[0].ops:
+        name, _, source = op.wrapper.partition(" ") if op.wrapper else (SCRIPT, "", "")
+        text = f"({', '.join(op.input_names)}) → {', '.join(op.output_names)}"
+        passes.setdefault(name, Pass(name, source or None)).ops.append(PassOp(op.index, 0, op.type, op.phase, text))
+    numbers: list[int] = []
+    for one in passes.values():
+        numbers = sorted([*numbers, *(op.number for op in one.ops)])
+        one.order = as_runs(numbers)
+    return History(list(passes.values())) if len(passes) > 1 else None

@@ -102,6 +102,8 @@ class Op:
     role_inferred: bool = False
     #: In a trace, the path of the layer whose call made it.
     layer: str | None = None
+    #: In a trace, the wrapper or hook of Paddle's that ran it: its name, and then its place if it has one.
+    wrapper: str | None = None
     spec: OpSpec = field(init=False, repr=False)
     kind: Kind = field(init=False, repr=False)
 
@@ -154,6 +156,8 @@ class Program:
     legacy: bool | None = None
     #: True for a trace of whole semi-automatic tensors, which does not show how Paddle moved their parts.
     is_global_view: bool = False
+    #: What the script calls each parameter, where that is not its name and a run has recorded it.
+    parameter_paths: dict[str, str] = field(default_factory=dict, repr=False)
     #: Derived facts. Programs read from identical bytes share this dict and their blocks.
     cache: dict[Any, Any] = field(default_factory=dict, repr=False)
 

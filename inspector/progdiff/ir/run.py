@@ -426,6 +426,8 @@ class RunRecord(TypedDict, total=False):
     workarounds: list[str]
     #: The names of the programs that the script ran besides main and startup.
     other_programs: list[str]
+    #: What the script calls each parameter of a static program.
+    parameter_paths: dict[str, str]
     #: The rings that the script made in Python, outside any program: the members of each, by ring id.
     python_rings: dict[str, list[list[int]]]
     inputs: Inputs

@@ -127,9 +127,32 @@ def _completes_a_split_layer(main: Program, position: int) -> bool:
 
 
 @derived
-def is_pipeline_stage(main: Program) -> bool:
+def context_exchanges(main: Program) -> list[int]:
+    """What a trace exchanges among ranks that each have a stretch of the sequence.
+
+    Fleet's `sep` group says so. Otherwise they hold the same parameters, and pass values and gradients round a ring.
+    """
     flow = flow_of(main)
-    phases = {flow.ops[at].phase for at in flow.of_kind(*TRANSFERS)}
+    if not main.traits.is_recorded:
+        return []
+    marked = [at for at in flow.of_kind(*COMMUNICATION) if flow.ops[at].attrs.get("sep")]
+    transfers, gradients = flow.of_kind(*TRANSFERS), gradients_of(main)
+    if marked or not transfers:
+        return marked
+    sums = (
+        at
+        for at in flow.of_kind(Kind.ALL_REDUCE)
+        if flow.ops[at].attrs.get("ranks") == flow.ops[transfers[0]].attrs.get("ranks")
+    )
+    summed = {name for at in sums for name in gradients.carried.get(at, ())}
+    goes_round = len({(flow.ops[at].kind, flow.ops[at].phase) for at in transfers}) >= 4
+    return transfers if goes_round and summed.issuperset(route.parameter for route in gradients.routes) else []
+
+
+@derived
+def is_pipeline_stage(main: Program) -> bool:
+    flow, others = flow_of(main), set(context_exchanges(main))
+    phases = {flow.ops[at].phase for at in flow.of_kind(*TRANSFERS) if at not in others}
     if main.dialect == "eager" and flow.of_kind(Kind.UPDATE):
         return "backward" in phases  # a script may also swap samples or metrics
     return bool(phases)

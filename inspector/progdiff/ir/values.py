@@ -17,7 +17,7 @@ PHASES = ("weights", "batch", "forward", "backward", "update", "state")
 WEIGHTS, BATCH, FORWARD, BACKWARD, UPDATE, STATE = PHASES
 #: The tensor of a layer that each phase is judged by.
 TENSOR_OF = dict(zip(PHASES, ("initial value", "value", "output", "gradient", "update", "state")))
-LOSS = "loss"
+LOSS, SAME_MASKS = "loss", "the same dropout masks"
 SKETCH = struct.Struct("<16f")
 #: The share of a value that one rounding error is.
 ROUNDING = {"float64": 2**-52, "float32": 2**-23, "tf32": 2**-10, "float16": 2**-10, "bfloat16": 2**-7}

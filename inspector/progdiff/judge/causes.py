@@ -5,8 +5,10 @@ from progdiff.judge.steps import Step
 from progdiff.recording.compared import AFTER_BACKWARD, OpSeen
 
 
-def _numbers(op: OpSeen) -> str:
-    return ", ".join(f"{number:.6g}" for number in op.numbers[0]) if op.numbers else "no number"
+def _numbers(op: OpSeen, other: OpSeen) -> str:
+    """Of the first call that the other lacks."""
+    unlike = [own for own in op.numbers if own not in other.numbers] or op.numbers
+    return ", ".join(f"{number:.6g}" for number in unlike[0]) if unlike else "no number"
 
 
 def _differing_op(job: Step, card: Step, before: str, rank: int | None) -> tuple[str, str] | None:
@@ -16,7 +18,9 @@ def _differing_op(job: Step, card: Step, before: str, rank: int | None) -> tuple
     ]
     for op in ops:
         if op.place in on_card and op.numbers != on_card[op.place].numbers:
-            return op.place, f"the {op.place} has {_numbers(op)}, and on one card {_numbers(on_card[op.place])}"
+            own, expected = _numbers(op, on_card[op.place]), _numbers(on_card[op.place], op)
+            if own != expected:
+                return op.place, f"the {op.place} has {own}, and on one card {expected}"
     for op in ops if before != AFTER_BACKWARD else ():  # gradients are expected to be reduced on the ranks alone
         if op.is_differentiated and op.place not in on_card:
             return op.place, f"the {op.place} does not run on one card"

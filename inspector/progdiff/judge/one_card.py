@@ -8,6 +8,7 @@ from progdiff.ir.values import (  # fmt: skip
     BACKWARD,
     FORWARD,
     LOSS,
+    SAME_MASKS,
     STATE,
     UPDATE,
     WEIGHTS,
@@ -154,7 +155,7 @@ def _given(ladder: Ladder, comparison: Comparison) -> list[str]:
         given[
             f"the job's learning rate, {min(ratios):g} times its own" if len(ratios) == 1 else "the job's learning rate"
         ] = None
-    return [*given, *["the same dropout masks"] * (comparison.job.says("dropout") == "pinned")]
+    return [*given, *[SAME_MASKS] * (comparison.job.says("dropout") == "pinned")]
 
 
 def _not_covered(done: list[tuple[Ladder, Comparison]]) -> list[str]:
@@ -207,6 +208,11 @@ def _answer(done: list[tuple[Ladder, Comparison]]) -> tuple[Equivalence, Compari
     return answer, comparison
 
 
+def _name_as_the_script_does(answer: Equivalence, paths: dict[str, str]) -> None:
+    if (first := answer.get("first_divergence")) and (path := paths.get(first["tensor"])):
+        answer["summary"] = answer["summary"].replace(first["tensor"], f"{path} ({first['tensor']})", 1)
+
+
 def compare_with_one_card(starts: Starts, record: RunRecord) -> None:
     """Fill in the record's `equivalence`, and the gaps of its `values`."""
     not_finite = record["measured"].get("not_finite")
@@ -215,7 +221,8 @@ def compare_with_one_card(starts: Starts, record: RunRecord) -> None:
             raise NotCompared(reason)
         if not_finite and not not_finite.get("recovered"):
             raise NotCompared("the run has values that are not finite")
-        record["equivalence"], comparison = _answer(_comparisons(starts))
-        record["values"] = _with_gaps(comparison)
+        answer, comparison = _answer(_comparisons(starts))
+        record["equivalence"], record["values"] = answer, _with_gaps(comparison)
+        _name_as_the_script_does(answer, record.get("parameter_paths", {}))
     except NotCompared as obstacle:
         record["equivalence"] = {"equal": None, "summary": f"not compared with one card: {obstacle}"}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from progdiff.ir.values import BACKWARD, BATCH, FORWARD, LOSS, PHASES, Summary, Value, added, layer_of, packed
+from progdiff.ir.values import BACKWARD, BATCH, FORWARD, LOSS, PHASES, UPDATE, Summary, Value, added, layer_of, packed
 from progdiff.recording.compared import INPUT, TARGET, Compared, Row, Tensor
 from progdiff.recording.recording import Recording
 
@@ -30,11 +30,12 @@ class Step:
             for row in report.rows:
                 rows.setdefault(row.tensor, []).append((rank, row))
         called = {tensor.name: at for at, tensor in enumerate(rows) if tensor.phase == FORWARD}
+        updated = {tensor.name: at for at, tensor in enumerate(rows) if tensor.phase == UPDATE}
 
         def place(item: tuple[int, Tensor]) -> tuple[int, int, int]:
             at, (phase, name, _) = item
             if phase == BACKWARD:
-                return PHASES.index(phase), -called.get(layer_of(phase, name), len(rows)), -at
+                return PHASES.index(phase), -called.get(layer_of(phase, name), len(rows)), -updated.get(name, at)
             return PHASES.index(phase), name == LOSS, at
 
         return {tensor: rows[tensor] for _, tensor in sorted(enumerate(rows), key=place)}

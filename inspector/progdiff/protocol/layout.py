@@ -73,7 +73,7 @@ def complete(strategies: list[str], given: Settings, ranks: int, batch_size: int
     stages, split = degrees.get("pipeline", 1), degrees.get("tensor_parallel", 1)
     if ranks % (stages * split):
         raise ProgdiffError(
-            f"{ranks} ranks do not divide into {stages} stage(s) of {split} rank(s) each; change --ranks"
+            f"{ranks} ranks do not divide into {stages} × {split} (stages × ranks to a stage); change --ranks"
         )
     if "tensor_parallel" in strategies:
         settings["tensor_parallel"]["tensor_parallel_degree"] = split

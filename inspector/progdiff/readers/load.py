@@ -136,7 +136,8 @@ class Loader:
             programs = self._read(str(files[0].path))
             if len(programs) > 1:
                 raise ProgdiffError(f"{files[0].path}: ambiguous: it holds {len(programs)} programs; pick with FILE#1")
-            job.programs.append(replace(programs[0], name=name, rank=rank))
+            paths = (run or {}).get("parameter_paths", {})
+            job.programs.append(replace(programs[0], name=name, rank=rank, parameter_paths=paths))
             for other in files[1:]:
                 if other.extension in folder.WITH_CALLSTACKS:
                     job.callstack_files.setdefault((name, rank), str(other.path))

@@ -56,7 +56,7 @@ FORMS = (
     ),
     Form(
         r"Invalid CUDAPlace\((?P<gpu>-?\d+)\), must inside \[0, (?P<count>\d+)\)",
-        "it asked for GPU {gpu} on a machine with {count} GPU(s)",
+        "it asked for GPU {gpu} on a machine that has {count}",
         "Launch no more ranks than there are GPUs, and check --gpus and CUDA_VISIBLE_DEVICES.",
         is_last_line=True,
     ),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from progdiff.errors import ProgdiffError
 from progdiff.ir.job import Job
-from progdiff.ir.passes import FORMAT, VERSION, History, Pass
+from progdiff.ir.passes import FORMAT, VERSION, History, Pass, wrappers_in
 
 _MOST_OPS = 10_000_000
 
@@ -26,8 +26,10 @@ def _history(content: bytes) -> History:
 
 
 def history_of(job: Job, rank: int) -> History | None:
-    """None unless progdiff has built this job, in static or PIR mode."""
+    """None unless progdiff has built this job."""
     main = job.program("main", rank) if job.run else None
+    if main and main.traits.is_recorded:
+        return wrappers_in(main)
     path = Path(main.source).with_name(f"passes.json.gz.{rank}") if main and main.source else None
     if path is None or not path.is_file():
         return None

@@ -42,6 +42,7 @@ def parse(document: dict[str, Any]) -> Program:
             callstack = stacks[stack] if isinstance(stack, int) else tuple(map(str, stack))  # in full before version 3
             block.ops.append(Op(str(op["type"]), inputs, outputs, attrs, role, 0, index, callstack=callstack))
             block.ops[-1].layer = None if op.get("layer") is None else str(op["layer"])
+            block.ops[-1].wrapper = str(op["wrapper"]) if op.get("wrapper") else None
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
         raise DamagedDump(f"op {len(block.ops)}", f"malformed trace ({error!r})", program) from None
     return program

@@ -54,6 +54,7 @@ class Facts(Record):
     #: How many ops a CompiledProgram lacks, and the type and line of the first.
     late_ops: tuple[int, str, str | None] | None = None
     memory_kept_by: str | None = None
+    parameter_paths: dict[str, str] | None = None
     #: These are the runner's: whether the user asked for the comparisons, and what a restart would have to go on.
     is_to_be_compared: bool | None = None
     is_built_in: bool | None = None

@@ -29,7 +29,7 @@ def group_title(program: ProgramDiff, ranks: list[int]) -> str:
 
 
 def blame(diff: Diff, cause: str | None) -> str:
-    """`by recompute` would say that B has it."""
+    """`by recompute` would say that B has it. The cause may be a pass."""
     if cause in diff.strategies_a and cause not in diff.strategies_b:
         return f"as only A has {cause}"
     return f"by {cause}" if cause else "of unknown cause"
@@ -87,7 +87,7 @@ def _fold_lines(diff: ProgramDiff, found: Fold, blamed: str) -> list[Line]:
             )
     if found.constants:
         what += f"{', ' * bool(what)}with {words.count(len(found.constants), 'constant')}"
-    cause = blamed and f"  [{blamed.removeprefix('by ').removeprefix('as ') if found.cause else 'cause unknown'}]"
+    cause = blamed and f"  [{blamed.removeprefix('by ').removeprefix('as ') if found.origin else 'cause unknown'}]"
     detail = (f": {types}" if types else "", "dim") if what else (types, "")
     lines = [line((f"{number:>6,}  ", found.status), what, detail, (cause, "dim"), target=found, hang=_INDENT), *below]
     if found.status == "added" and (source := operands.source_line(first.op)):
@@ -98,7 +98,7 @@ def _fold_lines(diff: ProgramDiff, found: Fold, blamed: str) -> list[Line]:
 def _status_lines(whole: Diff, diff: ProgramDiff, status: str, folds: list[Fold], shown: int) -> list[Line]:
     causes: Counter[str | None] = Counter()
     for found in folds:
-        causes[found.cause] += sum(len(entry.a) or 1 for entry in found.entries + found.constants)
+        causes[found.origin] += sum(len(entry.a) or 1 for entry in found.entries + found.constants)
     by = [(blame(whole, cause), number) for cause, number in causes.most_common()]
     told = (
         f", {'all ' * (causes.total() > 1 and not by[0][0].startswith('as '))}{by[0][0]}"
@@ -107,7 +107,7 @@ def _status_lines(whole: Diff, diff: ProgramDiff, status: str, folds: list[Fold]
     )
     lines = [line((words.count(causes.total(), "op"), status), told, target=folds[0], hang=2)]
     for found in folds[:shown]:
-        lines += _fold_lines(diff, found, blame(whole, found.cause) if len(causes) > 1 else "")
+        lines += _fold_lines(diff, found, blame(whole, found.origin) if len(causes) > 1 else "")
     if rest := folds[shown:]:
         lines.append(
             line(
@@ -224,8 +224,21 @@ def _lines_of_others(groups: list[tuple[ProgramDiff, list[int]]]) -> list[Line]:
     return lines if len(lines) <= _OTHERS_SHOWN else [*lines[: _OTHERS_SHOWN - 1], line(("…", "dim"))]
 
 
+def _worth_showing(groups: list[tuple[ProgramDiff, list[int]]], only_one: bool) -> list[tuple[ProgramDiff, list[int]]]:
+    """Those that show a kind of difference that no group before them has. Of many, one stands for all."""
+    if only_one or len(groups) > GROUPS_SHOWN:
+        return [next((group for group in groups if not group[0].same), groups[0])]
+    shown, told = [], set[tuple[str, str | None, str]]()
+    for program, ranks in groups:
+        kinds = {(own.status, own.cause, own.op.type) for own in program.entries if own.status != "same"}
+        if not (kinds and kinds <= told and program.a and program.b):
+            shown.append((program, ranks))
+        told |= kinds if program.program.name != "startup" else set()
+    return shown
+
+
 def diff_document(
-    diff: Diff, result: CheckResult | None, with_ops: bool = False, with_runtime: bool = True
+    diff: Diff, result: CheckResult | None, with_ops: bool = False, with_runtime: bool = True, is_brief: bool = False
 ) -> Document:
     """`result` has the findings that B introduces."""
     groups, first, findings = group_ranks(diff), diff.programs[0], result.findings if result else []
@@ -253,24 +266,24 @@ def diff_document(
         document.add(
             "", line(), line(("No differences", "ok"), " among the ops that the filters admit." if is_filtered else ".")
         )
-    shown = groups
-    if len(groups) > GROUPS_SHOWN and not with_ops:  # one stands for them, and the others get a line between them
-        shown = [next((group for group in groups if not group[0].same), groups[0])]
+    elif diff.has_same_programs:
+        document.add("", line(), line("The programs are the same, and ", ("their values part", "warning"), "."))
+    shown = groups if with_ops else _worth_showing(groups, is_brief)
     for program, ranks in shown:
-        if len(diff.programs) > 1 and not (diff.same and not with_ops):
+        if len(diff.programs) > 1 and (with_ops or not diff.has_same_programs):
             absent = next((job.name for job, side in ((diff.a, program.a), (diff.b, program.b)) if side is None), None)
             document.heading(
                 group_title(program, ranks) + (f": not in {absent}" if absent else ": no differences" * program.same)
             )
         if program.a and program.b and not program.same:
-            _add_program(
-                document, diff, program, is_brief=program.program.name == "startup" and first.program.name == "main"
-            )
+            is_aside = program.program.name == "startup" and first.program.name == "main"
+            _add_program(document, diff, program, is_brief or is_aside)
         if with_ops:
             document.add("", line(), *listing(program, with_same=True))
-    if len(shown) < len(groups) and not diff.same:
-        document.heading(f"{len(groups) - 1} more groups of ranks (--rank picks one)")
-        document.add("", *_lines_of_others([group for group in groups if group is not shown[0]]))
+    others = [group for group in groups if not any(group[0] is own for own, _ in shown)]
+    if others and not diff.has_same_programs and not is_brief:
+        document.heading("The other programs and ranks (--rank picks one, and --ops shows all)")
+        document.add("", *_lines_of_others(others))
     if with_runtime and diff.a.run and diff.b.run:
         from progdiff.report import stats
 

@@ -1,6 +1,7 @@
 """Each rank's collectives and syncs in order, side by side, with faults where they happen."""
 
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from rich.cells import set_cell_size
 
@@ -16,13 +17,14 @@ from progdiff.ir.traffic import Message, messages_of
 from progdiff.report import words
 from progdiff.report.document import DeferredLine, Line, Span, cell_count, line, padded
 
-MIN_LANE_WIDTH = 36
+MIN_LANE_WIDTH, _SHORTEST_FOLD = 36, 4
 
 
 @dataclass
 class Lane:
     ops: list[Op]
     cells: list[Span]
+    bytes: list[int]
     #: The row of the op at each block and index.
     row_of: dict[tuple[int, int], int]
     #: Equal for lanes that communicate alike.
@@ -58,7 +60,8 @@ def _lane_of(program: Program) -> Lane:
     pattern = repr(
         [(cell, op.type, op.block, operands.root_of(op), operands.peer_of(op)) for op, cell in zip(ops, cells)]
     )
-    return Lane(ops, cells, {(op.block, op.index): row for row, op in enumerate(ops)}, pattern, [])
+    sizes = [(messages[op].bytes or 0) if op in messages else 0 for op in ops]
+    return Lane(ops, cells, sizes, {(op.block, op.index): row for row, op in enumerate(ops)}, pattern, [])
 
 
 def lanes_of(job: Job, name: str) -> list[Lane]:
@@ -91,6 +94,27 @@ def _faults_by_row(lanes: list[Lane], name: str, findings: list[Finding]) -> dic
     return faults
 
 
+def _likeness(lanes: list[Lane], row: int) -> list[object]:
+    ops = (lane.ops[row] if row < len(lane.ops) else None for lane in lanes)
+    return [op and (op.kind, op.phase, operands.ring_of(op), operands.peer_of(op)) for op in ops]
+
+
+def _folded(lanes: list[Lane], name: str, rows: list[int], width: int) -> Line:
+    spans: list[Span] = []
+    for lane in lanes:
+        cell: Span = "", ""
+        if rows[0] < len(lane.ops):
+            op, total = lane.ops[rows[0]], sum(lane.bytes[row] for row in rows)
+            told = (
+                f"r{operands.ring_of(op):<4} {len(rows):,} × {op.kind.value}"
+                + f", {words.size(total)} in all" * bool(total)
+            )
+            cell = told, lane.cells[rows[0]][1]
+        spans += [("│ ", "dim"), _fit(cell, width)]
+    first = next(lane for lane in lanes if rows[0] < len(lane.ops))
+    return line(*spans, target=Place(first.ranks[0], name, first.ops[rows[0]]), hang=None)
+
+
 def lane_lines(lanes: list[Lane], name: str, result: CheckResult, width: int) -> list[Line]:
     lane_width = max(width // max(len(lanes), 1) - 2, 8)
     faults = _faults_by_row(lanes, name, result.findings)
@@ -112,8 +136,11 @@ def lane_lines(lanes: list[Lane], name: str, result: CheckResult, width: int) ->
     titles = (span for lane in lanes for span in (("│ ", "dim"), _fit((_title(lane), "title"), lane_width)))
     lines = [line(*titles, hang=None)]
     told: set[int] = set()
-    for row in range(max((len(lane.ops) for lane in lanes), default=0)):
-        lines.append(DeferredLine(write, row))
+    rows = range(max((len(lane.ops) for lane in lanes), default=0))
+    runs = [list(run) for _, run in groupby(rows, lambda row: row if row in faults else _likeness(lanes, row))]
+    for run in (part for own in runs for part in ([own] if len(own) >= _SHORTEST_FOLD else ([row] for row in own))):
+        row = run[0]
+        lines.append(DeferredLine(write, row) if len(run) == 1 else _folded(lanes, name, run, lane_width))
         if row in faults:
             for finding in (finding for own in faults[row] for finding in own if id(finding) not in told):
                 told.add(id(finding))

@@ -46,7 +46,7 @@ def _names(names: Sequence[str], cells: int) -> str:
     return ", ".join(shortened(name, cells) for name in names[:_NAMES_SHOWN]) + more
 
 
-def _form(op: Op, marked: frozenset[str], known: Mapping[str, Var], form: _Form) -> list[Span]:
+def _form(op: Op, marked: frozenset[str], known: Mapping[str, Var], form: _Form, before: Op | None) -> list[Span]:
     plain, written, pointed, has_type = form
     spans: list[Span] = [(words.ROLE_SYMBOLS[op.phase], "mark" if "role" in marked else op.phase), (" ", "")]
     spans += [(op.type, "mark" if "type" in marked else op.phase), ("(", "dim")]
@@ -54,13 +54,17 @@ def _form(op: Op, marked: frozenset[str], known: Mapping[str, Var], form: _Form)
     parts: list[Span] = []
     for slot, names in ({"": conditions(op)} if op.kind in CONTROL else op.inputs).items():
         if slot in marked and names:
-            parts.append((_names(names, pointed), "mark"))
+            earlier = before.inputs.get(slot, names) if before else names
+            was = f"{_names(earlier, pointed)} ⇒ " if earlier and earlier != names else ""
+            parts.append((was + _names(names, pointed), "mark"))
         elif names:
             part = (_names(names, plain if shown is None or names in shown else 0), "")
             parts += [part] * (part[0] != "…" or parts[-1:] != [part])
-    parts += [
-        (f"{name}={words.value(op.attrs[name], min(pointed, 24))}", "mark") for name in sorted(marked & op.attrs.keys())
-    ]
+    for name in sorted(marked & op.attrs.keys()):
+        sides = (side for side in (before, op) if side and name in side.attrs)
+        parts.append(
+            (f"{name}=" + " ⇒ ".join(words.value(side.attrs[name], min(pointed, 24)) for side in sides), "mark")
+        )
     if "ring_id" in op.attrs and "ring_id" not in marked:
         parts.append((f"ring={words.value(op.attrs['ring_id'])}", "dim"))
     for at, part in enumerate(parts):
@@ -84,17 +88,22 @@ def _form(op: Op, marked: frozenset[str], known: Mapping[str, Var], form: _Form)
 
 
 def op_spans(
-    op: Op, marked: frozenset[str] = frozenset(), known: Mapping[str, Var] | None = None, width: int | None = None
+    op: Op,
+    marked: frozenset[str] = frozenset(),
+    known: Mapping[str, Var] | None = None,
+    width: int | None = None,
+    before: Op | None = None,
 ) -> list[Span]:
     """`type(inputs) → outputs`, and the main output's type if `known` declares it.
 
-    `marked` names the slots and attributes to point out, or "type", "role", "outputs".
+    `marked` names the slots and attributes to point out, or "type", "role", "outputs". They are shown with what they
+    were `before`, if that is given.
     """
     tried: dict[_Form, list[Span]] = {}
 
     def fits(form: _Form) -> bool:
-        tried[form] = _form(op, marked, known or {}, form)
+        tried[form] = _form(op, marked, known or {}, form, before)
         return cell_count("".join([text for text, _ in tried[form]])) <= (width or 0)
 
     at = 0 if width is None else bisect_left(_EVER_SHORTER, True, hi=len(_EVER_SHORTER) - 1, key=fits)
-    return tried.get(_EVER_SHORTER[at]) or _form(op, marked, known or {}, _EVER_SHORTER[at])
+    return tried.get(_EVER_SHORTER[at]) or _form(op, marked, known or {}, _EVER_SHORTER[at], before)

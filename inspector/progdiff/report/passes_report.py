@@ -11,7 +11,7 @@ from progdiff.report import as_json, check_report, words
 from progdiff.report.document import DeferredLine, Document, Line, Span, Table, line
 
 _TYPES_SHOWN = 4
-NOT_RECORDED = "has no record of passes. `progdiff run` or `capture` makes one of a static Fleet or `to_static` job"
+NOT_RECORDED = "has no record of passes. `progdiff run` or `capture` makes one"
 
 
 def _findings_by_pass(result: CheckResult, history: History) -> dict[int | None, list[Finding]]:

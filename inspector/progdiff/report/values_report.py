@@ -83,7 +83,10 @@ def summary_lines(diff: ValueDiff) -> list[Line]:
         head = line(
             ("equal within rounding", "ok"), f" in {count(len({found.step for found in diff.tensors}), 'step')}"
         )
-    return [head, *_evaluation_lines(diff)] if diff.is_against_one_card else [head, _start_line(diff)]
+    if diff.is_against_one_card:
+        return [head, *_evaluation_lines(diff)]
+    told = "dropout was held equal for this. Each run draws its own masks, so their losses may differ"
+    return [head, _start_line(diff), *[line((told, "dim"), hang=2)] * diff.hides_dropout]
 
 
 def as_record(diff: ValueDiff) -> dict[str, Any] | None:
@@ -119,7 +122,7 @@ def _cell(parting: Gap | None) -> Span:
 def layer_table(diff: ValueDiff, step: int, width: int = 140) -> Table:
     """Each layer's largest gaps, in the order in which the layers were called."""
     layers: dict[str, dict[str, Gap]] = {}
-    for parting in diff.tensors:
+    for parting in sorted(diff.tensors, key=lambda gap: gap.phase == BACKWARD):  # those come in reverse
         if parting.step == step and parting.phase in _COMPUTED:
             worst = layers.setdefault(layer_of(parting.phase, parting.name), {})
             worst[parting.phase] = max(worst.get(parting.phase, parting), parting, key=lambda found: found.ratio)

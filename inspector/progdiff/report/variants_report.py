@@ -186,12 +186,20 @@ def _verdict_lines(record: RunRecord) -> list[Line]:
     return lines
 
 
+def _said_once(variants: list[list[Line]]) -> list[Line]:
+    """What is no finding and is the same for every variant goes below them all."""
+    texts = [{own.text for own in lines[1:] if own.spans[0][1] in ("dim", "note")} for lines in variants]
+    common = set.intersection(*texts) if len(variants) > 1 else set()
+    shared = [line(("every variant", "title")), *(own for own in variants[0] if own.text in common)]
+    return [*(own for lines in variants for own in lines if own.text not in common), *shared * bool(common)]
+
+
 def run_document(records: Sequence[RunRecord], jobs: Sequence[Job]) -> Document:
     first = records[0]
     document = Document(
         ", ".join(filter(None, (first["model"], first["optimizer"]))), words.count(len(records), "variant")
     )
-    document.add("", *(found for record in records for found in _verdict_lines(record)))
+    document.add("", *_said_once([_verdict_lines(record) for record in records]))
     stats.add_runtime(document, jobs)
     for record, job in zip(records, jobs):
         if record["status"] == "built":

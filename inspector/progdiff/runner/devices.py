@@ -86,7 +86,7 @@ def choose_device(environment: Environment, wanted: str, ranks: int) -> tuple[st
     if len(gpus) < ranks:
         if wanted == "gpu":
             raise ProgdiffError(
-                f"--device gpu needs {ranks} GPU(s), and this machine has {len(gpus)}; use --device cpu"
+                f"--device gpu needs as many GPUs as ranks, {ranks}, and there are {len(gpus)}; use --device cpu"
             )
         return "cpu", f"{ranks} ranks need {ranks} GPUs, and this machine has {len(gpus)}" if gpus else None
     obstacle = try_devices(environment, "gpu", ranks, gpus[:ranks])

@@ -101,6 +101,15 @@ def _would_lose_results(record: RunRecord, earlier: RunRecord | None) -> bool:
     return earlier["status"] == "trained" or record["status"] in ("build failed", "interrupted")
 
 
+def _a_key_to_a_line(record: dict[str, Any]) -> str:
+    """Indented, but for the two long lists."""
+    texts = (
+        f"{json.dumps(key)}: {json.dumps(own, indent=None if key in ('values', 'ranks') else 1)}"
+        for key, own in record.items()
+    )
+    return "{\n" + ",\n".join(texts) + "\n}\n"
+
+
 class Claim:
     """The right to write some job folders of one parent folder."""
 
@@ -135,7 +144,7 @@ class Claim:
         for partial in finished.glob(".*.partial"):
             partial.unlink()
         record["files"] = sorted(_names_in(finished))
-        write_whole(finished / "run.json", json.dumps(json_safe(record), indent=1) + "\n")
+        write_whole(finished / "run.json", _a_key_to_a_line(json_safe(record)))
         target, beside = self.parent / name, self.parent / (name + FAILED_SUFFIX)
         if _would_lose_results(record, record_in(target)):
             target = beside

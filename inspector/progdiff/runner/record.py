@@ -125,6 +125,8 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Facts) -> RunR
         "other_programs": facts.other_programs,
         "python_rings": rings,
     }
+    if facts.parameter_paths:
+        record["parameter_paths"] = facts.parameter_paths
     if options.shapes_only:
         record["shapes_only"] = True
     for rank, error in facts.thread_errors:

@@ -6,13 +6,14 @@ from typing import Any
 from progdiff.ir.flow import flow_of
 from progdiff.ir.kinds import Kind
 from progdiff.ir.program import BACKWARD, LOSS, Op, Program
+from progdiff.ir.traffic import is_pipeline_stage
 from progdiff.strategies.base import Claim, Strategy
 
 
 def _passes(program: Program) -> list[int]:
     """Where each backward pass before the first update begins. A pipeline's micro-batches are the pipeline's."""
     flow = flow_of(program)
-    if not program.traits.is_recorded or flow.of_kind(Kind.SEND, Kind.RECV):
+    if not program.traits.is_recorded or is_pipeline_stage(program):
         return []
     end = next(iter(flow.of_kind(Kind.UPDATE)), 0)
     return [at for at in range(end) if flow.ops[at].role == BACKWARD | LOSS]

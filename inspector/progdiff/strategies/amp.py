@@ -40,16 +40,20 @@ class Amp(Strategy):
         for position in flow.of_kind(Kind.UNSCALE, Kind.LOSS_SCALE_UPDATE, Kind.DIVIDE):
             if flow.ops[position].kind is not Kind.DIVIDE or (gradients.loss_scaling and gradients.unscales(position)):
                 yield position, "gradients unscaled and checked for overflow"
+        is_o2 = program.traits.is_recorded and any(flow.var(name).dtype in HALF_DTYPES for name in gradients.parameters)
         for position in _half_casts(program):
             op = flow.ops[position]
             # A model may cast by itself; only AMP casts parameters, or names the result so.
-            if op.input_names[0] in gradients.parameters or has_origin("".join(op.output_names), Origin.CAST):
+            if is_o2 or op.input_names[0] in gradients.parameters or has_origin("".join(op.output_names), Origin.CAST):
                 yield position, "casts to and from half precision"
 
     def also_claims(self, program: Program) -> Iterator[Claim]:
         flow, gradients = flow_of(program), gradients_of(program)
         for position in _half_casts(program):
             yield position, "casts to and from half precision"
+        for position, op in enumerate(flow.ops):
+            if op.spec.forward and op.spec.forward.kind is Kind.CAST and program.traits.is_recorded:
+                yield position, "casts to and from half precision"
         scale = flow.entry.get(gradients.loss_scaling[1], -1) if gradients.loss_scaling else -1
         for position in flow.consumers.get(scale, ()):
             yield position, "loss scaling"
@@ -77,6 +81,8 @@ class Amp(Strategy):
         return {"init_loss_scaling": initial_values(startup).get(scaling[1]) if startup and scaling else None}
 
     def explains_change(self, aspect: str, subject: str, op: Op) -> bool:
+        if aspect == "input" and op.kind is Kind.UPDATE:
+            return has_origin("".join(op.inputs.get(subject, ())), Origin.AMP_STATE)
         if aspect == "attribute":
             return subject in ("dtype", "in_dtype", "out_dtype", "multi_precision") or (
                 subject == "shape" and op.kind is Kind.CONSTANT

@@ -6,14 +6,19 @@ from typing import Any
 from progdiff.ir.flow import flow_of
 from progdiff.ir.gradients import gradients_of, steps_of_kind
 from progdiff.ir.kinds import Kind
+from progdiff.ir.operands import ring_of
 from progdiff.ir.program import Program
+from progdiff.ir.traffic import model_parallel_rings
 from progdiff.strategies.base import Claim, Strategy
 from progdiff.strategies.evidence import ring_size
 
 
 def gradient_all_reduces(program: Program) -> list[int]:
     flow, carried = flow_of(program), gradients_of(program).carried
-    return [at for at in flow.of_kind(Kind.ALL_REDUCE) if at in carried and not flow.ops[at].attrs.get("shared_weight")]
+    # Peers that divide a sequence sum their gradients too.
+    peers = model_parallel_rings(program) if program.traits.is_recorded else set()
+    sums = (at for at in flow.of_kind(Kind.ALL_REDUCE) if at in carried and ring_of(flow.ops[at]) not in peers)
+    return [at for at in sums if not any(map(flow.ops[at].attrs.get, ("shared_weight", "sep")))]
 
 
 class DataParallel(Strategy):

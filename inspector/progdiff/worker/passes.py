@@ -70,7 +70,8 @@ class PassRecorder:
         return [(numbers[op.identity] if op.identity in numbers else next(self._numbers), op) for op in seen]
 
     @own_work
-    def take(self) -> None:
+    def take(self, is_leaving: bool = False) -> None:
+        """A pass that has changed nothing is listed once."""
         if self.look is None:
             return
         numbered, (name, source) = self._numbered(self.look()), self._running[-1]
@@ -81,7 +82,8 @@ class PassRecorder:
         self._ops = {op.identity: (number, op.original, op.content) for number, op in numbered}
         self._texts |= {op.number: op for op in written}
         order = as_runs([number for number, _ in numbered])
-        if not written and order == (self._passes[-1].order if self._passes else []):
+        is_idle = not written and order == (self._passes[-1].order if self._passes else [])
+        if is_idle and not (is_leaving and all(one.name != name for one in self._passes)):
             return
         if self._passes and self._passes[-1].name == name:
             written = list({op.number: op for op in (*self._passes.pop().ops, *written)}.values())
@@ -95,7 +97,7 @@ class PassRecorder:
         self._running.append((name, source))
         try:
             yield
-            self.take()
+            self.take(is_leaving=True)
         finally:
             self._running.pop()
 

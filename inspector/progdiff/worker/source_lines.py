@@ -7,10 +7,12 @@ import sys
 import traceback
 from collections.abc import Iterable
 from functools import cache
+from itertools import islice, takewhile
 from types import FrameType, SimpleNamespace, TracebackType
 from typing import Any
 
 from progdiff.ir.authors import Author, author_of, is_users
+from progdiff.ir.operands import REWRITING
 from progdiff.ir.program import Op
 from progdiff.worker import patches
 
@@ -70,12 +72,24 @@ def without_own_frames(trace: TracebackType | None) -> TracebackType | None:
 
 
 def _scripts_stack() -> list[tuple[str, int, str, str]]:
+    """The script's innermost frames, and in a rewrite the innermost one of that. Whole stacks would fill the dump."""
     places = [(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe(1))]
+    shown = [own for own in places if is_shown(own[0].co_filename) or author_of(own[0].co_filename) is Author.BUILT_IN]
+    inside = (own for own in takewhile(lambda own: own not in shown, places) if _is_rewriting(own[0].co_filename))
+    kept = [*islice(inside, 1), *shown[:1], *(own for own in shown[1:] if own[0].co_name == "forward")]
     return [
-        (code.co_filename, line, code.co_name, linecache.getline(code.co_filename, line).strip())
-        for code, line in reversed(places)
-        if _would_be_there_anyway(code.co_filename)
+        (_as_stored(code.co_filename), line, code.co_name, linecache.getline(code.co_filename, line).strip())
+        for code, line in reversed(kept)
     ]
+
+
+@cache
+def _is_rewriting(path: str) -> bool:
+    return author_of(path) is Author.PADDLE and REWRITING.search(path) is not None
+
+
+def _as_stored(path: str) -> str:
+    return f"paddle/{path.rpartition('/paddle/')[2]}" if author_of(path) is Author.PADDLE else path
 
 
 def keep_own_frames_out_of_ops(framework: Any) -> None:

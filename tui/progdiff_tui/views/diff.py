@@ -18,7 +18,7 @@ from progdiff_tui.listing import Listing
 from progdiff_tui.workspace import Workspace
 
 #: Narrower than this, the sides are shown in one column.
-SIDE_BY_SIDE_WIDTH = 120
+SIDE_BY_SIDE_WIDTH = 200
 #: Unlike the signs of the rows, so that the map is not read as a column of them.
 MAP_SYMBOLS = {"same": "┆", "added": "▶", "removed": "◀", "changed": "◆", "moved": "◇", "fused": "◇", "split": "◇"}
 
@@ -126,7 +126,7 @@ class DiffView(LineList):
     def is_unified(self) -> bool:
         return self.is_single or (self.app.size.width < SIDE_BY_SIDE_WIDTH if self.unified is None else self.unified)
 
-    def _draw_op(self, row: Row, side_a: bool, width: int, base: Style) -> list[Segment]:
+    def _draw_op(self, row: Row, side_a: bool, width: int, base: Style, before: Op | None = None) -> list[Segment]:
         assert self.listing is not None
         op = row.a if side_a else row.b
         if op is None:
@@ -134,7 +134,7 @@ class DiffView(LineList):
         head = f"{f'#{op.index}':>6} " + "│ " * self.listing.depth(row, side_a)
         owner = self.listing.program.a if side_a else self.listing.program.b
         room = None if self.offset_x else width - len(head)  # scrolling sideways shows a row whole
-        spans = op_spans(op, marked_parts(row.entry), variables(owner) if owner else None, room)
+        spans = op_spans(op, marked_parts(row.entry), variables(owner) if owner else None, room, before)
         return [
             *self.fit([(head, "dim")], min(len(head), width), base),
             *self.fit(spans, width - len(head), base, self.offset_x),
@@ -150,8 +150,8 @@ class DiffView(LineList):
         if index != self.cursor:
             base += palette.tint(status, self.is_dark)
         sign = (f"{words.STATUS_SYMBOLS[status]} ", status)
-        if self.is_unified:
-            return self.fit([sign], 2, base) + self._draw_op(row, row.b is None, width - 2, base)
+        if self.is_unified or status == "same":
+            return self.fit([sign], 2, base) + self._draw_op(row, row.b is None, width - 2, base, row.b and row.a)
         half = (width - 4) // 2
         middle = self.fit([(" │", "dim"), sign], 4, base)
         return self._draw_op(row, True, half, base) + middle + self._draw_op(row, False, width - 4 - half, base)

@@ -24,8 +24,8 @@ from progdiff.analysis.domain import (
 from progdiff.analysis.ops import backward, forward
 from progdiff.analysis.state import State
 from progdiff.ir import operands
-from progdiff.ir.catalogue import Transfer
-from progdiff.ir.flow import ENTRY
+from progdiff.ir.catalogue import REORDER_VALUES, ROUND_VALUES, Transfer
+from progdiff.ir.flow import ENTRY, Flow
 from progdiff.ir.kinds import Kind
 from progdiff.ir.names import before_cast, differentiated, is_gradient
 
@@ -208,9 +208,20 @@ def _apply(state: State, position: int, output: str, inputs: list[Value]) -> Val
     )
 
 
+def how_it_spoils(flow: Flow, position: int) -> str | None:
+    """What an op does to a gradient that neither its placement nor its scale shows."""
+    op = flow.ops[position]
+    is_whole_number = op.kind is Kind.CAST and "float" not in (flow.var(op.output_names[0]).dtype or "float")
+    if is_whole_number or op.spec.name in ROUND_VALUES:
+        return "rounded"
+    return "reordered" if op.spec.name in REORDER_VALUES else None
+
+
 def apply(state: State, position: int, output: str, inputs: list[Value]) -> Value:
     """`inputs` has the op's data operand first, and at least one gradient."""
     result = _apply(state, position, output, inputs)
+    if isinstance(result, Gradient) and how_it_spoils(state.flow, position):
+        result = result.changed(lambda term: replace(term, trail=(*term.trail, position)) if term.owner else term)
     owner = before_cast(differentiated(output))
     if not isinstance(result, Gradient) or not is_gradient(output) or owner not in state.parameters:
         return result

@@ -54,6 +54,9 @@ NOT_AN_AVERAGE = Fault(
     "Scale the loss gradient by 1/N for N ranks, and merged gradients by 1/k. If you chose "
     "scale_strategy='sum' on purpose, ignore this rule.",
 )
+NOT_AN_AVERAGE_EITHER_WAY = NOT_AN_AVERAGE._replace(
+    what=NOT_AN_AVERAGE.what + ", or at {other:.4g} times if a constant on the loss is the model's own",
+)
 SUMMED = Fault(
     NOTE,
     "Gradients are summed over {steps} merged steps, not averaged",
@@ -127,7 +130,12 @@ def _check_net(context: Context, state: State, update: Update, term: Term, net: 
     # With a ring or a count of passes that is larger than it seems, too large a gradient is only larger still.
     elif (net.is_certain and net.passes) or (min(net.readings) > 1 and not is_close(min(net.readings), 1)):
         has_scale = any(state.flow.ops[at].kind in SCALING for at in term.trail)
-        yield NOT_AN_AVERAGE.at(_culprits(state, update, term, not has_scale), parameter, net=net.total)
+        places, weight = _culprits(state, update, term, not has_scale), prod(term.seed.constants if term.seed else ())
+        as_written = net.factor * weight * (net.passes or 1)
+        if weight < 1 and net.factor * weight in net.readings and not is_close(as_written, net.total):
+            yield NOT_AN_AVERAGE_EITHER_WAY.at(places, parameter, net=as_written, other=net.total)
+        else:
+            yield NOT_AN_AVERAGE.at(places, parameter, net=net.total)
     elif group.startup is None and group.main.traits.is_set_up_by_startup:
         yield NO_STARTUP
 

@@ -1,17 +1,17 @@
 """What an update reads is its own: a gradient in its order and precision, its own state, and every overflow flag."""
 
 from progdiff.analysis.assume.loss import is_close
+from progdiff.analysis.ops.gradients import how_it_spoils
 from progdiff.analysis.ranks import RankGroup
+from progdiff.analysis.state import Update
 from progdiff.checks.context import Context
 from progdiff.checks.findings import ERROR
 from progdiff.checks.measured import equals_one_card
 from progdiff.checks.rule import Fault, Reports, Rule
 from progdiff.ir import operands
-from progdiff.ir.catalogue import REORDER_VALUES, ROUND_VALUES
-from progdiff.ir.flow import ENTRY
 from progdiff.ir.gradients import Route
 from progdiff.ir.kinds import Kind
-from progdiff.ir.names import base_name, is_gradient
+from progdiff.ir.names import base_name
 
 SPOILT = Fault(
     ERROR,
@@ -39,23 +39,13 @@ OTHER_COUNT = Fault(
 )
 
 
-def _check_route(group: RankGroup, route: Route) -> Reports:
-    flow, own, reorderings = group.flow, set[str](), []
-    for at in sorted({*route.steps, *(branch.source for branch in route.branches)} - {ENTRY}):
-        op = flow.ops[at]
-        if not any(
-            name in own or (is_gradient(name) and base_name(name) == route.parameter) for name in op.input_names
-        ):
-            continue
-        own.update(op.output_names)
-        is_whole_number = op.kind is Kind.CAST and "float" not in (flow.var(op.output_names[0]).dtype or "float")
-        if is_whole_number or op.spec.name in ROUND_VALUES:
-            yield SPOILT.at(group.at(at, route.update), route.parameter, how="rounded", op=op.type)
-        reorderings += [at] * (op.spec.name in REORDER_VALUES)
-    if len(reorderings) == 1:  # a second may undo the first
-        yield SPOILT.at(
-            group.at(*reorderings, route.update), route.parameter, how="reordered", op=flow.ops[reorderings[0]].type
-        )
+def _check_way(group: RankGroup, update: Update) -> Reports:
+    passed = sorted({at for term in update.terms if term.owner for at in term.trail})
+    for how in ("rounded", "reordered"):
+        places = [at for at in passed if how_it_spoils(group.flow, at) == how]
+        if places and (how == "rounded" or len(places) == 1):  # a second reordering may undo the first
+            op = group.flow.ops[places[0]].type
+            yield SPOILT.at(group.at(places[0], update.position), update.parameter, how=how, op=op)
 
 
 def _check_count(group: RankGroup, route: Route, ranks: int) -> Reports:
@@ -103,8 +93,9 @@ def _check_flags(group: RankGroup) -> Reports:
 
 def check(context: Context) -> Reports:
     for group in (group for group in context.groups if group.main.dialect == "desc"):
+        for update in context.states[group].updates if group in context.states else ():
+            yield from _check_way(group, update)
         for route in group.gradients.routes:
-            yield from _check_route(group, route)
             yield from _check_count(group, route, len(context.job.ranks)) if len(context.job.ranks) > 1 else ()
         yield from _check_state(group)
         yield from _check_flags(group)

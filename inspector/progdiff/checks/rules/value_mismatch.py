@@ -134,9 +134,7 @@ def check(context: Context) -> Reports:
     for group in groups:
         yield from _check_recomputation(group)
         yield from _check_gradient_ops(group)
-    are_whole = [
-        group for group in groups if not (group.is_stage or group.split_rings or group.flow.of_kind(Kind.ALL_TO_ALL))
-    ]
+    are_whole = [group for group in groups if not (group.is_stage or group.flow.of_kind(Kind.ALL_TO_ALL))]
     for group in are_whole[1:]:
         if group.main.cache is not are_whole[0].main.cache and _weights_of(group) == _weights_of(are_whole[0]):
             yield from _check_replicas(are_whole[0], group)

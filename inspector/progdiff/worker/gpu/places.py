@@ -113,7 +113,7 @@ class Places:
         if not isinstance(name, str) or not (named := _GPU_NAME.fullmatch(name)):
             return None
         if int(named[1] or 0) >= self.count:
-            raise ValueError(f"there is no {name}: this machine has a GPU for each of its {self.count} rank(s)")
+            raise ValueError(f"there is no {name}: this machine has a GPU for each rank, so {self.count}")
         return CUDAPlace(int(named[1] or self.own))
 
     def _set_device(self, set_device: Any, device: Any) -> Any:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from paddle.distributed import collective
+from paddle.distributed import collective, fleet
 
 from progdiff.worker.compat import IS_PADDLE_3
 from progdiff.worker.ops.tensors import tensors_in
@@ -78,3 +78,10 @@ def group_around(process_group: Any) -> Any:
     """Paddle's Python group, which knows the ring's id and members."""
     groups = (*collective._get_group_map().values(), *collective._get_group_map_by_name().values())
     return next((group for group in groups if group.process_group is process_group), None)
+
+
+def spans_sequence(ranks: list[int] | None) -> bool:
+    """Whether these ranks are this one's peers in Fleet's `sep` dimension."""
+    groups = getattr(fleet.fleet, "_hcg", None)
+    has_peers = groups is not None and groups.get_sep_parallel_world_size() > 1
+    return bool(groups and has_peers and ranks == list(groups.get_sep_parallel_group().ranks))

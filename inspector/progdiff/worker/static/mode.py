@@ -24,6 +24,7 @@ from progdiff.worker.static import programs
 from progdiff.worker.static.compiled import CompiledPrograms
 from progdiff.worker.static.examination import Examination
 from progdiff.worker.static.execution import Call, Execution
+from progdiff.worker.static.layer_paths import LayerPaths
 from progdiff.worker.static.loaders import LoaderTap
 from progdiff.worker.static.loss_scale import LossScale
 from progdiff.worker.static.overrides import Overrides
@@ -53,6 +54,7 @@ class StaticMode(Mode):
     def install(self) -> None:
         self.overrides.install()
         self.execution.install()
+        self._paths = LayerPaths()
         self._loaders, self._compiled = LoaderTap(), CompiledPrograms(self.rank)
         patches.wrap(paddle.static.Executor, "run", self._run)
         patches.wrap(paddle.static.Executor, "train_from_dataset", self._train_from_dataset)
@@ -120,6 +122,7 @@ class StaticMode(Mode):
             return
         programs.dump(self.rank, "main", program.whole)
         self.overrides.passes.write()
+        self.rank.tell(parameter_paths=self._paths.by_parameter())
         programs.dump(self.rank, "startup", self._startup_program)
         self.overrides.report_late_settings()
         self.watch.built(self.name)

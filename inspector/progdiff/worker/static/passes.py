@@ -11,14 +11,16 @@ from progdiff.ir.lineage import PLACEMENT_ATTRS
 from progdiff.ir.passes import PassOp
 from progdiff.ir.program import role_name
 from progdiff.worker.compat import base
-from progdiff.worker.passes import PassRecorder, Seen, place_in_paddle, source_of
+from progdiff.worker.passes import PassRecorder, Seen, source_of
 from progdiff.worker.patches import with_subclasses, wrap
 from progdiff.worker.static.programs import own_program
 
 _METHODS = ("minimize_impl", "backward", "apply_gradients", "apply_optimize")
 _OF_OPTIMIZERS = ("apply_gradients", "_apply_optimize", "_create_optimization_pass")
-_UNSHOWN = PLACEMENT_ATTRS - {"seed", "fix_seed"} | {"op_callstack", "sub_block", "sub_blocks", "with_quant_attr"}
-_FRAME = re.compile(r'File "([^"]*/paddle/[^"]*(?:optimizer|sharding|amp|clip|backward)[^"]*)", line (\d+)')
+#: Paddle drops these whenever it copies a program.
+_FOR_INFERENCE = {"use_mkldnn", "mkldnn_data_type", "use_quantizer", "with_quant_attr"}
+_UNSHOWN = PLACEMENT_ATTRS - {"seed", "fix_seed"} | {"op_callstack", "sub_block", "sub_blocks", *_FOR_INFERENCE}
+_FRAME = re.compile(r'File "(paddle/[^"]*(?:optimizer|amp)[^"]*)", line (\d+)')
 _LONGEST_VALUE = 60
 
 
@@ -31,7 +33,7 @@ def _describe(desc: Any, block: int, number: int) -> PassOp:
     frames = _FRAME.findall("".join(desc.attr("op_callstack"))) if desc.has_attr("op_callstack") else []
     phase = role_name(desc.attr("op_role") if desc.has_attr("op_role") else None)
     text = f"({inputs}) → {', '.join(desc.output_arg_names())} {settings}".rstrip()
-    return PassOp(number, block, desc.type(), phase, text, place_in_paddle(*frames[-1]) if frames else None)
+    return PassOp(number, block, desc.type(), phase, text, ":".join(frames[-1]) if frames else None)
 
 
 def _ops_of(program: Any) -> list[Seen]:

@@ -59,7 +59,11 @@ class ScriptProgram:
 
     @cached_property
     def update_of(self) -> dict[str, Op]:
-        return {route.parameter: flow_of(self.ir).ops[route.update] for route in gradients_of(self.ir).routes}
+        """In the order in which the step first uses the parameters."""
+        flow = flow_of(self.ir)
+        first_use = {name: flow.consumers.get(value, [0])[0] for name, value in flow.entry.items()}
+        routes = sorted(gradients_of(self.ir).routes, key=lambda route: first_use.get(route.parameter, 0))
+        return {route.parameter: flow.ops[route.update] for route in routes}
 
     @cached_property
     def loss(self) -> str | None:

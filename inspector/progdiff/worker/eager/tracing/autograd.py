@@ -102,7 +102,8 @@ class Autograd:
     def _emit(self, op: str, inputs: Slots, outputs: Slots, like: Op | None = None) -> None:
         attrs, stack = (like.attrs, like.callstack) if like else ({}, None)
         added = self._recording.emit(op, inputs, outputs, attrs, BACKWARD, stack)
-        added.layer = like.layer if like else added.layer
+        if like:
+            added.layer, added.wrapper = like.layer, like.wrapper
         self._makers.update(dict.fromkeys(added.output_names, added))
 
     def total(self, inbox: Inbox) -> str | None:

@@ -19,6 +19,7 @@ from progdiff.worker.eager.tracing.tape import Tape
 from progdiff.worker.ops.tensors import ByTensor, extent, gradient_of, has_values
 
 _MADE_UP_NAME = re.compile(r"generated_tensor|eager_tmp|dygraph_tmp|_generated_var|eager_in_tmp|^$")
+_MASTER = re.compile(r"_fp32_master_\d+$")
 _OPTIMIZER_STATE = re.compile(r"_(moment\d?|moment2_max|beta\d_pow_acc|velocity|fp32_master)_\d+$")
 Extent = tuple[int, int]
 
@@ -190,7 +191,7 @@ class Cells:
             return known
         # A parameter that is alone in its buffer has the buffer's memory, and is still itself.
         cell = self.of_parameter(tensor) if tensor in self._parameters else self._fused_by_paddle(tensor)
-        is_state = tensor.persistable and not _MADE_UP_NAME.search(tensor.name)
+        is_state = (tensor.persistable and not _MADE_UP_NAME.search(tensor.name)) or _MASTER.search(tensor.name)
         if cell is None and not (is_state and _OPTIMIZER_STATE.search(tensor.name)):
             cell = self._by_memory(tensor) or known
         if cell is None and is_state:

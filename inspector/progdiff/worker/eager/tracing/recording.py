@@ -14,8 +14,9 @@ from progdiff.ir.program import BACKWARD, FORWARD, OPTIMIZE, Op, Slots
 from progdiff.worker.eager.parameters import Parameters
 from progdiff.worker.eager.tracing.cells import Cell, Cells
 from progdiff.worker.eager.tracing.tape import Tape
+from progdiff.worker.eager.tracing.wrappers import current_wrapper
 from progdiff.worker.ops.calls import Call
-from progdiff.worker.ops.group_calls import group_with_id
+from progdiff.worker.ops.group_calls import group_with_id, spans_sequence
 from progdiff.worker.ops.meshes import is_on_several_ranks
 from progdiff.worker.ops.tensors import checksum, extent, has_values, tensors_in
 from progdiff.worker.source_lines import is_shown
@@ -72,7 +73,9 @@ class Recording:
         is_overlapped = self.phase == BACKWARD and spec_of(op).kind in COMMUNICATION
         role = role or (BACKWARD if is_overlapped else max(self.phase, given))
         added = self.tape.add(op, inputs, outputs, attrs or {}, role, users_stack() if stack is None else stack)
-        added.layer = self.parameters.paths.of(self.parameters.current_layer)
+        added.layer, added.wrapper = self.parameters.paths.of(self.parameters.current_layer), current_wrapper()
+        if added.kind in COMMUNICATION and spans_sequence(added.attrs.get("ranks")):
+            added.attrs["sep"] = True
         if self._made_up.issuperset(added.input_names) and added.kind not in COMMUNICATION | {Kind.UNTRACED}:
             self._made_up.update(added.output_names)
             if added.kind is Kind.RANDOM or not self._drawn.isdisjoint(added.input_names):

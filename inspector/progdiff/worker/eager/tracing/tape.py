@@ -81,6 +81,8 @@ class Tape:
         described["callstack"] = stacks.setdefault(op.callstack, len(stacks))
         if op.layer is not None:
             described["layer"] = op.layer
+        if op.wrapper:
+            described["wrapper"] = op.wrapper
         for key in ("inputs", "outputs") if prefix else ():
             described[key] = {
                 slot: [self._renamed(name, prefix) for name in names] for slot, names in described[key].items()

@@ -165,9 +165,12 @@ class Tracer:
             size = sum(member.elements or 0 for member in members)
             buffer = (step_trace.tape.declare(Var("", members[0].dtype, (size,)), gradient_name(f"bucket_{index}")),)
             emit = partial(step_trace.recording.emit, role=BACKWARD)
-            emit("coalesce_tensor", {"Input": names}, {"Output": names, "FusedOutput": buffer}, {"copy_data": True})
+            fused = emit(
+                "coalesce_tensor", {"Input": names}, {"Output": names, "FusedOutput": buffer}, {"copy_data": True}
+            )
             attrs = {"ring_id": group.id, "ranks": list(group.ranks), "reduce_type": 4}
             op = emit("all_reduce", {"0": buffer}, {"0": buffer}, attrs)
+            fused.wrapper = op.wrapper = "EagerReducer"
             step_trace.recording.observe(op, dict(zip(names, map(gradient_of, bucket))))
         return True
 
