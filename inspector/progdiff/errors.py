@@ -11,6 +11,14 @@ class OwnFailure(ProgdiffError):
     """progdiff could not go on, through no fault of the script's."""
 
 
+class Refusal(ProgdiffError):
+    """The script does something that progdiff cannot run here."""
+
+
+class StartsLauncher(ProgdiffError):
+    """A rank has started Paddle's launcher."""
+
+
 def unknown_name(what: str, name: str, known: Iterable[str]) -> ProgdiffError:
     """An error for a mistyped name, with the nearest right one."""
     import difflib

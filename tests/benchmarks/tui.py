@@ -19,7 +19,7 @@ TOUR = """
     r=Role j j enter=backward c=Cause j enter=recompute n n o escape
     r=Role j enter=forward /=variables a d a m enter=Nothing escape c=Cause enter r=Role enter
     ] > < ] > < G g ] ] ] ] ] > < ] ] [ [ [ [ [ [ [ [ [ 4 2 t t
-    8=layer j enter j k escape 9=peak l l h enter=[Diff]
+    P=Passes 8=layer j enter j k escape 9=peak l l h enter=[Diff]
     ?=Unfold pagedown escape ctrl+p=command R O L E S enter=[Roles]
     v=Compare enter=with j enter=[Overview] enter=[Roles] enter=[Diff] s=startup
 """
@@ -43,7 +43,7 @@ def as_two_ranks(dump):
 
 def time_overview(paths):
     with Terminal(paths) as terminal:
-        return terminal.wait_for("Strategies")
+        return terminal.wait_for("Roles")
 
 
 def timed(terminal, key, expected):
@@ -55,11 +55,17 @@ def timed(terminal, key, expected):
 
 def tour(name, paths):
     with Terminal(paths) as terminal:
-        progress, loaded = terminal.wait_for("Reading"), terminal.wait_for("Strategies")
+        progress, loaded, ready = map(terminal.wait_for, ("Reading", "Strategies", "Roles"))
         terminal.settle(1)
         delays = sorted(((timed(terminal, *step), at) for at, step in enumerate(STEPS)), reverse=True)
     print(f"{name}, slowest keys:", ", ".join(f"{STEPS[at][0]} (step {at}) {ms:.0f} ms" for ms, at in delays[:6]))
-    goals = [(f"{name}: progress after {progress:.2f} s, overview after {loaded:.1f} s", progress <= 3)]
+    goals = [
+        (
+            f"{name}: progress after {progress:.2f} s, overview after {loaded:.1f} s (at most 4), "
+            f"its findings after {ready:.1f} s",
+            loaded <= 4,
+        )
+    ]
     for kind, limit in (("moves", 50), ("other keys", 150)):
         times = [ms for ms, at in delays if (STEPS[at][0] in MOVES) == (kind == "moves")]
         told = f"{len(times)} {kind}, median {median(times):.0f} ms, slowest {times[0]:.0f} ms (at most {limit})"

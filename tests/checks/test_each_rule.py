@@ -99,6 +99,8 @@ HALVES = edited(
     "    w@GRAD = sum(first second)\n    update w b",
 )
 ALONG_SAMPLES = edited(SPLIT + UPDATE_SPLIT, "part = matmul_v2(up,", "s = softmax(up) axis=0\n    part = matmul_v2(s,")
+SLOPED = edited(PLAIN, "loss = mean(out)", "act = leaky_relu(out) alpha=0.1\n    loss = mean(act)")
+REPEATED = edited(SLOPED, "    backward loss", "    B act.subprog_0 = leaky_relu(out) alpha=0.1\n    backward loss")
 OPTIONS = {"start": {"s_k": 4.0}, "split": {0: "w1 w2"}}
 #: The rule, the sound program, and an edit that every rank gets.
 EDITS = [
@@ -132,6 +134,10 @@ EDITS = [
     ("global-norm", CLIPPED, "one_sum = c_allreduce_sum(one_sum) ring_id=0", ""),
     ("overflow-flag", SCALED, "one_flag = c_allreduce_max(one_flag) ring_id=0", ""),
     ("localsgd", LOCAL, "scale=0.5", "scale=1.0"),
+    ("value-mismatch", REPEATED, "subprog_0 = leaky_relu(out) alpha=0.1", "subprog_0 = leaky_relu(out) alpha=0.2"),
+    ("update-operands", PLAIN, "update w b", "O w@GRAD = flip(w@GRAD) axis=[0]\n    update w b"),
+    ("update-operands", PLAIN, "update w b", "O w@GRAD = round(w@GRAD)\n    update w b"),
+    ("update-operands", MERGED, "scale=0.25", "scale=0.2"),
     ("recompute-random", RECOMPUTED, "subprog_0 = dropout(x, Seed=one_seed)", "subprog_0 = dropout(x)"),
     ("recompute-stateful", RECOMPUTED, "use_global_stats=True", "use_global_stats=False"),
 ]
@@ -139,6 +145,7 @@ EDITS = [
 ON_ONE_RANK = [
     ("collective-mismatch", [PLAIN, PLAIN], REDUCE_B, ""),
     ("send-recv-mismatch", [SENDER, RECEIVER], "[8,8]", "[8,4]"),
+    ("value-mismatch", [SLOPED, SLOPED], "alpha=0.1", "alpha=0.2"),
     ("wait-cycle", [SENDER, RECEIVER], RECEIVER, "\n".join(RECEIVER.splitlines()[::-1])),
 ]
 IN_STARTUP = [
@@ -237,3 +244,9 @@ def test_a_parameter_that_comes_back_in_its_owner_s_buffer_needs_no_update_here(
     other = edited(owner, "update w b", "update w")
     assert "missing-update" not in {finding.rule for finding in progdiff.check(job(owner, other)).findings}
     assert "missing-update" in {finding.rule for finding in progdiff.check(job(other, other)).findings}
+
+
+def test_a_factor_that_a_constant_on_the_loss_leaves_open_is_told_both_ways():
+    weighted = edited(PLAIN, "backward loss 0.5", "loss_own = scale(loss) scale=0.125\n    backward loss_own")
+    (finding,) = progdiff.check(job(weighted)).errors
+    assert "at 0.25 times their average, or at 2 times if" in finding.what

@@ -51,10 +51,8 @@ def test_escape_gives_up_on_slow_work_and_a_failure_is_a_message():
 def test_the_lanes_follow_the_program_on_show():
     async def script(pilot, browser):
         await press(pilot, "4")
-        assert "all-reduce 16.0 KiB" in text_of(pilot.app)
+        assert "× all-reduce" in text_of(pilot.app)
         await press(pilot, "s")
-        assert "all-reduce 16.0 KiB" not in text_of(pilot.app) and "broadcast from rank 0 16.0 KiB" in text_of(
-            pilot.app
-        )
+        assert "× all-reduce" not in text_of(pilot.app) and "× broadcast" in text_of(pilot.app)
 
     drive(RECOMPUTE, script)

@@ -19,7 +19,7 @@ def test_no_private_name_of_textual_is_used():
 
 def test_the_real_command_reads_a_real_terminal():
     with Terminal(RECOMPUTE) as terminal:
-        terminal.wait_for("Strategies")
+        terminal.wait_for("Roles")
         for key, expected in (("n", "[Diff]"), ("escape", "[Overview]"), ("/é\r", "Nothing matches é")):
             terminal.press(key, expected)
         terminal.press("q")

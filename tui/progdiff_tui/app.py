@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from rich.text import Text
 from textual.app import App, ComposeResult
 from textual.binding import Binding
 from textual.widgets import Static
@@ -12,7 +13,8 @@ from textual.widgets import Static
 from progdiff.diff.fold import Filter
 from progdiff.errors import ProgdiffError
 from progdiff.ir.run import RunRecord
-from progdiff.report.document import printable
+from progdiff.report import as_text
+from progdiff.report.document import Document, printable
 from progdiff_tui.browser import Browser
 from progdiff_tui.live import Live
 from progdiff_tui.preview import preview_of
@@ -27,7 +29,7 @@ class ProgdiffApp(App[None]):
     TITLE = "progdiff"
     # Dialogs are opaque, since drawing the view through one takes five times as long.
     CSS = """
-    #message { height: 100%; content-align: center middle; text-align: center; padding: 0 4; }
+    #message { height: 1fr; content-align: center middle; text-align: center; padding: 0 4; }
     Sheet, CommandPalette { background: $surface; }
     CommandPalette CommandList { max-height: 16; }
     """
@@ -40,8 +42,10 @@ class ProgdiffApp(App[None]):
         self.workspace: Workspace | None = None
         self.error: ProgdiffError | None = None
         self._message = Static("Loading…", id="message", markup=False)
+        self._early = Static(markup=False)
 
     def compose(self) -> ComposeResult:
+        yield self._early
         yield self._message
 
     def on_mount(self) -> None:
@@ -56,11 +60,14 @@ class ProgdiffApp(App[None]):
     def tell(self, message: str) -> None:
         self.from_thread(self._message.update, printable(message))
 
+    def _outline(self, overview: Document) -> None:
+        self.from_thread(self._early.update, Text.from_ansi(as_text.render(overview, self.size.width, colour=True)))
+
     def load(self, inputs: Inputs, view: str = "overview") -> None:
         try:
             if preview := preview_of(inputs):
                 self.from_thread(self._show, Workspace(inputs, self.keep, lambda doing: None, preview), view)
-            workspace = Workspace(inputs, self.keep, lambda doing: self.tell(f"{doing}…"))
+            workspace = Workspace(inputs, self.keep, lambda doing: self.tell(f"{doing}…"), None, self._outline)
         except Exception as error:
             self.error = error if isinstance(error, ProgdiffError) else ProgdiffError(f"internal error: {error!r}")
             self.tell(f"{self.error}  (q quits)")

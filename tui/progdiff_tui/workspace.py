@@ -117,9 +117,16 @@ def _against_itself(job: Job) -> Diff:
 
 
 class Workspace:
-    def __init__(self, inputs: Inputs, keep: Filter, on_progress: Progress, preview: CheckResult | None = None) -> None:
-        """A `preview` is shown in place of what the inputs hold."""
-        self.inputs, self.filter = inputs, keep
+    def __init__(
+        self,
+        inputs: Inputs,
+        keep: Filter,
+        on_progress: Progress,
+        preview: CheckResult | None = None,
+        on_outline: Callable[[Document], object] | None = None,
+    ) -> None:
+        """A `preview` is shown in place of what the inputs hold. `on_outline` gets a large diff early."""
+        self.inputs, self.filter, self._on_outline = inputs, keep, on_outline
         self.jobs = (
             [preview.job]
             if preview
@@ -136,6 +143,7 @@ class Workspace:
         self._checks: dict[int, CheckResult] = {0: preview} if preview else {}
         self.pair = (0, min(1, len(self.jobs) - 1))
         self.program = self.prepare(self.pair, on_progress).diff.programs[0]
+        self._on_outline = None
 
     def prepare(self, pair: tuple[int, int], on_progress: Progress) -> Comparison:
         """The slow part of choosing variants. It changes nothing on screen, so a thread can do it."""
@@ -144,6 +152,8 @@ class Workspace:
             on_progress("Matching ops")
             diff = _against_itself(a) if a is b else compare(a, b, self.inputs.ignore_attrs)
             on_progress("Checking for faults")
+            if self._on_outline and a is not b and len(diff.programs[0].entries) > _QUICK_ENTRIES:
+                self._on_outline(diff_document(diff, None, with_runtime=False, is_brief=True))
             for index in set(pair) - self._checks.keys():
                 self._checks[index] = check(self.jobs[index])
             checks = [self._checks[index] for index in dict.fromkeys(pair)]

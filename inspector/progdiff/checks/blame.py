@@ -41,7 +41,7 @@ def _blame(job: Job, finding: Finding) -> Blame | None:
     if finding.rule in _OWED_BY_THE_SPLIT and not any(place.op.kind in COMMUNICATION for place in places):
         splitter = next((one for name in _SPLITS for one in history.passes if one.name == _meta_optimizer(name)), None)
         if splitter:
-            return Blame(splitter.name, "divided the model, and left this as it was", splitter.source)
+            return Blame(splitter.name, "is in charge of the split, and left this as it was", splitter.source)
     if finding.rule == "read-before-write" and (
         removers := [name for names in history.removers.values() for name in names]
     ):

@@ -10,7 +10,7 @@ from progdiff.cli import output, running
 from progdiff.report.program_report import show_document
 from progdiff.report.variants_report import run_document
 from progdiff.runner import session
-from progdiff.runner.plan import Options, planned
+from progdiff.runner.plan import Options, carry_out
 from progdiff.runner.variant import Variant
 
 
@@ -25,8 +25,10 @@ def command(script: tuple[str, ...], out: str, output_format: str | None, **chos
     """
     target = Path(os.path.abspath(out) if Path(out).name in ("", "..") else out)
     options = Options(list(script), out=str(target.parent), steps=0, build_only=True, is_capture=True, **chosen)
-    with running.live_progress(1) as progress, planned(options, [Variant(target.name, keeps_written=True)]) as plan:
-        (record,) = session.run(plan, progress)
+    with running.live_progress(1) as progress:
+        (record,) = carry_out(
+            options, [Variant(target.name, keeps_written=True)], lambda plan: session.run(plan, progress)
+        )
     job = running.job_of(record)
     if output_format == "json":
         output.print_json(running.as_printed(record))

@@ -7,9 +7,11 @@ import click
 
 from progdiff.cli import output, running
 from progdiff.errors import ProgdiffError
+from progdiff.ir.run import RunRecord
 from progdiff.report.variants_report import matrix_document, smallest_failing
 from progdiff.runner import job_folder
 from progdiff.runner.matrix import combinations_of, run_matrix
+from progdiff.runner.plan import Plan, carry_out
 from progdiff.runner.variant import AS_WRITTEN, read_switches, read_variants
 
 
@@ -37,11 +39,12 @@ def command(strategies: tuple[str, ...], output_format: str | None, max_size: in
     parts = list(strategies or switches)
     first = AS_WRITTEN if set(parts) <= switches.keys() else "baseline"
     variants = read(combinations_of(parts, max_size, first)) if parts else []
-    with (
-        running.plan_from(variants, records_inputs=True, **chosen) as plan,
-        running.live_progress(plan.steps) as progress,
-    ):
-        records = run_matrix(plan, progress, max_size, read)
+
+    def try_all(plan: Plan) -> list[RunRecord]:
+        with running.live_progress(plan.steps) as progress:
+            return run_matrix(plan, progress, max_size, read)
+
+    records = carry_out(running.options_from(records_inputs=True, **chosen), variants, try_all)
     if output_format == "json":
         rows = [
             {
@@ -60,5 +63,5 @@ def command(strategies: tuple[str, ...], output_format: str | None, max_size: in
         ]
         output.print_json({"combinations": job_folder.json_safe(rows)})
     else:
-        output.print_documents(output_format, [matrix_document(records, plan.options.out)])
+        output.print_documents(output_format, [matrix_document(records, chosen["out"])])
     return int(any(record["problems"] for record in records))

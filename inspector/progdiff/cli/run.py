@@ -7,11 +7,13 @@ import click
 from progdiff.cli import output, running
 from progdiff.diff.compare import compare
 from progdiff.errors import ProgdiffError
+from progdiff.ir.run import RunRecord
 from progdiff.report import as_json
 from progdiff.report.diff_report import diff_document
 from progdiff.report.variants_report import run_document, verdicts_document
 from progdiff.runner import session
 from progdiff.runner.cluster import Cluster
+from progdiff.runner.plan import Plan, carry_out
 from progdiff.runner.variant import AS_WRITTEN, read_variants
 
 
@@ -58,15 +60,17 @@ def command(
     is_watched = tui and output_format is None
     if is_watched and not output.is_interactive():
         raise ProgdiffError("--tui needs a terminal")
-    with running.plan_from(named, cluster=Cluster(nnodes, master, node_rank, host), **chosen) as plan:
-        if is_watched:
-            from progdiff_tui.app import watch
 
-            with running.ending_cleanly():
-                records = watch(lambda progress: session.run(plan, progress))
-        else:
+    def train(plan: Plan) -> list[RunRecord]:
+        if not is_watched:
             with running.live_progress(plan.steps) as progress:
-                records = session.run(plan, progress)
+                return session.run(plan, progress)
+        from progdiff_tui.app import watch
+
+        with running.ending_cleanly():
+            return watch(lambda progress: session.run(plan, progress))
+
+    records = carry_out(running.options_from(cluster=Cluster(nnodes, master, node_rank, host), **chosen), named, train)
     jobs = [running.job_of(record) for record in records]
     built = [job for job, record in zip(jobs, records) if job.programs and record["status"] != "build failed"]
     diffs = [compare(built[0], job) for job in built[1:]]

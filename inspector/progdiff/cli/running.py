@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,9 @@ from progdiff.protocol.events import Event
 from progdiff.report.document import printable
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.job_folder import json_safe
-from progdiff.runner.plan import USUAL_RANKS, USUAL_STEPS, Options, Plan, planned
+from progdiff.runner.plan import USUAL_RANKS, USUAL_STEPS, Options
 from progdiff.runner.record import load_dumps
-from progdiff.runner.variant import AS_WRITTEN, Variant
+from progdiff.runner.variant import AS_WRITTEN
 from progdiff.runner.workers import Progress
 from progdiff.strategies.registry import all_strategies
 
@@ -130,17 +130,16 @@ training_options: Callable[[Any], Any] = output.options(
 )
 
 
-def plan_from(
-    variants: list[Variant],
+def options_from(
     shared: tuple[str, ...],
     switch: tuple[str, ...],
     config: str | None,
     cluster: Cluster | None = None,
     **chosen: Any,
-) -> AbstractContextManager[Plan]:
+) -> Options:
     flags = [part for setting in shared for part in ("--set", setting)] + (["--config", config] if config else [])
     flags += [part for text in switch for part in ("--switch", text)]
-    return planned(Options(**chosen, cluster=cluster or Cluster(), setting_flags=flags), variants)
+    return Options(**chosen, cluster=cluster or Cluster(), setting_flags=flags)
 
 
 def job_of(record: RunRecord) -> Job:

@@ -345,7 +345,7 @@ _define(
     "equal greater_equal greater_than less_equal less_than not_equal",
     dimensions="elementwise",
 )
-_define("matmul matmul_v2 bmm linear fused_gemm_epilogue", dimensions="product")
+_define("matmul matmul_v2 bmm linear linear_v2 fused_gemm_epilogue", dimensions="product")
 _define("mul", dimensions="flattened product")
 _define("lookup_table_v2 embedding c_embedding", dimensions="lookup")
 _define("reduce_sum pd_op.sum", dimensions="reduction", combines="sum")

@@ -72,7 +72,12 @@ def _product(given: Application) -> Equation | None:
     result = (*_numbered(given.result[:-2]), _ROWS, _COLUMNS)
     inputs = []
     for shape, letter, matrix in zip(given.shapes, "xy", ((_ROWS, _INNER), (_INNER, _COLUMNS))):
-        spellings = (f"trans_{letter}", f"transpose_{letter}", f"transpose_{letter.upper()}")
+        spellings = (
+            f"trans_{letter}",
+            f"transpose_{letter}",
+            f"transpose_{letter.upper()}",
+            *["transpose_weight"] * (letter == "y"),
+        )
         order = matrix[::-1] if any(map(given.op.attrs.get, spellings)) else matrix
         inputs.append((*_aligned(shape[:-2], result[:-2], given.result[:-2]), *order))
     inputs += [_aligned(bias, result, given.result) for bias in given.shapes[2:]]

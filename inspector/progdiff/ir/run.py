@@ -283,6 +283,7 @@ class Measured(TypedDict, total=False):
     learning_rate_drift: RateDrift
     identical_shards: list[str]
     #: Each as in `all_reduce at train.py:12`.
+    without_gradient: list[str]
     unused_collectives: list[str]
     skipped_batch: SkippedBatch
     replicated_input: ReplicatedInput

@@ -219,6 +219,7 @@ def measure(recording: Recording, largest_difference: float | None) -> Measured:
         "uneven_passes": _uneven_passes(recording),
         "identical_shards": _identical_shards(recording),
         "trained_apart": _trained_apart(recording),
+        "without_gradient": recording.facts.without_gradient,
         "unused_collectives": _unused_collectives(recording),
     }
     measured |= cast(Measured, {name: found for name, found in others.items() if found})

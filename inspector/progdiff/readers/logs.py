@@ -16,8 +16,11 @@ _BYTES_READ = 4 * 2**20
 _LONGEST_MESSAGE = 400
 _LONGEST_LINE, _LINES_EXPLAINED = 2000, 2000
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
-#: Each rank meets the store when it starts. The number is its process id.
-_START = re.compile(r"[IW]\d{4} [\d:.]+ +(\d+) tcp_utils\.cc:\d+\] (?:The server starts|Successfully conn|Retry to)")
+#: Each rank meets the store when it starts, and describes its GPU once. The number is its process's or a thread's id.
+_START = re.compile(
+    r"[IW]\d{4} [\d:.]+ +(\d+) (tcp_utils|gpu_resources|device_context|gpu_context)\.cc:\d+\] "
+    r"(?:The server starts|Successfully conn|Retry to|Please NOTE: device)"
+)
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _SIGNAL_TIME = re.compile(r"Aborted at (\d+) \(unix time\)")
 _AT_EXIT = "terminate called without an active exception"
@@ -110,10 +113,10 @@ def _fatal_errors(lines: list[str]) -> list[_Error]:
 
 def _last_launch(lines: list[str], is_relaunched: bool) -> list[str]:
     """The launcher adds to a log, and marks no beginning."""
-    start, process = 0, None
+    start, writers = 0, dict[str, str]()
     for at, line in enumerate(lines):
-        if (meeting := _START.match(line)) and meeting[1] != process:
-            start, process = at if process else 0, meeting[1]
+        if (sign := _START.match(line)) and writers.setdefault(sign[2], sign[1]) != sign[1]:
+            start, writers = at, {sign[2]: sign[1]}
     lines = lines[start:]
     errors = list(_errors(lines))
     in_errors = {at for error in errors for at in range(error.start, error.end)}

@@ -69,6 +69,8 @@ class Facts(Record):
     variables: list[tuple[str, str]] = field(default_factory=list)
     #: The lines of branches on a value that comes from a rank's own batch.
     own_branches: list[str] = field(default_factory=list)
+    #: The ops, with their lines, that Paddle has no gradient for and that were given something that needs one.
+    without_gradient: list[str] = field(default_factory=list)
     unfrozen_late: list[str] = field(default_factory=list)
     #: These three are by rank. The first says how a step that stood still differs from the one before.
     unlike_last_step: list[tuple[int, str]] = field(default_factory=list)

@@ -39,8 +39,15 @@ def add_ranking(document: Document, records: Sequence[RunRecord]) -> None:
     if len(judged) < 2:
         return
 
-    def work(record: RunRecord) -> tuple[int, int]:
-        return record.get("cost", {}).get("flops", 0), record.get("cost", {}).get("bytes_per_update") or 0
+    def work(record: RunRecord) -> tuple[float, float]:
+        """Of all ranks, for one sample."""
+        if (cost := record.get("cost")) is None:
+            return 0, 0
+        ranks = record["world_size"] or 1
+        samples = record.get("samples_per_step") or (cost["batch_size"] or 1) * ranks
+        merged = record["strategies"]["detected"].get("gradient_merge", {}) if record["mode"] == "static" else {}
+        sent = (cost["bytes_per_update"] or 0) / merged.get("k_steps", 1)
+        return float(f"{cost['flops'] * ranks / samples:.3g}"), sent * ranks / samples
 
     fitting = sorted((record for record in judged if record["fit"]["fits"] and not record["problems"]), key=work)
     document.heading(f"Fits {words.size(judged[0]['fit']['gpu_memory_bytes'])}")
@@ -53,4 +60,4 @@ def add_ranking(document: Document, records: Sequence[RunRecord]) -> None:
         for record in judged
         if not record["fit"]["fits"]
     ]
-    document.add("", Table(["by least arithmetic, then traffic", "highest peak"], rows))
+    document.add("", Table(["by least arithmetic for a sample, then traffic", "highest peak"], rows))

@@ -25,7 +25,7 @@ _REMEDIES = (
     (r"driver", "install or update the NVIDIA driver, until `nvidia-smi` and `paddle.utils.run_check()` both work"),
     (r"out of memory|ResourceExhausted", "free the GPU's memory, or pick others with CUDA_VISIBLE_DEVICES"),
     (
-        r"lib(cudnn|cublas|nccl)\S*\.so|cudnn_dso_handle|dynamic library",
+        r"lib(cudnn|cublas|nccl)\S*\.so|Cannot load cudnn|dynamic library",
         "conda install -c conda-forge cudatoolkit=11.8 'cudnn=8' nccl && export LD_LIBRARY_PATH=$CONDA_PREFIX/lib",
     ),
     (r"nccl", "run again with NCCL_DEBUG=INFO; if the GPUs cannot reach each other, export NCCL_P2P_DISABLE=1"),
@@ -72,7 +72,11 @@ def try_devices(environment: Environment, device: str, ranks: int, gpus: list[Gp
         trial = Task("try_devices", folder, ranks=ranks, device=device, timeout=_TRIAL_SECONDS)
         with guarded(trial, []) as (task, guard):
             chosen = ",".join(gpu.id for gpu in gpus)
-            outcome = launch(environment, task, guard, Cluster(), lambda events: None, chosen)
+            try:
+                outcome = launch(environment, task, guard, Cluster(), lambda events: None, chosen)
+            except ProgdiffError as error:
+                reason, _, remedy = str(error).rpartition(". ")
+                return Obstacle(reason or remedy, remedy)
     if outcome.status is None:
         return None
     tried = outcome.reader.of_kind("trying")

@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from progdiff.errors import OwnFailure, ProgdiffError
+from progdiff.errors import OwnFailure, ProgdiffError, StartsLauncher
 from progdiff.protocol.lifetime import end_with_parent
 from progdiff.protocol.task import Task, work_folder
 from progdiff.runner.downloads import keep_downloads
@@ -87,6 +87,8 @@ class Guard:
         """To be called often, since the guard waits while its journal is unread."""
         if self._process and self._process.stdout:
             self._take(self._process.stdout.read())
+            if self.journal.get("launchers"):
+                raise StartsLauncher("a rank starts Paddle's launcher again; give the command of that launcher")
             if self._process.poll() is not None:
                 raise OwnFailure(f"its guard of the user's files was killed or died: {last_words(self._work / _LOG)}")
 

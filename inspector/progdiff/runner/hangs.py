@@ -1,6 +1,10 @@
 """Telling from what ranks report that they can never go on, and saying where each one is."""
 
+import re
+from pathlib import Path
+
 from progdiff.checks.findings import rank_list
+from progdiff.ir.authors import is_users
 from progdiff.ir.run import Hang, Stuck
 from progdiff.protocol.events import Event
 
@@ -36,6 +40,13 @@ def hang_of(kind: str, latest: dict[int, Event]) -> Hang:
         for rank, event in sorted(latest.items())
     ]
     return {"kind": kind, "ranks": ranks}
+
+
+def line_in_stack(log: Path) -> str | None:
+    """The script's innermost line in the main thread's stack, with which `faulthandler` has ended the log."""
+    stack = log.read_text(errors="replace").rpartition("(most recent call first):")[2] if log.is_file() else ""
+    places = re.findall(r'File "(.+)", line (\d+) in ', stack)
+    return next((f"{Path(path).name}:{line}" for path, line in places if is_users(path)), None)
 
 
 def describe(hang: Hang) -> str:

@@ -4,14 +4,14 @@ import json
 import os
 import secrets
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from progdiff.errors import ProgdiffError, unknown_name
+from progdiff.errors import ProgdiffError, StartsLauncher, unknown_name
 from progdiff.ir.run import Settings
 from progdiff.protocol.catalogue import MODELS
 from progdiff.protocol.secrets import Secrets
@@ -27,6 +27,7 @@ from progdiff.runner.shell_script import Prepared
 from progdiff.runner.variant import AS_WRITTEN, Variant
 from progdiff.strategies.registry import all_strategies
 
+Result = TypeVar("Result")
 USUAL_STEPS, USUAL_RANKS = 12, 2
 _MAX_FOLDER_NAME = 200
 _SHIPPED = Path(__file__).parents[1] / "worker" / "scripts"
@@ -59,6 +60,8 @@ class Options:
     #: In bytes, of one GPU.
     gpu_memory: int | None = None
     is_capture: bool = False
+    #: Whether the command has been seen to start Paddle's launcher, so that it is followed as a shell script is.
+    starts_launcher: bool = False
     overwrite: bool = False
     in_place: bool = False
     network: bool = False
@@ -177,6 +180,9 @@ def _prepare(options: Options, base: Task) -> Prepared:
         if getattr(options, name) != getattr(Options, name):
             raise ProgdiffError(f"--{name.replace('_', '-')} is for built-in models; a script's arguments go after it")
     command = command_line.parse(Command([], python=options.python), options.script)
+    if options.starts_launcher:
+        python = find_environment(command.python).python
+        command = replace(command, script=[python, *command.script], is_shell=True)
     return shell_script.prepare(command, base) if command.is_shell else Prepared(command)
 
 
@@ -186,7 +192,10 @@ def _variables(command: Command) -> tuple[tuple[str, str], ...]:
     if path := variables.get("PYTHONPATH", os.environ.get("PYTHONPATH")):
         entries = (os.path.normpath(os.path.join(command.directory, entry)) for entry in path.split(os.pathsep))
         variables["PYTHONPATH"] = os.pathsep.join(entries)
-    if command.gpus and "CUDA_VISIBLE_DEVICES" not in os.environ | variables:
+    if command.gpus:
+        visible = (os.environ | variables).get("CUDA_VISIBLE_DEVICES")
+        if visible and (unseen := [name for name in command.gpus.split(",") if name not in visible.split(",")]):
+            raise ProgdiffError(f"the launcher is given GPU {unseen[0]}, which CUDA_VISIBLE_DEVICES={visible} hides")
         variables["CUDA_VISIBLE_DEVICES"] = command.gpus
     return tuple(variables.items())
 
@@ -249,6 +258,17 @@ def planned(options: Options, variants: list[Variant]) -> Iterator[Plan]:
         yield _make_plan(options, variants, scratch.folder)
 
 
+def carry_out(options: Options, variants: list[Variant], work: Callable[[Plan], Result]) -> Result:
+    """That a command starts the launcher shows only once it runs."""
+    try:
+        with planned(options, variants) as plan:
+            return work(plan)
+    except StartsLauncher:
+        if options.starts_launcher or plan.job.is_of_a_shell or plan.job.is_launched:
+            raise
+    return carry_out(replace(options, starts_launcher=True), variants, work)
+
+
 def _make_plan(options: Options, variants: list[Variant], scratch: Path) -> Plan:
     for name in _ARGUMENTS:
         try:
@@ -302,7 +322,7 @@ def _make_plan(options: Options, variants: list[Variant], scratch: Path) -> Plan
     mode = options.mode or "auto" if options.script else _mode(options, variants, environment)
     optimizer = None if options.script else _optimizer(options, variants, mode)
     plan = Plan(options, variants, environment, mode, model, optimizer, prepared, base, cache)
-    if not (options.build_only and (options.script or mode == "static")):
+    if options.device == "gpu" or not (options.build_only and (options.script or mode == "static")):
         plan.device, plan.why_not_gpus = choose_device(
             environment, options.device, options.ranks // options.cluster.nodes
         )

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 
 from progdiff import __version__
 from progdiff.cost.estimate import largest_cost
-from progdiff.errors import OwnFailure, ProgdiffError
+from progdiff.errors import OwnFailure, ProgdiffError, Refusal
 from progdiff.ir.job import Job
 from progdiff.ir.run import Outside, RunRecord
 from progdiff.judge import run as judge
@@ -76,7 +76,9 @@ class Session:
     def survey(self, switches: Switches) -> Written | None:
         """What the script asks of Paddle, given these of its own arguments."""
         if tuple(switches) not in self._written:
-            self._written[tuple(switches)] = resolution.survey(self.workers, switches)
+            self._written[tuple(switches)] = None
+            with suppress(Refusal):  # the run is refused too, and keeps its logs
+                self._written[tuple(switches)] = resolution.survey(self.workers, switches)
         return self._written[tuple(switches)]
 
     def surveyed(self, variant: Variant) -> Written | None:
@@ -102,7 +104,7 @@ class Session:
         action, outcome = "build" if build_only else "train", None
         task = self._task(action, variant.name)
         try:
-            if build_only and task.mode in ("static", "auto"):
+            if build_only and task.mode in ("static", "auto") and self.plan.options.device != "gpu":
                 task.device = "cpu"
                 (outcome,) = self.workers.alone([task], list(range(task.ranks)), variant.name)
                 if outcome.reader.of_kind("needs peers"):
@@ -115,20 +117,22 @@ class Session:
                 self._publish(variant, task, outcome)
             raise
         except OwnFailure as failure:
-            raise self._keep_logs(variant, task, failure) from None
+            reason = f"the script is not at fault, but progdiff could not go on: {failure}"
+            raise OwnFailure(self._with_logs(variant, task, reason)) from None
+        except Refusal as refusal:
+            raise Refusal(self._with_logs(variant, task, str(refusal))) from None
         if outcome.journal.get("denied_outside") and "Permission denied" in (outcome.reason or ""):
             outcome.status = "interrupted"
             raise ProgdiffError(f"{outcome.reason}. The logs are in {self._publish(variant, task, outcome)['folder']}")
         return self._publish(variant, task, outcome)
 
-    def _keep_logs(self, variant: Variant, task: Task, failure: OwnFailure) -> OwnFailure:
-        reason = f"the script is not at fault, but progdiff could not go on: {failure}"
+    def _with_logs(self, variant: Variant, task: Task, reason: str) -> str:
         outcome = Outcome(EventReader(task.folder), "interrupted", reason)
         try:
             outcome.reader.poll()
-            return OwnFailure(f"{reason}. The logs are in {self._publish(variant, task, outcome)['folder']}")
+            return f"{reason}. The logs are in {self._publish(variant, task, outcome)['folder']}"
         except (OSError, ValueError):  # the disk is full
-            return OwnFailure(reason)
+            return reason
 
     def _record_of(self, variant: Variant, task: Task, outcome: Outcome) -> tuple[RunRecord, Job | None]:
         """With its dumps, and without any judgement."""

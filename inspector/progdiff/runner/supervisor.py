@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from progdiff.errors import OwnFailure, ProgdiffError
+from progdiff.errors import OwnFailure, ProgdiffError, Refusal
 from progdiff.protocol.events import Event, EventReader
 from progdiff.protocol.task import STACK_SIGNAL, Task
 from progdiff.runner import hangs
@@ -33,6 +33,8 @@ def failure_of(reader: EventReader, log_of: Callable[[int], Path]) -> tuple[str,
         message = event["message"]
         if event["outcome"] == "bad input":
             raise ProgdiffError(message)
+        if event["outcome"] == "refused":
+            raise Refusal(message)
         if event["outcome"] == "own failure":
             raise OwnFailure(f"on rank {event['rank']}, {message}")
         if event["outcome"] == "built, not run":
@@ -125,6 +127,10 @@ class Supervisor:
                 process.send_signal(STACK_SIGNAL)
         time.sleep(_SETTLE_SECONDS)
         self._take(self.outcome.reader.poll())
+        for rank, event in self._latest.items():
+            # A rank that holds Python's lock in a call to C cannot say where it is.
+            if "where" not in event and (place := hangs.line_in_stack(self.log_of(rank))):
+                self._latest[rank] = event | {"where": f"is busy, at {place}"}
         self.outcome.hang = hang = hangs.hang_of("timeout", self._latest)
         return self._end("hung", f"{waited}: {hangs.describe(hang)}; each workerlog ends with a stack")
 

@@ -1,6 +1,7 @@
 """Gives each task to the kind of process that suits it."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -17,6 +18,7 @@ from progdiff.runner.launcher import launch
 from progdiff.runner.plan import Plan
 from progdiff.runner.processes import Outcome, Watcher, remedy_for_denials
 
+_OUT_OF_MEMORY = re.compile("out of memory|ResourceExhausted", re.IGNORECASE)
 #: Told of each event, with the variant that it belongs to; and often with None, so that it can interrupt.
 Progress = Callable[[str, Event | None], None]
 
@@ -74,7 +76,10 @@ class Workers:
         """Run references, on their tasks' device. The copies of an eager one run at once, and no others have peers."""
         if tasks[0].device == "cpu":
             return self.alone(tasks, None)
-        return list(map(self._on_own_gpus, tasks))
+        outcomes = list(map(self._on_own_gpus, tasks))
+        if any(_OUT_OF_MEMORY.search(outcome.reason or "") for outcome in outcomes):  # it needs its sharding to fit
+            return self.alone([replace(task, folder=str(self.new_folder())) for task in tasks], None)
+        return outcomes
 
     def _on_own_gpus(self, task: Task) -> Outcome:
         copies = _copies(task)

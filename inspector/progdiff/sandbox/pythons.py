@@ -42,6 +42,9 @@ class Pythons:
         arguments = [tracee.text_at(pointer) for pointer in tracee.pointers(1)]
         if self._settings.python.looks_for_the_job and arguments[1:] and _NO_SCRIPT.isdisjoint(arguments[1:3]):
             self._see_call(tracee, {"program": program, "arguments": arguments, "variables": variables}, directory)
+        elif any(map(_LAUNCHER.fullmatch, arguments[:6])):
+            self._journal(launchers=program)
+            tracee.is_held = True
         own = {
             "PYTHONPATH": os.pathsep.join(filter(None, (_SITE, variables.get("PYTHONPATH")))),
             "PYTHONDONTWRITEBYTECODE": "1",

@@ -4,6 +4,7 @@ from typing import Any
 
 import paddle
 
+from progdiff.worker import paddle_api
 from progdiff.worker.compat import core
 from progdiff.worker.gpu.ring import Ring
 from progdiff.worker.rank import Rank
@@ -16,6 +17,8 @@ def _expect(tensor: Any, total: int) -> None:
 
 def perform(rank: Rank) -> None:
     on_gpu, ranks = rank.task.device == "gpu", rank.task.ranks
+    rank.report("trying", what="watching this Paddle")
+    paddle_api.require_all()
     rank.report("trying", what="opening the device")
     if on_gpu and not paddle.device.cuda.device_count():
         raise RuntimeError("CUDA finds no device, so the driver is missing or too old for this wheel")

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from progdiff.errors import ProgdiffError
 from progdiff.protocol.catalogue import INSTALL_PADDLE_2_4
-from progdiff.worker.source_lines import innermost
+from progdiff.worker.source_lines import current_line, innermost
 
 _MISSING_KERNEL = re.compile(
     r"kernel[^\n]*(?:is not registered|fail to fallback|not found)|no kernels? (?:which are )?registered|"
@@ -24,6 +24,7 @@ _MANY_STAGES = (
     "This is a bug of Paddle 2.6's, whose pipeline strategy cannot set up more than two stages. Let sharding set them "
     "up (pipeline+sharding:sharding_degree=1), or use two (pipeline:stages=2)"
 )
+_ON_GPUS = "Run it on GPUs with --device gpu, or switch that part of the script off"
 _OF_THE_DEVICE = re.compile(r"\(External\)|ExternalError|CUDA error|NCCL error")
 Function = TypeVar("Function", bound=Callable[..., Any])
 _OWN_WORK: set[CodeType] = set()
@@ -37,6 +38,9 @@ def own_work(function: Function) -> Function:
 
 class CannotRun(Exception):
     """This device, or this number of ranks, cannot run the script."""
+
+    def __init__(self, cause: str, remedy: str = _ON_GPUS) -> None:
+        super().__init__(f"{cause}. {remedy}")
 
 
 def lacks_kernel(error: BaseException) -> bool:
@@ -99,7 +103,7 @@ def _root_cause(error: BaseException) -> BaseException | None:
 
 
 def classify(error: BaseException, is_built: bool, on_cpu: bool) -> tuple[str, str]:
-    """The run's status, `bad input` or `own failure`; and the message."""
+    """The run's status, `bad input`, `refused` or `own failure`; and the message."""
     message, failed = summarise(error), "crashed" if is_built else "build failed"
     if why := _why_own(error):
         return "own failure", why
@@ -115,7 +119,8 @@ def classify(error: BaseException, is_built: bool, on_cpu: bool) -> tuple[str, s
     if isinstance(error, SystemExit):
         return failed, f"with status {error.code:d}" if isinstance(error.code, int) else f"saying: {error.code}"
     if isinstance(error, CannotRun):
-        return "built, not run" if is_built else "bad input", str(error)
+        line = raised_in(error) or current_line()
+        return "built, not run" if is_built else "refused", f"at {line}, {error}" if line else str(error)
     if on_cpu and _NO_HALF_OPS.search(message):
         return "bad input", (
             "this Paddle cannot write a PIR op on float16 tensors for a CPU. Ask for AMP through the strategy "
@@ -124,7 +129,7 @@ def classify(error: BaseException, is_built: bool, on_cpu: bool) -> tuple[str, s
     if on_cpu and lacks_kernel(error):
         subject = "it" if is_built else f"the script, at {raised_in(error) or 'its start'}, so it needs GPUs"
         return (
-            "built, not run" if is_built else "bad input",
+            "built, not run" if is_built else "refused",
             f"Paddle has no CPU kernel for part of {subject} ({message})",
         )
     if "gloo" in message and re.search("TIMEOUT|Timed out", message):

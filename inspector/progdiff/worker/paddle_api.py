@@ -69,20 +69,18 @@ IN_PADDLE_2 = {
     "paddle.distributed.communication.batch_isend_irecv": "_with_batch_p2p_guard",
 }
 IN_PADDLE_3 = {
-    "paddle.base.core.eager.Tensor": "_new_shared_tensor",
     "paddle.distributed.ShardingStage3": "_shard_parameter _sharding_axis",
     "paddle.distributed.Strategy": "_recompute",
     "paddle.distributed.auto_parallel.static.engine.Engine": (
         "_fwd_main_progs _parallel_pir _job_plan _pir_dense_main_progs _pir_dist_main_progs _startup_progs"
     ),
     "paddle.distributed.communication.batch_isend_irecv": "_coalescing_manager",
-    "paddle.distributed.fleet.utils.tensor_fusion_helper": "_share_tensor_ipc_meta",
 }
 #: These are only replaced or used where they exist, since Paddle's builds differ in them.
 OPTIONAL = (
     "_cuda_synchronize _device_synchronize _get_current_stream _set_current_stream _check_last_cuda_error "
     "_get_legacy_default_stream _get_stream_from_external _create_job_list _run_python_op _cache_foun "
-    "_backend_enabled _param _param_begin _index _clip _apply_single_impl"
+    "_backend_enabled _param _param_begin _index _clip _apply_single_impl _new_shared_tensor _share_tensor_ipc_meta"
 )
 
 
@@ -112,5 +110,5 @@ def require_all() -> None:
     if not IS_PADDLE_2_4 and (missing := missing_names()):
         raise ProgdiffError(
             f"progdiff cannot watch Paddle {paddle.__version__}, which lacks {', '.join(missing[:3])}. The script "
-            "is not at fault. Point --python at Paddle 2.6.2 or 3.3"
+            "is not at fault. Point --python at Paddle 2.6.2, or 3.0 to 3.3"
         )

@@ -84,7 +84,7 @@ def _apply_flags_at_import() -> None:
 
 def _spawn(rank: Rank, spawn: Any, func: Any, args: Any = (), nprocs: int = -1, *rest: Any, **options: Any) -> Any:
     if nprocs not in (-1, rank.task.ranks) and not rank.task.is_one_card:
-        raise CannotRun(f"the script spawns {nprocs} processes, so it needs --ranks {nprocs}")
+        raise CannotRun(f"the script spawns {nprocs} processes", f"Pass --ranks {nprocs}")
     return workarounds.be_a_spawned_process(rank, func, args)
 
 

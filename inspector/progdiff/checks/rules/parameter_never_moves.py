@@ -45,6 +45,8 @@ _REASONS = {
 def check(context: Context) -> Reports:
     for unmoved in measured_in(context).get("unmoved", ()):
         severity, why, fix = _REASONS.get(unmoved["reason"], _REASONS["too small"])
+        if unmoved["reason"] == "no gradient" and (ops := measured_in(context).get("without_gradient")):
+            why, fix = f"{why}, and Paddle has no gradient for {ops[0]}", "Use that op for inference only."
         fault = Fault(severity, f"A parameter never moves: {why}", "It keeps its initial values.", fix)
         name, ranks = unmoved["parameter"], unmoved["ranks"]
         yield fault.at(updates_of(context, name, ranks), name).on(ranks)

@@ -92,7 +92,7 @@ def _check_flags(group: RankGroup) -> Reports:
 
 
 def check(context: Context) -> Reports:
-    for group in (group for group in context.groups if group.main.dialect == "desc"):
+    for group in (group for group in context.groups if group.main.traits.has_stable_names):
         for update in context.states[group].updates if group in context.states else ():
             yield from _check_way(group, update)
         for route in group.gradients.routes:

@@ -130,7 +130,7 @@ def _check_replicas(first: RankGroup, group: RankGroup) -> Reports:
 
 
 def check(context: Context) -> Reports:
-    groups = [group for group in context.groups if group.main.dialect == "desc"]
+    groups = [group for group in context.groups if group.main.traits.has_stable_names]
     for group in groups:
         yield from _check_recomputation(group)
         yield from _check_gradient_ops(group)

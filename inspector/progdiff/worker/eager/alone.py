@@ -20,7 +20,9 @@ class AskForPeers:
 
     def _stop(self, *arguments: Any, **options: Any) -> None:
         if IS_PADDLE_2_4:
-            self._rank.fail(CannotRun("with Paddle 2.4, progdiff builds static scripts only"))
+            self._rank.fail(
+                CannotRun("with Paddle 2.4, progdiff builds static scripts only", "Point --python at a later one")
+            )
         self._rank.leave("needs peers")
 
     def _connect(self, function: Any, *arguments: Any, **options: Any) -> Any:

@@ -13,7 +13,7 @@ import paddle
 from progdiff.ir.catalogue import Transfer, spec_of
 from progdiff.ir.kinds import COMMUNICATION, Kind
 from progdiff.worker import workarounds
-from progdiff.worker.compat import base, core
+from progdiff.worker.compat import IS_PADDLE_3, LINEAR_IS_TWO_OPS, base, core
 from progdiff.worker.gpu.half_kernels import WITHOUT_GPU_KERNEL
 from progdiff.worker.gpu.kernels import KERNELS
 from progdiff.worker.ops import calls, tensors
@@ -38,7 +38,9 @@ _RESULT_LIKE_INPUT = (
 )
 #: Their stand-ins see to the precision themselves.
 _OWN_PRECISION = ("fused_linear_param_grad_add", "fused_rms_norm_ext")
-_IGNORE_FLOAT32_OPERANDS = ("fused_rotary_position_embedding",)
+#: AMP casts their operands, and their stand-ins then keep each dtype as the GPU kernel does.
+_KEEP_DTYPES = ("moe_gate_dispatch", "moe_combine")
+_OF_ONE_DTYPE = ("fused_rotary_position_embedding", "flash")
 _AMP_OFF = core.AmpLevel.O0
 _cast = core.eager.ops.cast
 
@@ -130,6 +132,9 @@ class HalfPrecision:
         if not floats or (entry.op.endswith("_") and not is_norm):
             return arguments, options
         dtype = self._dtype_for(entry.describe(entry.op, arguments, options).op, floats, tracer)
+        has_bias = entry.op == "linear" and len(floats) == 3
+        if LINEAR_IS_TWO_OPS and has_bias and self._dtype_for("add", floats[2:], tracer) == paddle.float32:
+            floats = floats[:2]
         wanted = {id(found) for found in floats if found.dtype != dtype}
         cast: tuple[Arguments, Options] = mapped(
             lambda found: paddle._C_ops.cast(found, dtype) if id(found) in wanted else found, (arguments, options)
@@ -147,7 +152,10 @@ class HalfPrecision:
         task = self._rank.task
         if not task.keeps_written and "amp" not in task.strategies:
             return
-        if len(dtypes) > 1 and spec_of(op).transfer is Transfer.CONTRACTION:
+        lacking = [name for name in dtypes if op.rstrip("_") in WITHOUT_GPU_KERNEL.get(name, ())]
+        if lacking and not IS_PADDLE_3 and computes(op):  # the table is of Paddle 2's wheel
+            raise ValueError(f"{op} has no {lacking[0]} kernel on a GPU. Call it under auto_cast, or in float32")
+        if len(dtypes) > 1 and (spec_of(op).transfer is Transfer.CONTRACTION or op.startswith(_OF_ONE_DTYPE)):
             raise ValueError(
                 f"{op} is given {' and '.join(dtypes)}, and its GPU kernel takes one dtype. Call it under auto_cast"
             )
@@ -162,13 +170,23 @@ class HalfPrecision:
         tracer = base.framework._dygraph_tracer()
         level, tracer._amp_level = tracer._amp_level, _AMP_OFF
         try:
+            if (
+                LINEAR_IS_TWO_OPS
+                and self._is_amp_on
+                and entry.op == "linear"
+                and halves
+                and given[-1].dtype == paddle.float32
+            ):
+                self._note_emulation()
+                product = _cast(paddle.matmul(*(_cast(own, paddle.float32) for own in given[:2])), halves[0].dtype)
+                return _cast(product, paddle.float32) + given[-1]
             if halves or entry.op.startswith("flash"):
                 self._refuse_as_a_gpu_would(entry.op, given)
             if self._rank.task.hollow_kernels and entry.op not in KERNELS:  # they take half precision
                 return entry.run(*arguments, **options)
             if not given and entry.op in _MAKE_FROM_NOTHING and (half := _half_among(arguments)):
                 return _cast(entry.run(*(_float32_for(value) for value in arguments), **options), half)
-            if not halves or not computes(entry.op):
+            if not halves or not computes(entry.op) or entry.op.startswith(_KEEP_DTYPES):
                 return entry.run(*arguments, **options)
             self._note_emulation()
             if spec_of(entry.op).kind is Kind.UPDATE:
@@ -213,7 +231,7 @@ class HalfPrecision:
             return mapped(lambda found: narrow.get(id(found), found), result)
         asks_for_float32 = any(isinstance(value, type(half)) and value == paddle.float32 for value in arguments)
         has_float32 = any(found.dtype == paddle.float32 and found.ndim for found in given)
-        if asks_for_float32 or (has_float32 and entry.op not in _IGNORE_FLOAT32_OPERANDS):
+        if asks_for_float32 or has_float32:
             return result
         return mapped(
             lambda found: _cast(found, half) if found.dtype == paddle.float32 and tensors.has_values(found) else found,

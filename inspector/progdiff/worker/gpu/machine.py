@@ -100,6 +100,7 @@ def _streams(rank: Rank) -> Answers:
         **dict.fromkeys(("is_current_stream_capturing", "is_cuda_graph_capturing"), _always(False)),
         **dict.fromkeys(("nvprof_nvtx_push", "nvprof_nvtx_pop", "nvprof_start", "nvprof_stop"), _always(None)),
         **dict.fromkeys(("nvprof_enable_record_event", "nvprof_disable_record_event"), _always(None)),
+        "AsyncLoad": streams.AsyncLoad,
         "_check_last_cuda_error": _always(None),
     }
 

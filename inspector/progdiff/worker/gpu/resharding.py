@@ -81,7 +81,7 @@ class Resharding:
 
     def _clip(self, clip: Any, *arguments: Any) -> Any:
         if self._has_stages:
-            raise CannotRun("a global norm over eager stages on different meshes has no stand-in; to_static has")
+            raise CannotRun("a global norm over eager stages on different meshes has no stand-in", "Use to_static")
         return clip(*arguments)
 
     def _is_member(self, mesh: Any) -> bool:
@@ -103,7 +103,7 @@ class Resharding:
                 arguments, options = tensors.mapped(self._gathered, (arguments, options))
             return self._compute(entry, arguments, options)
         if any(map(self._is_member, meshes)):
-            raise CannotRun(f"{entry.op} on tensors of different meshes has no stand-in; reshard one of them first")
+            raise CannotRun(f"{entry.op} on tensors of different meshes has no stand-in", "Reshard one of them first")
         arguments, options = tensors.mapped(
             lambda tensor: _placeholder(tensor, meshes[0]) if tensor.is_dist() else tensor, (arguments, options)
         )

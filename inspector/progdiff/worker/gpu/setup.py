@@ -10,18 +10,20 @@ import paddle
 from paddle.distributed import collective
 
 from progdiff.worker import patches
-from progdiff.worker.compat import IS_PADDLE_3, core
+from progdiff.worker.compat import HAS_DUALPIPE, IS_PADDLE_3, core
 from progdiff.worker.failures import CannotRun
-from progdiff.worker.gpu import machine
+from progdiff.worker.gpu import machine, softmax
 from progdiff.worker.gpu.half import HalfPrecision
-from progdiff.worker.gpu.kernels import KERNELS
+from progdiff.worker.gpu.kernels import KERNELS, WITHOUT_GRADIENT
 from progdiff.worker.gpu.places import Places
 from progdiff.worker.gpu.process_group import ProcessGroup
 from progdiff.worker.gpu.reducer import Reducer
 from progdiff.worker.gpu.resharding import Resharding
 from progdiff.worker.ops.dispatch import Dispatch
+from progdiff.worker.ops.tensors import mapped, tensors_in
 from progdiff.worker.patches import replace_everywhere, wrap
 from progdiff.worker.rank import Rank
+from progdiff.worker.source_lines import current_line
 from progdiff.worker.workarounds import workaround
 
 _BACKEND = "PADDLE_DISTRI_BACKEND"
@@ -74,7 +76,7 @@ def stand_in_for_nccl(own: Rank, places: Places, group_class: type[ProcessGroup]
     if not IS_PADDLE_3:
         batches = {"group_start": ProcessGroup._start_coalescing, "group_end": ProcessGroup._end_coalescing}
         patches.assign(core, "ProcessGroupNCCL", SimpleNamespace(**batches))
-    else:
+    if HAS_DUALPIPE:
         wrap(_module("fleet.meta_parallel.dualpipev")["DualPipeVParallel"], "__init__", _refuse_dualpipe)
     patches.assign(_module("fleet.base.topology"), "check_nccl_version_for_p2p", lambda: None)
     patches.assign(_module("fleet.utils.tensor_fusion_helper"), "_share_tensor_ipc_meta", lambda tensor: None)
@@ -86,11 +88,18 @@ def reduce_gradients_in_python(dispatch: Dispatch) -> None:
     patches.assign(core, "EagerReducer", partial(Reducer, dispatch))
 
 
+def _without_gradient(own: Rank, op: str, kernel: Any, *arguments: Any, **attrs: Any) -> Any:
+    if paddle.is_grad_enabled() and not all(tensor.stop_gradient for tensor in tensors_in(arguments)):
+        own.tell(without_gradient=[f"{op} at {current_line()}"])
+    return mapped(lambda tensor: tensor.detach(), kernel(*arguments, **attrs))
+
+
 @workaround
-def compute_gpu_ops_in_python(dispatch: Dispatch) -> None:
+def compute_gpu_ops_in_python(own: Rank, dispatch: Dispatch) -> None:
     """Eager ops that have no CPU kernel are spelled out in plain ones, or are refused by name."""
     for op, kernel in KERNELS.items():
-        dispatch.stand_in(op, kernel)
+        dispatch.stand_in(op, partial(_without_gradient, own, op, kernel) if op in WITHOUT_GRADIENT else kernel)
+    dispatch.adjust("softmax", softmax.as_on_a_gpu)
 
 
 @workaround
@@ -105,7 +114,7 @@ def put_stand_ins_in_place(rank: Rank, dispatch: Dispatch | None, group_class: t
     if dispatch is not None:
         stand_in_for_nccl(rank, rank, places, group_class)
         reduce_gradients_in_python(rank, dispatch)
-        compute_gpu_ops_in_python(rank, dispatch)
+        compute_gpu_ops_in_python(rank, rank, dispatch)
         HalfPrecision(rank, dispatch)
         if IS_PADDLE_3 and rank.has_peers:
             reshard_in_python(rank, rank, dispatch)

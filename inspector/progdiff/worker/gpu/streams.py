@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 
@@ -50,6 +51,17 @@ class Stream:
 
     def synchronize(self) -> None:
         Stream.wait_for_transfers()
+
+
+class AsyncLoad:
+    """Copies between the GPU and the host, which are done at once."""
+
+    def offload(self, target: Any, source: Any) -> SimpleNamespace:
+        source.detach().clone()._share_underline_tensor_to(target)
+        waits = ("is_completed", "wait", "cpu_wait", "cuda_wait", "synchronize")
+        return SimpleNamespace(**dict.fromkeys(waits, lambda: True))
+
+    reload = offload
 
 
 def set_stream(stream: Stream) -> Stream:

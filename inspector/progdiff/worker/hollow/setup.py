@@ -14,11 +14,13 @@ from progdiff.worker.workarounds import workaround
 
 
 def _refuse_programs(*arguments: Any, **options: Any) -> NoReturn:
-    raise CannotRun("--shapes-only is for eager scripts. A static program is built at any size without it")
+    raise CannotRun("--shapes-only is for eager scripts", "A static program is built at any size without it")
 
 
 def _refuse_meshes(*arguments: Any, **options: Any) -> NoReturn:
-    raise CannotRun("--shapes-only cannot run semi-automatic scripts, whose ranks meet inside Paddle's C++")
+    raise CannotRun(
+        "--shapes-only cannot run semi-automatic scripts, whose ranks meet inside Paddle's C++", "Leave it out"
+    )
 
 
 @workaround

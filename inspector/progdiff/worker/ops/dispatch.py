@@ -110,6 +110,11 @@ class Dispatch:
         for entry in self._entries[op]:
             entry.run = partial(self._run_stand_in, kernel, entry.run, entry)
 
+    def adjust(self, op: str, around: Callable[..., Any]) -> None:
+        """`around` gets the op's own kernel, and then its arguments."""
+        for entry in (entry for entry in self._entries[op] if entry.describe is calls.of_op):
+            entry.run = partial(around, entry.run)
+
     @staticmethod
     def _run_stand_in(kernel: Any, own: Any, entry: Entry, *arguments: Any, **options: Any) -> Any:
         if not base.framework.in_dygraph_mode():

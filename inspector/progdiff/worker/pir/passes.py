@@ -28,7 +28,7 @@ def _text(op: Any) -> str:
         return ", ".join(_kind(value) for value in values)
 
     settings = " ".join(
-        f"{name}={str(own)[:_LONGEST_VALUE]}" for name, own in op.attrs().items() if name not in _UNSHOWN
+        f"{name}={str(own)[:_LONGEST_VALUE]}" for name, own in sorted(op.attrs().items()) if name not in _UNSHOWN
     )
     return f"({kinds(op.operands_source())}) → {kinds(op.results())} {settings}".rstrip()
 
@@ -60,7 +60,7 @@ class EnginePasses:
     def _ops(self) -> list[Seen]:
         texts = ((op, _text(op)) for op in (self._program.global_block().ops if self._program else ()))
         return [
-            Seen(op.id(), self._originals.get(op.id()) or op.id(), text, partial(_describe, op, text))
+            Seen(op.id(), self._originals.get(op.id()) or op.id(), (text, op.op_role), partial(_describe, op, text))
             for op, text in texts
         ]
 

@@ -14,8 +14,8 @@ from progdiff.worker.scopes import copy_of, tensor_in, widened
 from progdiff.worker.watch import Mode, Values, Watch, as_float, in_pieces
 
 _ON_CPUS = (
-    "this static script builds PIR programs, whose collectives have no stand-ins here; pass --mode static, or point "
-    "--python at an environment with Paddle 2.6.2"
+    "this static script builds PIR programs, whose collectives have no stand-ins here",
+    "Pass --mode static, or point --python at an environment with Paddle 2.6.2",
 )
 
 
@@ -36,7 +36,7 @@ class PlainPirMode(Mode):
         self.rank.tell(not_comparable="a PIR program that a script builds by itself cannot be replayed")
         self.watch.built(self.name)
         if self.task.device == "cpu" and kinds & COMMUNICATION:
-            self.rank.fail(CannotRun(_ON_CPUS))
+            self.rank.fail(CannotRun(*_ON_CPUS))
         self._names = [found.name for found in program.global_block().all_parameters() if not found.stop_gradient]
 
     def _run(self, run: Any, executor: Any, program: Any = None, *arguments: Any, **options: Any) -> Any:

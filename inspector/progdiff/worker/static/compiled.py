@@ -4,6 +4,7 @@ from typing import Any
 
 import paddle
 
+from progdiff.ir.kinds import Kind
 from progdiff.worker import patches
 from progdiff.worker.ops.tensors import ByTensor
 from progdiff.worker.rank import Rank
@@ -37,5 +38,9 @@ class CompiledPrograms:
 
     def _report(self, ops: list[Any], compiled: list[Any]) -> None:
         known = {(op.type, *op.output_names) for op in compiled}
-        if late := [op for op in ops if (op.type, *op.output_names) not in known and op.type not in ("feed", "fetch")]:
+        if late := [
+            op
+            for op in ops
+            if (op.type, *op.output_names) not in known and op.kind is not Kind.FEED and "col" not in op.attrs
+        ]:
             self._rank.tell(late_ops=(len(late), late[0].type, line_of_op(late[0])))

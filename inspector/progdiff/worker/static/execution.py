@@ -24,7 +24,7 @@ _PIPELINE_FLAG = (
     "outside progdiff, launch this pipeline with FLAGS_new_executor_micro_batching=false, or Paddle 2.6 runs the "
     "unsplit program on every rank"
 )
-_FED_PIPELINE = "Paddle's pipeline trainer takes no feed: use DataLoader.from_generator(iterable=False)"
+_FED_PIPELINE = "Paddle's pipeline trainer takes no feed", "Use DataLoader.from_generator(iterable=False)"
 
 
 class Call:
@@ -160,7 +160,7 @@ class Execution:
                 transfers.synchronise(self.rank)
                 return values
             if program.is_pipeline and call.feed:
-                raise CannotRun(_FED_PIPELINE)
+                raise CannotRun(*_FED_PIPELINE)
             # Without the cache, a pipeline would get another fetch op on every step.
             cache = {"use_program_cache": True} if program.is_pipeline else {}
             written = call.executor._check_fetch_list(call.given.get("fetch_list"))
@@ -181,7 +181,7 @@ class Execution:
             if call.feed and not program.steps:
                 declared = {flow_of(program.ir).var(name).shape for name in call.feed}
                 if not declared.isdisjoint(np.asarray(values).shape for values in call.feed.values()):
-                    raise CannotRun(_FED_PIPELINE)  # the feed is just one micro-batch
+                    raise CannotRun(*_FED_PIPELINE)  # the feed is just one micro-batch
                 self.rank.tell(notes=[f"its feed was divided into micro-batches, though on GPUs {_FED_PIPELINE}"])
             return program.on_cpu.run(call.executor, call.scope, call.micro_batches(program), fetch) or None
         runnable = program.on_cpu.sections[0].program if program.stand_ins else program.own

@@ -77,7 +77,12 @@ class StaticMode(Mode):
     def _train_from_dataset(self, train: Any, executor: Any, program: Any = None, *rest: Any, **options: Any) -> None:
         whole = getattr(program, "_program", program) or paddle.static.default_main_program()
         self._program_of(Call(executor, whole, {}))
-        self.rank.fail(CannotRun("train_from_dataset runs its steps inside Paddle, where progdiff cannot watch them"))
+        self.rank.fail(
+            CannotRun(
+                "train_from_dataset runs its steps inside Paddle, where progdiff cannot watch them",
+                "Call Executor.run in a loop",
+            )
+        )
 
     def _program_of(self, call: Call) -> ScriptProgram:
         key = call.program_key()

@@ -19,7 +19,12 @@ _METHODS = ("minimize_impl", "backward", "apply_gradients", "apply_optimize")
 _OF_OPTIMIZERS = ("apply_gradients", "_apply_optimize", "_create_optimization_pass")
 #: Paddle drops these whenever it copies a program.
 _FOR_INFERENCE = {"use_mkldnn", "mkldnn_data_type", "use_quantizer", "with_quant_attr"}
-_UNSHOWN = PLACEMENT_ATTRS - {"seed", "fix_seed"} | {"op_callstack", "sub_block", "sub_blocks", *_FOR_INFERENCE}
+_UNSHOWN = PLACEMENT_ATTRS - {"seed", "fix_seed", "op_device"} | {
+    "op_callstack",
+    "sub_block",
+    "sub_blocks",
+    *_FOR_INFERENCE,
+}
 _FRAME = re.compile(r'File "(paddle/[^"]*(?:optimizer|amp)[^"]*)", line (\d+)')
 _LONGEST_VALUE = 60
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from progdiff.worker.compat import HAS_FLASH_ATTENTION_2
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.ops.tensors import made_of, read
 
@@ -21,8 +22,8 @@ def _softmax(scores: Any, hidden: Any) -> Any:
     """A query that sees no key gives zeros."""
     if hidden is None:
         return paddle.nn.functional.softmax(scores)
-    seen = made_of(~hidden, scores.dtype)
-    return paddle.nn.functional.softmax(scores * seen + (1 - seen) * _VERY_LOW) * seen
+    seen = made_of(np.broadcast_to(~hidden, scores.shape), scores.dtype)
+    return paddle.nn.functional.softmax(paddle.where(seen > 0, scores, paddle.full_like(scores, _VERY_LOW))) * seen
 
 
 def attend(q: Any, k: Any, v: Any, hidden: Any, bias: Any, dropout: float, scale: float | None) -> tuple[Any, ...]:
@@ -32,7 +33,8 @@ def attend(q: Any, k: Any, v: Any, hidden: Any, bias: Any, dropout: float, scale
         part.transpose([0, 2, 1, 3]) for part in (q, k.repeat_interleave(shared, 2), v.repeat_interleave(shared, 2))
     )
     scores = paddle.matmul(q, k, transpose_y=True) * (scale or q.shape[-1] ** -0.5)
-    scores = scores if bias is None else scores + bias
+    if bias is not None:
+        scores, hidden = scores + bias, np.isneginf(read(bias)) | (False if hidden is None else hidden)
     weights = _softmax(scores, hidden)
     result = paddle.matmul(paddle.nn.functional.dropout(weights, dropout), v).transpose([0, 2, 1, 3])
     sums = np.logaddexp.reduce(read(scores) if hidden is None else np.where(hidden, -np.inf, read(scores)), -1)
@@ -49,6 +51,10 @@ def _flash_results(attended: tuple[Any, ...], attrs: dict[str, Any]) -> tuple[An
 def flash_attn(
     q: Any, k: Any, v: Any, seed: Any, mask: Any, dropout: float, causal: bool, is_test: bool, **others: Any
 ) -> tuple[Any, ...]:
+    if not HAS_FLASH_ATTENTION_2 and q.shape[2] != k.shape[2]:
+        raise ValueError("the GPU kernel of flash_attn in this Paddle takes as many key heads as query heads")
+    if not HAS_FLASH_ATTENTION_2 and causal and mask is not None:
+        raise ValueError("the GPU kernel of flash_attn in this Paddle takes either a mask or causal=True")
     hidden = _future(q.shape[1], k.shape[1]) if causal else None
     return _flash_results(attend(q, k, v, hidden, mask, 0 if is_test else dropout, None), others)
 
@@ -153,7 +159,12 @@ def fused_rotary_position_embedding(
 
     def by_position(table: Any) -> Any:
         if positions is None:
-            rows = table.reshape([table.shape[0] if table.ndim == 4 else 1, -1, 1, width])[:, :length]
+            rows = table.reshape([table.shape[0] if table.ndim == 4 else 1, -1, 1, width])
+            if rows.shape[1] != length:
+                raise ValueError(
+                    f"the rotary tables have {rows.shape[1]} rows for {length} positions. Without position_ids, the "
+                    "GPU kernel takes only equal numbers"
+                )
         else:
             rows = table.reshape([-1, width]).gather(positions.flatten()).reshape([-1, length, 1, width])
         return (rows.transpose([1, 0, 2, 3]) if time_major else rows).detach()
