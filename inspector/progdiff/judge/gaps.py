@@ -19,6 +19,7 @@ from progdiff.ir.values import (  # fmt: skip
     Summary,
     added,
     gap_between,
+    layer_of,
     size_of,
 )
 from progdiff.judge.steps import THE_LOSS, Groups, Step, as_number
@@ -85,10 +86,18 @@ class _StepGaps:
     def __init__(self, job: Step, card: Step, groups: Groups, precision: str, spreads: Spreads) -> None:
         self._job, self._card, self._groups, self._precision, self._spreads = job, card, groups, precision, spreads
         gradients = added(row.summary for row in card.first.rows if row.tensor.phase == BACKWARD)
+        self._buffers: dict[str, list[Summary]] = {}
+        for row in (row for row in card.first.rows if row.tensor.phase == STATE and not row.tensor.slot):
+            self._buffers.setdefault(layer_of(STATE, row.tensor.name), []).append(row.summary)
         #: A gradient whose terms cancel, as that of attention's key bias, is only the rounding of those terms.
         self._noise = (
             8 * ROUNDING[precision] * sqrt(gradients.squares / gradients.elements) if gradients.elements else 0
         )
+
+    def _noise_of_buffer(self, tensor: Tensor) -> float:
+        """Likewise the mean of values that are centred already, beside their variance."""
+        siblings = added(self._buffers.get(layer_of(STATE, tensor.name), ()))
+        return 8 * ROUNDING[self._precision] * sqrt(siblings.squares / siblings.elements) if siblings.elements else 0
 
     def _tolerance(self, expected: Row) -> float:
         tensor, summary = expected.tensor, expected.summary
@@ -97,6 +106,8 @@ class _StepGaps:
         )
         floor = SMALLEST_TOLERANCE if is_exact else floor_for(self._precision)
         least = self._noise * sqrt(summary.elements) if tensor.phase == BACKWARD else expected.last_digits
+        if tensor.phase == STATE and not tensor.slot:
+            least = max(least, self._noise_of_buffer(tensor) * sqrt(summary.elements))
         spread = self._spreads.get((self._job.number, tensor), 0) if tensor.phase != WEIGHTS else 0
         return max(floor, _SAFETY * spread, least / summary.norm if 0 < summary.norm < inf else 0)
 

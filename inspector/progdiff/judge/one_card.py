@@ -92,9 +92,11 @@ def _began_in(comparison: Comparison, gap: Gap) -> Gap:
     return next((own for own in weights if gap.phase == FORWARD or own.name == gap.name), gap)
 
 
-def _departure(comparison: Comparison, gap: Gap) -> Equivalence:
+def _departure(comparison: Comparison, gap: Gap, normalisers: list[str]) -> Equivalence:
     attempt = comparison.attempt_of(gap)
     op, cause = cause_of(gap, attempt.step, attempt.card) or (None, None)
+    if gap.name == LOSS and normalisers and cause is None:
+        op, cause = "normaliser", f"its normaliser is {normalisers[0]}"
     where = (f" on rank {gap.rank}" if gap.rank is not None else "") + (f" ({gap.line})" if gap.line else "")
     phase = (
         "before" if gap.phase == WEIGHTS else "at the end of" if gap.phase == STATE else f"in the {gap.phase} phase of"
@@ -171,7 +173,7 @@ def _not_covered(done: list[tuple[Ladder, Comparison]]) -> list[str]:
     moved = (row.sums[2] for own in comparison.attempts for row in own.card.first.rows if row.tensor.phase == UPDATE)
     if not any(moved):
         left.append("the update, as no compared step moved a weight")
-    return left + [f"{len(trained - shown):,} parameters whose gradients are only rounding"] * bool(trained - shown)
+    return left + [f"the gradients that are only rounding ({len(trained - shown):,})"] * bool(trained - shown)
 
 
 def _with_gaps(comparison: Comparison) -> list[Value]:
@@ -185,11 +187,11 @@ def _with_gaps(comparison: Comparison) -> list[Value]:
     return values
 
 
-def _answer(done: list[tuple[Ladder, Comparison]]) -> tuple[Equivalence, Comparison]:
+def _answer(done: list[tuple[Ladder, Comparison]], normalisers: list[str]) -> tuple[Equivalence, Comparison]:
     """With the comparison that it rests on: the one that departs, or else the finest."""
     ladder, comparison = done[-1] if done[-1][1].first else done[0]
     if first := comparison.first:
-        answer = _departure(comparison, _began_in(comparison, first))
+        answer = _departure(comparison, _began_in(comparison, first), normalisers)
         later = [gap for gap in comparison.gaps if gap.step > 1]
         if first.phase == BACKWARD and len({gap.step for gap in later}) > 1 and first_departure(later) is None:
             answer["first_step_only"] = True
@@ -221,7 +223,7 @@ def compare_with_one_card(starts: Starts, record: RunRecord) -> None:
             raise NotCompared(reason)
         if not_finite and not not_finite.get("recovered"):
             raise NotCompared("the run has values that are not finite")
-        answer, comparison = _answer(_comparisons(starts))
+        answer, comparison = _answer(_comparisons(starts), starts.main.facts.normalisers)
         record["equivalence"], record["values"] = answer, _with_gaps(comparison)
         _name_as_the_script_does(answer, record.get("parameter_paths", {}))
     except NotCompared as obstacle:

@@ -1,5 +1,7 @@
 """What the ranks' compared steps show about their data, their randomness and their saved state."""
 
+from math import isclose
+
 from progdiff.ir.run import DataSplit, Drift, IncompleteCheckpoint, Measured, PeerMismatch
 from progdiff.ir.values import UPDATE, Summary, gap_between
 from progdiff.judge.steps import Step, batch_groups
@@ -34,13 +36,16 @@ def _with_same_labels(steps: list[Step], leaders: list[int]) -> list[int]:
     sizes: dict[str, int] = {}
     for report in (step.reports[rank] for step in steps for rank in leaders):
         for data in report.data:
-            if data.role in (INPUT, TARGET) and data.width == 1:
+            # A step's number or an image size is the same for all its samples, and on all ranks.
+            is_constant = isclose(data.total**2, data.elements * data.squares) and data.elements > 1
+            if data.role in (INPUT, TARGET) and data.width == 1 and not is_constant:
                 labels.setdefault(data.name, {}).setdefault(report.rank, []).append((data.scrambled, data.squares))
                 sizes[data.name] = sizes.get(data.name, 0) + data.elements
-    for name, by_rank in labels.items():
-        first = by_rank.get(leaders[0], [])
-        is_telling = len(set(first)) == len(steps) > 1 and sizes[name] >= _FEWEST_LABELS * len(leaders)
-        if is_telling and all(by_rank.get(rank) == first for rank in leaders):
+    agreeing = [name for name, by_rank in labels.items() if len({str(by_rank.get(rank)) for rank in leaders}) == 1]
+    # A loader may also number its samples, alike on every rank. Their ids and classes then tell them apart.
+    for name in agreeing if 2 * len(agreeing) >= len(labels) else ():
+        own = labels[name][leaders[0]]
+        if len(set(own)) == len(own) > 1 and sizes[name] >= _FEWEST_LABELS * len(leaders):
             return leaders
     return []
 

@@ -80,6 +80,8 @@ class Facts(Record):
     results_used: list[tuple[str, bool]] = field(default_factory=list)
     #: The ranks of each exchange whose result the loss is computed from.
     mixed_ranks: list[list[int]] = field(default_factory=list)
+    #: How each number that the forward pass is divided by was made of all ranks' values.
+    normalisers: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -28,7 +28,7 @@ from progdiff.worker.eager.reads import watch_reads
 from progdiff.worker.eager.restored import Restored
 from progdiff.worker.eager.stages import OwnStages
 from progdiff.worker.eager.state import StateProbes
-from progdiff.worker.eager.traces import Traces, mixed_ranks, split_in
+from progdiff.worker.eager.traces import Traces, mixed_ranks, normalisers, split_in
 from progdiff.worker.eager.tracing.collectives import Collectives
 from progdiff.worker.eager.tracing.tracer import StepTrace, Tracer
 from progdiff.worker.failures import own_work
@@ -393,7 +393,9 @@ class EagerMode(Mode):
         if cycle.step_trace and not self._search:
             self.rank.tell(results_used=list(self._collectives.results_used(cycle.step_trace).items()))
             self._traces.write_if_changed(cycle.step_trace, self._position.cycle)
-            self.rank.tell(mixed_ranks=mixed_ranks(cycle.step_trace.tape))
+            self.rank.tell(
+                mixed_ranks=mixed_ranks(cycle.step_trace.tape), normalisers=normalisers(cycle.step_trace.tape)
+            )
             is_next_main = learner.is_distributed and self._pace.would_be_main(learner)
             if self._traces.keep(learner, cycle) and (learner is self._pace.main or not is_next_main):
                 self._traces.write(learner, self._name_of(learner))

@@ -4,11 +4,13 @@ import json
 
 from progdiff.analysis.assume.splits import split_by_use
 from progdiff.ir.kinds import COLLECTIVES, Kind
+from progdiff.ir.program import Op
 from progdiff.readers import trace
 from progdiff.worker.eager.cycles import Cycle
 from progdiff.worker.eager.tracing.tape import Tape
 from progdiff.worker.eager.tracing.tracer import MOST_OPS, StepTrace
 from progdiff.worker.rank import Rank
+from progdiff.worker.source_lines import line_of_op
 from progdiff.worker.steps import Learner
 
 
@@ -34,6 +36,21 @@ def mixed_ranks(tape: Tape) -> list[list[int]]:
                 reached.add(tuple(op.attrs["ranks"]))
             groups |= dict.fromkeys(op.output_names, reached)
     return sorted(map(list, mixed))
+
+
+def normalisers(tape: Tape) -> list[str]:
+    """What the forward pass is divided by after a sum over the ranks, in words."""
+    ways: dict[str, list[Op]] = {}
+    told = []
+    for op in (op for op in tape.ops if op.phase == "forward"):
+        way = next((ways[name] for name in op.input_names if name in ways), [])
+        is_number = all(tape.vars[name].elements == 1 for name in op.output_names if name in tape.vars)
+        if op.kind is Kind.DIVIDE and (divisor := ways.get(next(iter(op.inputs.get("1", ())), ""))):
+            limits = (f", and then limited at {line_of_op(own)}" for own in divisor if own.kind is Kind.CLIP)
+            told.append(f"summed over the ranks at {line_of_op(divisor[0])}{next(limits, '')}")
+        elif is_number and (way or op.kind is Kind.ALL_REDUCE):
+            ways |= {name: [*way, op] for name in op.output_names}
+    return told
 
 
 class Traces:
