@@ -13,13 +13,13 @@ import click
 
 from progdiff.cli import output
 from progdiff.ir.job import Job
-from progdiff.ir.run import RunRecord
+from progdiff.ir.run import USUAL_STEPS, RunRecord
 from progdiff.protocol.catalogue import MODELS, MODES, OPTIMIZERS
 from progdiff.protocol.events import Event
 from progdiff.report.document import printable
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.job_folder import json_safe
-from progdiff.runner.plan import USUAL_RANKS, USUAL_STEPS, Options
+from progdiff.runner.plan import USUAL_RANKS, Options
 from progdiff.runner.record import load_dumps
 from progdiff.runner.variant import AS_WRITTEN
 from progdiff.runner.workers import Progress

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 from progdiff.ir.values import Value
 
 RUN_SCHEMA = 1
+USUAL_STEPS = 12
 #: The statuses of a run that did not get to its end.
 FAILURES = ("interrupted", "build failed", "hung", "crashed")
 #: Copies of a parameter may differ by this much, since some GPU kernels add up in no fixed order.

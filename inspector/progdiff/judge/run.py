@@ -4,7 +4,7 @@ from copy import deepcopy
 from pathlib import Path
 
 from progdiff.ir.job import Job
-from progdiff.ir.run import RunRecord
+from progdiff.ir.run import USUAL_STEPS, RunRecord, steps_watched
 from progdiff.judge import measurements, peers, state
 from progdiff.judge.branches import provoke
 from progdiff.judge.evaluation import compare_evaluation
@@ -53,9 +53,13 @@ def compare(starts: Starts, record: RunRecord) -> None:
     if not_finite and record["mode"] == "eager" and record["status"] != "interrupted":
         # Looking at every result is slow, so it is done in a second run, and for that step alone.
         not_finite |= measurements.origin_in(starts[Experiment(ORIGIN, not_finite["step"])])
-    if record["status"] == "trained" and starts.main.facts.is_to_be_compared:
-        if record["equivalence"] is None:
-            compare_with_one_card(starts, record)
+    if not starts.main.facts.is_to_be_compared:
+        return
+    # Watching beyond the usual steps may reach a crash, as in the last save. What was trained before it still counts.
+    has_crashed_late = record["status"] == "crashed" and steps_watched(record) > USUAL_STEPS
+    if (record["status"] == "trained" or has_crashed_late) and record["equivalence"] is None:
+        compare_with_one_card(starts, record)
+    if record["status"] == "trained":
         if resume := compare_restart(starts, record["device"] or "cpu"):
             record["resume"] = resume
         has_own_batches = len(record["measured"].get("data", {}).get("batches", ())) > 1

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from progdiff.ir.run import USUAL_STEPS
 from progdiff.judge.starts import Needed, Starts
 from progdiff.protocol.task import Task
 from progdiff.recording.experiments import ONE_CARD, REPLICAS, RESTART, UNTOUCHED, Experiment
 from progdiff.recording.records import Step
 from progdiff.runner import kept_files
-from progdiff.runner.plan import USUAL_STEPS
 from progdiff.runner.processes import Outcome
 from progdiff.runner.scratch import clear_away
 from progdiff.runner.variant import Variant

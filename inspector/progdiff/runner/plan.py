@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from progdiff.errors import ProgdiffError, StartsLauncher, unknown_name
-from progdiff.ir.run import Settings
+from progdiff.ir.run import USUAL_STEPS, Settings
 from progdiff.protocol.catalogue import MODELS
 from progdiff.protocol.secrets import Secrets
 from progdiff.protocol.task import SPARE_SECONDS, Task
@@ -28,7 +28,7 @@ from progdiff.runner.variant import AS_WRITTEN, Variant
 from progdiff.strategies.registry import all_strategies
 
 Result = TypeVar("Result")
-USUAL_STEPS, USUAL_RANKS = 12, 2
+USUAL_RANKS = 2
 _MAX_FOLDER_NAME = 200
 _SHIPPED = Path(__file__).parents[1] / "worker" / "scripts"
 _ARGUMENTS = ("one_card", "resume_with")

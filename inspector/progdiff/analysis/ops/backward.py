@@ -197,6 +197,7 @@ def note_if_dropped(state: State, position: int) -> None:
         if (
             isinstance(target, Tensor)
             and target.has_weights
+            and "float" in (flow.var(forward_name).dtype or "float")  # indices have no gradient
             and forward_name not in handed_out
             and (flow.ops[position].spec.forward or not target.parameter)
         ):

@@ -211,7 +211,7 @@ void ReplaceKernels(const std::string& name, phi::KernelKeyMap& kernels) {
 constexpr uintptr_t kPage = 4096;
 
 // Pages that were never touched hold zeros. So do the target's once they are given back, with no copy made.
-void* CopyUnlessUntouched(void* target, const void* source, size_t size) {
+void* CopyTouchedPages(void* target, const void* source, size_t size) {
   if (size < 16 * kPage) return std::memcpy(target, source, size);
   const size_t head = -reinterpret_cast<uintptr_t>(target) % kPage + kPage;
   const size_t middle = (size - head) / kPage * kPage - kPage;
@@ -219,11 +219,17 @@ void* CopyUnlessUntouched(void* target, const void* source, size_t size) {
   const char* from = static_cast<const char*>(source);
   const uintptr_t first = reinterpret_cast<uintptr_t>(from + head) / kPage * kPage;
   std::vector<unsigned char> touched(middle / kPage + 1);
-  const bool is_untouched = !mincore(reinterpret_cast<void*>(first), touched.size() * kPage, touched.data()) &&
-                            std::none_of(touched.begin() + 3, touched.end() - 3, [](int page) { return page & 1; });
-  if (!is_untouched || madvise(to + head, middle, MADV_DONTNEED)) return std::memcpy(target, source, size);
+  if (mincore(reinterpret_cast<void*>(first), touched.size() * kPage, touched.data()) ||
+      2 * std::count_if(touched.begin(), touched.end(), [](int page) { return page & 1; }) > touched.size() ||
+      madvise(to + head, middle, MADV_DONTNEED)) {
+    return std::memcpy(target, source, size);
+  }
   std::memcpy(to, from, head);
   std::memcpy(to + head + middle, from + head + middle, size - head - middle);
+  for (size_t page = 0; page < touched.size(); ++page) {
+    const size_t offset = first + page * kPage - reinterpret_cast<uintptr_t>(from);
+    if (touched[page] & 1) std::memcpy(to + offset, from + offset, kPage);
+  }
   return target;
 }
 
@@ -259,7 +265,7 @@ StandIn StandInFor(const std::string& symbol) {
 }
 
 void* InPlaceOf(const std::string& symbol, void* library) {
-  if (symbol == "memcpy") return reinterpret_cast<void*>(&CopyUnlessUntouched);
+  if (symbol == "memcpy") return reinterpret_cast<void*>(&CopyTouchedPages);
   const StandIn stand_in = StandInFor(symbol);
   void* real = stand_in ? dlsym(library, symbol.c_str()) : nullptr;
   return real ? Replace(real, stand_in) : nullptr;

@@ -41,7 +41,8 @@ class Cuts:
         self._followed[id(tensor)] = tensor, path, shadow
         width = len(self._groups[path])
         if shadow is None:
-            shadow = np.broadcast_to(np.arange(width, dtype="int32"), tensor.shape)
+            shadow = np.tile(np.arange(width, dtype="int32"), int(np.prod(tensor.shape)) // width)
+        shadow = shadow.reshape(tensor.shape)  # it may have been reshaped in place
         with paddle.no_grad():
             moved = entry.run(paddle.Tensor(np.ascontiguousarray(shadow), paddle.CPUPlace()), *arguments[1:], **options)
         for real, values in zip(tensors_in([result]), map(tensors.read, tensors_in([moved]))):
@@ -58,7 +59,8 @@ class Cuts:
             if entry.op in ONLY_MOVE_VALUES and len(given) == 1 and arguments and arguments[0] is tensor:
                 self._see_move(entry, arguments, options, result)
             elif entry.op in CUT_IN_HALVES and len(given) == 1 and shadow is None:
-                self._cut_off(path, np.arange(tensor.shape[-1] // 2))
+                columns = np.arange(len(self._groups[path])).reshape(-1, tensor.shape[-1])
+                self._cut_off(path, columns[:, : tensor.shape[-1] // 2].ravel())
             elif entry.op in CUT_OUT_OF_SIGHT:
                 self._groups[path] = None
             elif (

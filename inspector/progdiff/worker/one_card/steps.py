@@ -426,6 +426,7 @@ class Steps:
             if not (attrs.get("is_test") or attrs.get("use_global_stats")):
                 report.own_statistics_at = report.own_statistics_at or line
 
+    @own_work
     def _observe(self, entry: Entry, arguments: Arguments, options: Options, result: Any) -> None:
         if self._is_evaluating or self.sources.is_open or self.probes.is_in_backward or self.probes.is_updating:
             return
