@@ -2,6 +2,7 @@ PYTHON ?= python3
 # The GPU wheel exists only for Linux on x86-64. It needs no GPU, and builds the programs that a GPU job gets.
 EXTRA ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),gpu,cpu)
 BIN := .venv/bin
+RELEASES ?= 3.0.0 3.1.1 3.2.2
 BENCHMARKS ?= speed shapes matching oracle faults many_ranks matrix watching eager planted sound copies docstrings sizes large cost tui
 # Runs the command after it on progdiff as users get it: a wheel, installed outside the checkout.
 INSTALLED = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
@@ -9,7 +10,7 @@ INSTALLED = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 	$(BIN)/uv pip install --quiet --no-deps --compile-bytecode --python .venv --target "$$folder/site-packages" "$$folder"/*.whl && \
 	PYTHONPATH="$$folder/site-packages"
 
-.PHONY: demo test test-quick test-lowest test-suites lint benchmarks fixtures picture
+.PHONY: demo test test-quick test-lowest test-suites test-releases lint benchmarks fixtures picture
 
 demo: .venv/.ready
 	$(BIN)/progdiff run gm gm+recompute --steps 12 --out runs/demo --overwrite -- examples/train.py
@@ -29,6 +30,9 @@ test-lowest: .venv/.ready
 
 test-suites: .venv/.ready .venv-suites/.ready
 	$(INSTALLED) PROGDIFF_SUITES=$(CURDIR)/.venv-suites $(BIN)/pytest tests/suites $(ARGS)
+
+test-releases: .venv/.ready $(RELEASES:%=.venv-paddle-%/.ready)
+	PROGDIFF_RELEASES="$(RELEASES:%=$(CURDIR)/.venv-paddle-%)" $(BIN)/pytest tests/releases $(ARGS)
 
 lint: .venv/.ready
 	$(BIN)/ruff check .
@@ -63,6 +67,11 @@ picture: .venv/.ready
 .venv-suites/.ready: tests/suites/requirements.txt .venv/.ready
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-suites
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-suites --requirement $<
+	touch $@
+
+.venv-paddle-%/.ready: .venv/.ready
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(@D) paddlepaddle==$* 'numpy<2.4' 'protobuf<7' setuptools
 	touch $@
 
 .venv-quick/.ready: pyproject.toml

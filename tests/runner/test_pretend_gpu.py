@@ -2,8 +2,10 @@
 
 import ast
 import json
+import mmap
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -31,6 +33,21 @@ def test_each_call_and_kernel_is_right_or_refused(tmp_path, paddle3, major, scri
     assert (folder := tmp_path / "runs" / "as-written").exists(), done.stderr
     assert record_of(folder)["status"] == "ran", record_of(folder)["reason"]
     assert [json.loads((folder / "files" / f"problems.{rank}").read_text()) for rank in (0, 1)] == [[], []]
+
+
+@pytest.mark.parametrize("major", [2, 3])
+def test_a_stand_in_has_a_gradient_only_if_the_wheel_has(paddle3, major):
+    python = paddle3 / "bin" / "python" if major == 3 else sys.executable
+    listing = (
+        "import paddle, progdiff.worker.gpu.kernels as k; print(paddle.base.libpaddle.__file__, *k.WITHOUT_GRADIENT)"
+    )
+    library, *without = subprocess.run(
+        [python, "-c", listing], capture_output=True, text=True, check=True
+    ).stdout.split()
+    with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as binary:
+        for op in {*without, "flash_attn", "fused_dropout_add", "fused_rotary_position_embedding", "rms_norm"}:
+            node = f"{op.title().replace('_', '')}GradNode"
+            assert (binary.find(f"{len(node)}{node}".encode()) < 0) == (op in without), op
 
 
 def test_every_private_name_of_paddles_is_in_the_inventory():

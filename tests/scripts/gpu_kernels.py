@@ -34,6 +34,24 @@ def compare(name, kernel, definition, *shapes, dtype="float32", own=lambda gradi
         problems.append(f"{name} differs from its definition")
 
 
+def forward_only(name, kernel, definition, *shapes):
+    given = [paddle.randn(shape) for shape in shapes]
+    for tensor in given:
+        tensor.stop_gradient = False
+    result = paddle.utils.flatten(kernel(*given))[0]
+    expect(name, result, definition(*given).numpy())
+    problems.extend([f"{name} has a gradient"] * (not result.stop_gradient))
+
+
+def refused(name, call):
+    try:
+        call()
+    except ValueError as error:
+        problems.extend([f"{name}: {error}"] * ("GPU" not in str(error)))
+    else:
+        problems.append(f"{name} is accepted")
+
+
 def expect(name, result, wanted):
     if not np.allclose(result.numpy(), wanted, atol=1e-5):
         problems.append(f"{name} gives {result.tolist()}")
@@ -100,8 +118,12 @@ def try_layers():
     compare("linear", fused.fused_linear, F.linear, ROWS, (8, 5), (5,))
     compare("linear, as split layers call it", fused.fused_linear_activation, F.linear, ROWS, (8, 5), (5,))
     compare("dropout", lambda x, y: fused.fused_dropout_add(x, y, 0.5, training=False), paddle.add, ROWS, ROWS)
-    compare("rms norm", lambda x, w: fused.fused_rms_norm(x, w, None, 1e-6, 2), rms_norm, *norm[:2])
-    compare("layer norm", lambda x, w, b: fused.fused_layer_norm(x, w, b, 1e-5, begin_norm_axis=2), layer_norm, *norm)
+    (compare if IS_PADDLE_3 else forward_only)(
+        "rms norm", lambda x, w: fused.fused_rms_norm(x, w, None, 1e-6, 2), rms_norm, *norm[:2]
+    )
+    forward_only(
+        "layer norm", lambda x, w, b: fused.fused_layer_norm(x, w, b, 1e-5, begin_norm_axis=2), layer_norm, *norm
+    )
     compare(
         "dropout and norm",
         lambda x, w, b: fused.fused_bias_dropout_residual_layer_norm(x, x, b, w, b, dropout_rate=0.0),
@@ -115,7 +137,7 @@ def try_layers():
         compare("fast norm", lambda x, w, b: paddle._C_ops.fast_ln(x, w, b, 1e-5), layer_norm, *norm)
         compare("fast rms norm", lambda x, w: paddle._C_ops.fast_rms_norm(x, w, 1e-6), rms_norm, *norm[:2])
         compare("rms norm ext", lambda x, w: fused.fused_rms_norm_ext(x, w, 1e-6), rms_norm, *norm[:2])
-        compare(
+        forward_only(
             "bias and swiglu",
             lambda x, b: fused.fused_bias_act(x, b, act_method="swiglu"),
             lambda x, b: F.silu((x + b)[..., :4]) * (x + b)[..., 4:],
@@ -138,6 +160,70 @@ def try_experts():
         return moe_utils.global_gather(moe_utils.global_scatter(rows, sent, taken) * (RANK + 2), sent, taken)
 
     compare("experts", through_experts, lambda rows: rows * paddle.to_tensor([[2.0], [3.0], [3.0]]), (3, 8))
+
+
+def try_what_a_gpu_refuses():
+    wide, half, rope = paddle.rand(HEADS), paddle.rand(HEADS).astype("float16"), fused.fused_rotary_position_embedding
+    table, mask = paddle.rand([1, 4, 1, 8]), paddle.zeros([2, 1, 4, 4])
+    attend = paddle._C_ops.flash_attn
+    refused("long tables", lambda: rope(wide, sin=table.tile([1, 2, 1, 1]), cos=table.tile([1, 2, 1, 1])))
+    refused("wide tables", lambda: rope(half, sin=table, cos=table))
+    refused("a wide mask", lambda: attend(half, half, half, None, mask, 0.0, False, False, False, ""))
+    if not IS_PADDLE_3:
+        few, narrow = half[:, :, :1], mask.astype("float16")
+        refused("fewer key heads", lambda: attend(half, few, few, None, None, 0.0, False, False, False, ""))
+        refused("two masks", lambda: attend(half, half, half, None, narrow, 0.0, True, False, False, ""))
+        refused("no half kernel", lambda: F.binary_cross_entropy_with_logits(half, half))
+    with paddle.amp.auto_cast():
+        features = paddle.nn.Linear(8, 2)(wide)
+    problems.extend(["a biased linear's dtype"] * ((features.dtype == paddle.float32) == IS_PADDLE_3))
+    scores = paddle.to_tensor(
+        [[-np.inf] * 16, [np.nan] + [0] * 15, [np.inf] + [0] * 15, [-np.inf] + [0] * 15], "float32"
+    )
+    expect("softmax", F.softmax(scores).isnan().all(1), [True, True, True, False])
+
+
+def try_routing():
+    """Three tokens choose the experts (0, 1), (0, 2) and (1, 0), and each expert takes two."""
+    x, scores = (
+        paddle.to_tensor([[1.0], [2], [3]]),
+        paddle.to_tensor([[0.5, 0.3, 0.2], [0.6, 0.1, 0.3], [0.3, 0.5, 0.2]]),
+    )
+
+    def expect_all(name, results, *wanted):
+        for at, pair in enumerate(zip(results, wanted, strict=True)):
+            expect(f"result {at} of {name}", pair[0].flatten(), np.ravel(pair[1]))
+
+    kept, index, experts = [[0.5, 0.3], [0.6, 0.3], [0.5, 0]], [[0, 1, 2], [3, 4, 0]], [[0, 1], [0, 2], [1, 0]]
+    sent = fused.moe_gate_dispatch(x, scores, None, 2, 2, True)
+    expect_all("dispatch", sent, [1, 2, 3, 1, 2, 0], kept, index, [3, 5, 6], experts)
+    expect(
+        "a bias only chooses",
+        fused.moe_gate_dispatch(x, scores, paddle.to_tensor([0, 0, 1.0]), 1, 3, True)[1],
+        [[0.2], [0.3], [0.2]],
+    )
+    four = F.pad(scores, [0, 0, 0, 1])
+    expect("permute", fused.moe_gate_dispatch_permute(x, four, None, 2, 2, 2)[0].flatten(), [1, 2, 2, 0, 3, 1, 0, 0])
+    own = fused.moe_gate_dispatch_partial_nosoftmaxtopk(x, paddle.ones([3, 2]), sent[4], 2, 2, 3, False, 1, 3, False)
+    expect_all("partial", own, [1, 3, 2], [0, 1, 0, 1, 1, 0], [[0, 0, 1], [0, 2, 0]], [0, 2, 1], [3, 2, 1], [0, 2, 1])
+
+    def through_experts(rows, logits):
+        rows, weights, index, *_ = fused.moe_gate_dispatch(rows, F.softmax(logits), None, 2, 5, True)
+        return fused.moe_combine(rows * paddle.arange(1.0, 4).repeat_interleave(5)[:, None], weights, index.t())
+
+    def densely(rows, logits):
+        is_chosen = (logits > logits.min(1, keepdim=True)).astype("float32")
+        return rows * (F.softmax(logits) * is_chosen * paddle.arange(1.0, 4)).sum(1, keepdim=True)
+
+    compare("a mixture", through_experts, densely, (5, 4), (5, 3))
+    by_hand = paddle._C_ops.moe_combine_grad(sent[0], sent[1], sent[2].t(), paddle.ones([3, 1]))
+    expect_all("combine's gradient", by_hand, [0.5, 0.6, 0.5, 0.3, 0.3, 0], [1, 1, 2, 2, 3, 1])
+    expect("int_bincount", fused.int_bincount(sent[4].flatten(), 1, 3, paddle.int64), [2, 1])
+    expect("modalities", fused.expand_modality_expert_id(sent[4], 2, 0, 1, False), [[2, 3], [2, 6], [3, 2]])
+    sources = fused.build_src_rank_and_local_expert_id(paddle.to_tensor([1, 0, 2, 1]), [1, 0, 2, 1], 2)
+    expect_all("sources", sources, [0, 1, 1, 1], [0, 0, 0, 1])
+    loss = fused.cal_aux_loss(scores, paddle.to_tensor([3, 2, 1]), None, None, 3, False, 2, 1e-6)[0]
+    expect("the auxiliary loss", loss, 3 * (scores.numpy().mean(0) * [1, 2 / 3, 1 / 3]).sum())
 
 
 def try_split_layers():
@@ -172,7 +258,14 @@ def try_split_layers():
     compare("batch norm", paddle.nn.SyncBatchNorm(3), paddle.nn.BatchNorm1D(3), ROWS)
 
 
-for attempt in (try_attention, try_layers, try_experts, try_split_layers):
+for attempt in (
+    try_attention,
+    try_layers,
+    try_experts,
+    try_split_layers,
+    try_what_a_gpu_refuses,
+    *[try_routing] * IS_PADDLE_3,
+):
     attempt()
 with open(f"problems.{RANK}", "w") as file:
     json.dump(problems, file)

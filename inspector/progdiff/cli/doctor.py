@@ -18,7 +18,8 @@ def _modes(environment: Environment) -> dict[str, str]:
     if environment.only_builds:
         return {"static": "is built and checked, not trained (capture, --build-only)"}
     if environment.is_paddle_3:
-        return {"static": "works in part (--mode static); Paddle 2.6.2 has all of it", "pir": "works", "eager": "works"}
+        pir = "works" if environment.release >= (3, 3) else "is built and checked; on CPUs only Paddle 3.3 trains it"
+        return {"static": "works in part (--mode static); Paddle 2.6.2 has all of it", "pir": pir, "eager": "works"}
     return {"static": "works", "pir": "needs Paddle 3", "eager": "works"}
 
 
@@ -77,9 +78,9 @@ def command(python: str | None, tests_itself: bool, output_format: str | None) -
         facts |= {"python": environment.python, "paddle": environment.paddle, "modes": _modes(environment)}
         build = "GPU" if environment.has_cuda_build else "CPU"
         document.add("Paddle", line(f"{environment.paddle}, {build} build, in {environment.python}"))
-        if environment.numpy_problem:
-            facts["problem"] = environment.numpy_problem
-            document.add("numpy", line((environment.numpy_problem, "error")))
+        problems = environment.package_problems.values()
+        facts["problem"] = ". ".join(problems) or None
+        document.add("Packages", *(line((problem, "error")) for problem in problems))
         document.add("Modes", *(line(f"{mode} {state}") for mode, state in facts["modes"].items()))
         no_gpu = [line("no GPU: nvidia-smi lists none, so ranks run on CPUs")] * (len(devices) == 1)
         document.add("Devices", *(found for item in devices.items() for found in _device_lines(*item)), *no_gpu)

@@ -186,7 +186,17 @@ def _unmoved(recording: Recording) -> list[Unmoved]:
         for name, (updates, reason) in ending.unmoved.items():
             found.setdefault(name, {"parameter": name, "ranks": [], "updates": updates, "reason": reason})
             found[name]["ranks"].append(ending.rank)
-    return list(found.values())
+    copies: dict[Key, set[int]] = {}
+    for ready in recording.of(Ready):
+        for key in ready.keys or ():
+            copies.setdefault(key, set()).add(ready.rank)
+    holders: dict[str, list[set[int]]] = {}
+    for key, ranks in copies.items():
+        holders.setdefault(key.name, []).append(ranks)
+    # One copy's gradient may be zero before it is summed. Copies that really move apart are drift.
+    return [
+        own for name, own in found.items() if any(ranks <= set(own["ranks"]) for ranks in holders.get(name, [set()]))
+    ]
 
 
 def _trained_apart(recording: Recording) -> list[TrainedApart]:

@@ -136,7 +136,7 @@ def _divides_by_its_batch_size(comparison: Comparison) -> bool:
     return is_factor and samples > 1 and any(divisor % samples == 0 for divisor in divisors)
 
 
-def _equality(ladder: Ladder, comparison: Comparison) -> Equivalence:
+def _equality(comparison: Comparison, normalisers: list[str]) -> Equivalence:
     trained, shown = _shown(comparison)
     if 2 * len(shown) <= len(trained):
         raise NotCompared(f"only {len(shown):,} of {len(trained):,} parameters could be told from rounding noise there")
@@ -147,6 +147,7 @@ def _equality(ladder: Ladder, comparison: Comparison) -> Equivalence:
     if joined and joined.phase != STATE and not _divides_by_its_batch_size(comparison):
         answer["depends_on_cut"] = True
         answer["summary"] += ", but only if that takes the pieces of each batch one by one"
+        answer["summary"] += f". The loss's normaliser is {normalisers[0]}" if normalisers else ""
     return answer
 
 
@@ -197,7 +198,7 @@ def _answer(done: list[tuple[Ladder, Comparison]], normalisers: list[str]) -> tu
             answer["first_step_only"] = True
             answer["summary"] += ". The later steps equal one card"
     else:
-        answer = _other_schedule(ladder, comparison) or _equality(ladder, comparison)
+        answer = _other_schedule(ladder, comparison) or _equality(comparison, normalisers)
     answer |= {"reference": comparison.experiment.rung, "given": _given(ladder, comparison)}
     answer["not_covered"] = _not_covered(done)
     losses = [(own.step.loss, own.card.loss) for own in comparison.attempts]

@@ -28,9 +28,7 @@ _NOTHING_HAPPENED = "the script ended before it trained or communicated. Its wor
 def _lack_of_evidence(record: RunRecord, was_asked_to_train: bool) -> str | None:
     """Why a run in which nothing was found cannot be called ok, and what to try."""
     if record["status"] == "built, not run":
-        return (
-            f"no step could run: {record['reason']}. Run it on GPUs, or pass --build-only to check the programs alone"
-        )
+        return f"no step could run: {record['reason']}. --build-only checks the programs alone"
     if record["status"] == "ran":
         return None if record["measured"].get("collectives") else _NOTHING_HAPPENED
     if was_asked_to_train and (why := why_no_update(record)):

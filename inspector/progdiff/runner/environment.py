@@ -44,14 +44,24 @@ class Environment:
     def is_paddle_3(self) -> bool:
         return self.release[0] == 3
 
+    def _release_of(self, package: str) -> tuple[int, ...]:
+        names = (re.fullmatch(rf"{package}\W+(\d+)\.(\d+).*", listed) for listed in self.packages)
+        return next(((int(name[1]), int(name[2])) for name in names if name), (0, 0))
+
     @property
-    def numpy_problem(self) -> str | None:
-        if tuple(map(int, re.findall(r"\d+", self.numpy)[:2])) < (2, 4):
-            return None
-        return (
-            f"with numpy {self.numpy}, Paddle crashes where it turns a tensor of one element into a number, as AMP "
-            f"does when it lowers its loss scale. To mend it: {self.python} -m pip install 'numpy<2.4'"
-        )
+    def package_problems(self) -> dict[str, str]:
+        """What this Paddle cannot stand of the packages beside it, by a pattern for the error that it then gives."""
+        problems, mend = {}, f"To mend it: {self.python} -m pip install"
+        if tuple(map(int, re.findall(r"\d+", self.numpy)[:2])) >= (2, 4):
+            problems["0-dimensional arrays"] = (
+                f"with numpy {self.numpy}, Paddle crashes where it turns a tensor of one element into a number, as AMP "
+                f"does when it lowers its loss scale. {mend} 'numpy<2.4'"
+            )
+        if self.release < (3, 3) and self._release_of("protobuf") >= (7, 0):
+            problems["attribute of DistributedStrategy|FieldDescriptor"] = (
+                f"with protobuf 7, Paddle {self.paddle} cannot read a strategy's settings. {mend} 'protobuf<7'"
+            )
+        return problems
 
     @property
     def only_builds(self) -> bool:

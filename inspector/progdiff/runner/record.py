@@ -137,8 +137,8 @@ def start_record(plan: Plan, task: Task, outcome: Outcome, facts: Facts) -> RunR
             record["notes"].append(told)
     for rank, unlike in dict(facts.unlike_last_step).items() if record["status"] == "hung" else ():
         record["reason"] = f"{record['reason']}. Unlike in the step before, rank {rank} {unlike}"
-    if problem := plan.environment.numpy_problem:
-        if "0-dimensional arrays" in (reason or ""):
+    for symptom, problem in plan.environment.package_problems.items():
+        if re.search(symptom, reason or ""):
             record["reason"] = f"{reason}. The cause: {problem}"
         else:
             record["notes"].append(problem)

@@ -127,7 +127,11 @@ def classify(error: BaseException, is_built: bool, on_cpu: bool) -> tuple[str, s
             f"(`strategy.amp`), which is emulated, or run on GPUs ({message})"
         )
     if on_cpu and lacks_kernel(error):
-        subject = "it" if is_built else f"the script, at {raised_in(error) or 'its start'}, so it needs GPUs"
+        subject = (
+            "it, so it needs GPUs"
+            if is_built
+            else f"the script, at {raised_in(error) or 'its start'}, so it needs GPUs"
+        )
         return (
             "built, not run" if is_built else "refused",
             f"Paddle has no CPU kernel for part of {subject} ({message})",

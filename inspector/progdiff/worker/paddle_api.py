@@ -47,7 +47,7 @@ IN_ALL = {
     ),
     "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.HybridParallelOptimizer": "_inner_opt",
     "paddle.distributed.fleet.meta_optimizers.meta_optimizer_base.MetaOptimizerBase": "_can_update",
-    "paddle.distributed.fleet.meta_parallel.PipelineLayer": "_layers_desc _loss_fn _stage_id",
+    "paddle.distributed.fleet.meta_parallel.PipelineLayer": "_construct_shared_comm _layers_desc _loss_fn _stage_id",
     "paddle.distributed.fleet.meta_parallel.PipelineParallel": "_layers _strategy",
     "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2.GroupShardedOptimizerStage2": (
         "_optim"

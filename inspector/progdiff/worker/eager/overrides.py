@@ -11,6 +11,7 @@ from progdiff.errors import ProgdiffError
 from progdiff.ir.authors import is_users
 from progdiff.protocol.catalogue import USE_SWITCHES
 from progdiff.recording.experiments import REPLICAS
+from progdiff.worker.compat import HAS_ONE_STAGE_PIPELINES
 from progdiff.worker.eager.parameters import Parameters
 from progdiff.worker.ops.tensors import mapped
 from progdiff.worker.patches import wrap
@@ -82,6 +83,8 @@ class Overrides:
         wrap(_module("distributed.fleet.recompute.recompute_hybrid"), "recompute_hybrid", self._recompute_hybrid)
         wrap(paddle.distributed.sharding, "group_sharded_parallel", self._shard)
         wrap(_module("distributed.fleet.utils.tensor_fusion_helper"), "fused_parameters", self._fuse)
+        if not HAS_ONE_STAGE_PIPELINES:
+            wrap(fleet.meta_parallel.PipelineLayer, "_construct_shared_comm", lambda make, layers: make(layers) or {})
 
     def _keeps(self, strategy: str, **settings: Any) -> bool:
         task = self._task

@@ -9,6 +9,7 @@ import paddle
 from progdiff.ir import operands
 from progdiff.ir.kinds import COMMUNICATION, SYNCS, Kind
 from progdiff.ir.program import Op
+from progdiff.worker.compat import HAS_PYTHON_OPS_IN_PIR
 from progdiff.worker.failures import CannotRun
 from progdiff.worker.gpu.ring import Ring, load_of
 from progdiff.worker.ops import tensors
@@ -34,6 +35,9 @@ def described(op: Any) -> Op:
 
 
 def _python_op(function: Callable[[Any], Any], given: Any, like: Any) -> Any:
+    if not HAS_PYTHON_OPS_IN_PIR:
+        raise CannotRun("before Paddle 3.3, a PIR program's collectives have no stand-ins", "Use GPUs, or Paddle 3.3")
+
     def infer(meta: Any) -> Any:
         return paddle.static.MetaTensor(shape=like.shape, dtype=like.dtype)
 
