@@ -25,7 +25,7 @@ test-quick: .venv-quick/.ready
 test-lowest: .venv/.ready
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
 	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable .
-	$(BIN)/uv pip install --quiet --python .venv-lowest hypothesis numpy pytest pytest-timeout pytest-xdist
+	$(BIN)/uv pip install --quiet --python .venv-lowest hypothesis pytest pytest-timeout pytest-xdist
 	PROGDIFF_CORPUS=none .venv-lowest/bin/pytest --quick --numprocesses 2 --ignore tests/tui --ignore tests/analysis/test_oracle.py $(ARGS)
 
 test-suites: .venv/.ready .venv-suites/.ready

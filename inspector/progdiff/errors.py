@@ -11,6 +11,14 @@ class OwnFailure(ProgdiffError):
     """progdiff could not go on, through no fault of the script's."""
 
 
+class NoProgram(ProgdiffError):
+    """A file or a folder holds no program. It may be a log or a checkpoint."""
+
+    def __init__(self, message: str, path: str = "", data: bytes = b"") -> None:
+        super().__init__(message)
+        self.path, self.data = path, data
+
+
 class Refusal(ProgdiffError):
     """The script does something that progdiff cannot run here."""
 

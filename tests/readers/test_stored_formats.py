@@ -6,6 +6,8 @@ import shutil
 import pytest
 
 import progdiff
+from progdiff.pins import compare, files
+from progdiff.pins.pin import pin_of
 from progdiff.runner.variant import read_variants
 from tests.support.paths import SAMPLES
 
@@ -63,3 +65,22 @@ def test_trace_version_3_and_its_values():
     assert [finding.rule for finding in progdiff.check(job).errors] == ["equivalence"]
     values = progdiff.to_json(progdiff.diff(SAMPLES / "v3" / "sound", job))["values"]
     assert (values["first_difference"]["layer"], values["same_weights"]) == ("1", True)
+
+
+def test_recordings_version_1_are_judged_again(tmp_path):
+    folder = shutil.copytree(SAMPLES / "v4" / "wrong", tmp_path / "wrong")
+    record = json.loads((folder / "run.json").read_text())
+    (folder / "run.json").write_text(json.dumps(record | {"verdict": "ok", "problems": [], "equivalence": None}))
+    judged = progdiff.check(folder).job.run
+    assert (judged["verdict"], judged["equivalence"]["first_divergence"]["layer"]) == ("diverged", "down")
+
+
+def test_passes_version_1(cli):
+    passes = json.loads(cli("passes", SAMPLES / "v4" / "localsgd", "--format", "json")[1])["passes"]
+    assert [own["name"] for own in passes if own["findings"]] == ["RawProgramOptimizer"]
+
+
+def test_pin_version_1():
+    job, pinned = progdiff.load(SAMPLES / "v4" / "wrong"), files.read(SAMPLES / "v4" / "wrong.pin")["as-written"]
+    held = compare.compare("as-written", pinned, pin_of(job, 3), job, exact=True)
+    assert (held.changes, held.doubt, [own.rule for own in pinned.findings]) == ([], None, ["equivalence"])

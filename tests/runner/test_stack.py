@@ -71,8 +71,9 @@ def normaliser(x):
     return total.clip(min=50)
 """
     _, record = run(tmp_path, paddle3, with_loss(tmp_path, "model(x).square().sum() / normaliser(x)", normaliser))
-    assert "normaliser is summed over the ranks at train.py:5, and then limited at train.py:7" in str(
-        record["problems"]
+    assert (
+        "normaliser is summed over the ranks at train.py:5, and then limited at train.py:7"
+        in record["equivalence"]["summary"]
     )
 
 

@@ -10,12 +10,15 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding
 from textual.widgets import Static
 
+from progdiff.artifacts.either import programs_or_files
+from progdiff.artifacts.result import FileDiff
 from progdiff.diff.fold import Filter
 from progdiff.errors import ProgdiffError
 from progdiff.ir.run import RunRecord
 from progdiff.report import as_text
 from progdiff.report.document import Document, printable
 from progdiff_tui.browser import Browser
+from progdiff_tui.files_screen import FilesScreen
 from progdiff_tui.live import Live
 from progdiff_tui.preview import preview_of
 from progdiff_tui.workspace import Inputs, Workspace
@@ -40,6 +43,7 @@ class ProgdiffApp(App[None]):
         super().__init__()
         self.inputs, self.keep = inputs, keep or Filter()
         self.workspace: Workspace | None = None
+        self.files: FileDiff | None = None
         self.error: ProgdiffError | None = None
         self._message = Static("Loading…", id="message", markup=False)
         self._early = Static(markup=False)
@@ -67,11 +71,18 @@ class ProgdiffApp(App[None]):
         try:
             if preview := preview_of(inputs):
                 self.from_thread(self._show, Workspace(inputs, self.keep, lambda doing: None, preview), view)
-            workspace = Workspace(inputs, self.keep, lambda doing: self.tell(f"{doing}…"), None, self._outline)
+            workspace = programs_or_files(
+                inputs.paths,
+                lambda: Workspace(inputs, self.keep, lambda doing: self.tell(f"{doing}…"), None, self._outline),
+            )
         except Exception as error:
             self.error = error if isinstance(error, ProgdiffError) else ProgdiffError(f"internal error: {error!r}")
             self.tell(f"{self.error}  (q quits)")
             self.from_thread(self._close_preview)
+            return
+        if isinstance(workspace, FileDiff):
+            self.files = workspace
+            self.from_thread(self._show_files, workspace)
             return
         gc.freeze()  # or a later collection would walk every op while a key waits
         self.workspace = workspace
@@ -83,6 +94,9 @@ class ProgdiffApp(App[None]):
         while preview in self.screen_stack:
             self.pop_screen()
         return preview.view if preview else None
+
+    def _show_files(self, diff: FileDiff) -> None:
+        self.push_screen(FilesScreen(diff))
 
     def _show(self, workspace: Workspace, view: str) -> None:
         self.push_screen(Browser(workspace, self._close_preview() or view))
@@ -129,7 +143,8 @@ def browse(inputs: Inputs, keep: Filter) -> int:
     app.run()
     if app.error is not None:
         raise app.error
-    return app.return_code or int(app.workspace is None or not app.workspace.comparison.is_same)
+    is_same = app.files.same if app.files else app.workspace is not None and app.workspace.comparison.is_same
+    return app.return_code or int(not is_same)
 
 
 def watch(run: Run) -> Records:

@@ -39,6 +39,7 @@ class Inputs:
     rank: int | None = None
     ranks: tuple[int, int] | None = None
     batch_size: int | None = None
+    exact: bool = False
 
 
 @dataclass
@@ -150,7 +151,7 @@ class Workspace:
         if pair not in self._comparisons:
             a, b = (self.jobs[index] for index in pair)
             on_progress("Matching ops")
-            diff = _against_itself(a) if a is b else compare(a, b, self.inputs.ignore_attrs)
+            diff = _against_itself(a) if a is b else compare(a, b, self.inputs.ignore_attrs, self.inputs.exact)
             on_progress("Checking for faults")
             if self._on_outline and a is not b and len(diff.programs[0].entries) > _QUICK_ENTRIES:
                 self._on_outline(diff_document(diff, None, with_runtime=False, is_brief=True))

@@ -8,8 +8,10 @@ import click
 
 from progdiff.cli import output, running
 from progdiff.report.program_report import show_document
+from progdiff.report.run_report import as_printed
 from progdiff.report.variants_report import run_document
 from progdiff.runner import session
+from progdiff.runner.gate import job_of
 from progdiff.runner.plan import Options, carry_out
 from progdiff.runner.variant import Variant
 
@@ -29,9 +31,9 @@ def command(script: tuple[str, ...], out: str, output_format: str | None, **chos
         (record,) = carry_out(
             options, [Variant(target.name, keeps_written=True)], lambda plan: session.run(plan, progress)
         )
-    job = running.job_of(record)
+    job = job_of(record)
     if output_format == "json":
-        output.print_json(running.as_printed(record))
+        output.print_json(as_printed(record))
     else:
         job.run = None  # nothing was measured
         output.print_documents(

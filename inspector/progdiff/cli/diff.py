@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from progdiff.artifacts.either import programs_or_files
+from progdiff.artifacts.result import FileDiff
 from progdiff.checks.findings import CheckResult, Coverage, Finding
 from progdiff.checks.run import check, introduced
 from progdiff.cli import output
@@ -32,6 +34,17 @@ def _what_each_introduces(pairs: list[tuple[Job, Job]]) -> _Judged:
     return [(result.findings and introduced(checked(a), result), result.coverage) for a, result in results]
 
 
+def _print_files(diff: FileDiff, output_format: str | None, is_full: bool) -> int:
+    from progdiff.report import files_report
+
+    if output_format == "json":
+        output.print_json(files_report.as_record(diff))
+    else:
+        document = files_report.files_document(diff, is_full, with_plot=output_format != "html")
+        output.print_documents(output_format, [document], curves=diff.curves)
+    return int(not diff.same)
+
+
 @click.command("diff")
 @click.argument(
     "paths", nargs=-1, required=True, metavar="A B [C...]", type=click.Path(allow_dash=True, readable=False)
@@ -42,6 +55,7 @@ def _what_each_introduces(pairs: list[tuple[Job, Job]]) -> _Judged:
 @click.option("--ranks", type=(int, int), help="Compare two ranks of one job.")
 @output.filter_options
 @click.option("--ignore-attr", multiple=True, metavar="PATTERN", help="Ignore this attribute; '*' ignores all.")
+@output.exact_option
 @output.partial_option
 @output.batch_size_option
 def command(
@@ -51,11 +65,12 @@ def command(
     rank: int | None,
     ranks: tuple[int, int] | None,
     ignore_attr: tuple[str, ...],
+    exact: bool,
     partial: bool,
     batch_size: int | None,
     **filters: Any,
 ) -> int:
-    """Compare dumps or job folders. Exit 0 if they are the same, 1 if not.
+    """Compare dumps, job folders, logs of losses or of ops, or checkpoints. Exit 0 if they are the same, 1 if not.
 
     On a terminal this opens the TUI. Three or more, or a folder of variants, make one table. One job is compared
     rank against rank, and a log of several programs each against the next. FILE#2 or FILE#LABEL picks one of those.
@@ -67,8 +82,10 @@ def command(
         from progdiff_tui.app import browse
         from progdiff_tui.workspace import Inputs
 
-        return browse(Inputs(paths, partial, ignore_attr, rank, ranks, batch_size), keep)
-    jobs = load_all(paths, partial, batch_size=batch_size)
+        return browse(Inputs(paths, partial, ignore_attr, rank, ranks, batch_size, exact), keep)
+    jobs = programs_or_files(paths, lambda: load_all(paths, partial, batch_size=batch_size))
+    if isinstance(jobs, FileDiff):
+        return _print_files(jobs, output_format, with_ops)
     ranks = chosen_ranks(jobs[0], rank, ranks) if len(jobs) == 1 else None
     pairs = pairs_within(jobs[0], ranks) if len(jobs) == 1 else [(jobs[0], job) for job in jobs[1:]]
     if not pairs and (with_ops or keep or output_format == "json"):
@@ -84,7 +101,7 @@ def command(
     judge: Callable[[], _Judged] = lambda: _what_each_introduces(pairs)  # noqa: E731
     if len(jobs) > 1 and not is_table and sum(len(block.ops) for block in jobs[1].programs[0].blocks) > _MANY_OPS:
         judge = aside(judge)
-    diffs = [filtered(compare(a, b, ignore_attr), keep) for a, b in pairs]
+    diffs = [filtered(compare(a, b, ignore_attr, exact), keep) for a, b in pairs]
     if is_table:
         from progdiff.report.variants_report import comparison_document
 

@@ -7,9 +7,8 @@ import click
 
 from progdiff.cli import output, running
 from progdiff.errors import ProgdiffError
-from progdiff.ir.run import RunRecord
+from progdiff.ir.run import RunRecord, json_safe
 from progdiff.report.variants_report import matrix_document, smallest_failing
-from progdiff.runner import job_folder
 from progdiff.runner.matrix import combinations_of, run_matrix
 from progdiff.runner.plan import Plan, carry_out
 from progdiff.runner.variant import AS_WRITTEN, read_switches, read_variants
@@ -61,7 +60,7 @@ def command(strategies: tuple[str, ...], output_format: str | None, max_size: in
             }
             for record in records
         ]
-        output.print_json({"combinations": job_folder.json_safe(rows)})
+        output.print_json({"combinations": json_safe(rows)})
     else:
         output.print_documents(output_format, [matrix_document(records, chosen["out"])])
     return int(any(record["problems"] for record in records))

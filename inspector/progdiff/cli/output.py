@@ -37,6 +37,7 @@ format_option = click.option(
 partial_option = click.option(
     "--partial", is_flag=True, help="Read what there is of a damaged dump, and mark the result partial."
 )
+exact_option = click.option("--exact", is_flag=True, help="Compare the values of runs bit for bit.")
 batch_size_option = click.option(
     "--batch-size", type=click.IntRange(1, 2**31), help="What open batch dimensions are taken to be in the estimates."
 )
@@ -74,7 +75,11 @@ def print_json(document: dict[str, Any]) -> None:
 
 
 def print_documents(
-    output_format: str | None, documents: Sequence[Document], jobs: Sequence[Job] = (), diff: Diff | None = None
+    output_format: str | None,
+    documents: Sequence[Document],
+    jobs: Sequence[Job] = (),
+    diff: Diff | None = None,
+    curves: dict[str, list[tuple[int, float]]] | None = None,
 ) -> None:
     if output_format == "html":
         from progdiff.report import as_html
@@ -83,7 +88,7 @@ def print_documents(
         for document in documents[1:]:
             whole.heading(f"{document.title}   {document.subtitle}")
             whole.sections += document.sections
-        sys.stdout.write(as_html.render(whole, jobs, diff).encode("ascii", "xmlcharrefreplace").decode())
+        sys.stdout.write(as_html.render(whole, jobs, diff, curves).encode("ascii", "xmlcharrefreplace").decode())
     elif output_format == "markdown":
         from progdiff.report import as_markdown
 

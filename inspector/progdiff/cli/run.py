@@ -3,18 +3,20 @@
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from progdiff.cli import output, running
-from progdiff.diff.compare import compare
 from progdiff.errors import ProgdiffError
 from progdiff.ir.run import RunRecord
-from progdiff.report import as_json
-from progdiff.report.diff_report import diff_document
-from progdiff.report.variants_report import run_document, verdicts_document
+from progdiff.report import run_report
 from progdiff.runner import session
 from progdiff.runner.cluster import Cluster
-from progdiff.runner.plan import Plan, carry_out
+from progdiff.runner.gate import Gate
+from progdiff.runner.plan import Plan
 from progdiff.runner.variant import AS_WRITTEN, read_variants
+
+#: It is written over, so that `git bisect run` can repeat the command.
+_OUT_OF_A_GATE = "runs/against"
 
 
 @click.command("run", cls=running.ScriptCommand)
@@ -30,14 +32,23 @@ from progdiff.runner.variant import AS_WRITTEN, read_variants
 @click.option("--host", metavar="ADDRESS", help="The address at which the others reach this machine.")
 @click.option("--resume-as", metavar="VARIANT", help="Restart the job as this variant, and compare that.")
 @click.option("--resume-ranks", type=click.IntRange(min=1), help="Restart the job on this many ranks.")
+@click.option("--pin", metavar="FILE", help="Write the job's ops, values and findings into a small file to commit.")
+@click.option("--against", metavar="FILE|JOB|REVISION", help="Exit 1 if the job differs from that, and 2 if in doubt.")
+@output.exact_option
 @click.option("--tui", is_flag=True, help="Watch the run in the TUI.")
+@click.pass_context
 def command(
+    context: click.Context,
+    /,
     variants: tuple[str, ...],
     output_format: str | None,
     nnodes: int,
     master: str | None,
     node_rank: int | None,
     host: str | None,
+    pin: str | None,
+    against: str | None,
+    exact: bool,
     tui: bool,
     **chosen: Any,
 ) -> int:
@@ -60,6 +71,8 @@ def command(
     is_watched = tui and output_format is None
     if is_watched and not output.is_interactive():
         raise ProgdiffError("--tui needs a terminal")
+    if is_watched and against:
+        raise ProgdiffError("--against prints its answer, so leave --tui out")
 
     def train(plan: Plan) -> list[RunRecord]:
         if not is_watched:
@@ -70,17 +83,13 @@ def command(
         with running.ending_cleanly():
             return watch(lambda progress: session.run(plan, progress))
 
-    records = carry_out(running.options_from(cluster=Cluster(nnodes, master, node_rank, host), **chosen), named, train)
-    jobs = [running.job_of(record) for record in records]
-    built = [job for job, record in zip(jobs, records) if job.programs and record["status"] != "build failed"]
-    diffs = [compare(built[0], job) for job in built[1:]]
+    if against and context.get_parameter_source("out") is ParameterSource.DEFAULT:
+        chosen |= {"out": _OUT_OF_A_GATE, "overwrite": True}
+    options = running.options_from(cluster=Cluster(nnodes, master, node_rank, host), **chosen)
+    result = Gate(options, named, train).run(pin, against, exact)
     if output_format == "json":
-        output.print_json(
-            {"runs": [*map(running.as_printed, records)], "diffs": [as_json.diff_document(diff) for diff in diffs]}
-        )
+        output.print_json(run_report.as_record(result))
     else:
-        are_many = len(records) > 2
-        documents = [*[verdicts_document(records)] * are_many, run_document(records, jobs)]
-        documents += [diff_document(diff, None, with_runtime=False, is_brief=are_many) for diff in diffs]
-        output.print_documents(output_format, documents, jobs, diffs[0] if len(diffs) == 1 else None)
-    return int(any(record["problems"] for record in records))
+        only_diff = result.diffs[0] if len(result.diffs) == 1 else None
+        output.print_documents(output_format, run_report.documents_of(result), result.jobs, only_diff)
+    return result.exit_status

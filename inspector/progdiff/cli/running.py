@@ -6,21 +6,17 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import click
 
 from progdiff.cli import output
-from progdiff.ir.job import Job
-from progdiff.ir.run import USUAL_STEPS, RunRecord
+from progdiff.ir.run import USUAL_STEPS
 from progdiff.protocol.catalogue import MODELS, MODES, OPTIMIZERS
 from progdiff.protocol.events import Event
 from progdiff.report.document import printable
 from progdiff.runner.cluster import Cluster
-from progdiff.runner.job_folder import json_safe
 from progdiff.runner.plan import USUAL_RANKS, Options
-from progdiff.runner.record import load_dumps
 from progdiff.runner.variant import AS_WRITTEN
 from progdiff.runner.workers import Progress
 from progdiff.strategies.registry import all_strategies
@@ -140,15 +136,6 @@ def options_from(
     flags = [part for setting in shared for part in ("--set", setting)] + (["--config", config] if config else [])
     flags += [part for text in switch for part in ("--switch", text)]
     return Options(**chosen, cluster=cluster or Cluster(), setting_flags=flags)
-
-
-def job_of(record: RunRecord) -> Job:
-    return load_dumps(Path(record["folder"])) or Job([], record["folder"], record)
-
-
-def as_printed(record: RunRecord) -> Any:
-    """For `--format json`, where `folder` is a name inside `--out`."""
-    return json_safe(record | RunRecord(folder=Path(record["folder"]).name))
 
 
 @contextmanager

@@ -21,12 +21,15 @@ from progdiff.strategies.marks import Marks, detect, marks_in
 _RANKS_REMEMBERED = 32
 
 
-def compare(a: Job, b: Job, ignore_attrs: Collection[str] = ()) -> Diff:
+def compare(a: Job, b: Job, ignore_attrs: Collection[str] = (), exact: bool = False) -> Diff:
     result = Diff(require_single(a), require_single(b), [], detect(a), detect(b))
     comparer = _Comparer(result, ignore_attrs)
     result.programs = [comparer.compare(*pair) for pair in _program_pairs(a, b)]
     result.programs = [with_passes(result, program, comparer.only_a | comparer.only_b) for program in result.programs]
-    result.values_part = bool(a.run and b.run and a.run is not b.run and between_runs(a.run, b.run).is_a_difference)
+    if a.run and b.run and a.run is not b.run:
+        result.values = between_runs(a.run, b.run, exact)
+    if exact and not (result.values.tensors or result.values.later):
+        raise ProgdiffError("--exact compares the values of two runs, and these two have none in common")
     return result
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from progdiff.diff.values import ValueDiff
 from progdiff.ir.job import Job
 from progdiff.ir.program import Op, Program
 
@@ -112,8 +113,8 @@ class Diff:
     #: Each side's strategies, with the settings that its programs reveal.
     strategies_a: dict[str, dict[str, Any]]
     strategies_b: dict[str, dict[str, Any]]
-    #: Whether two runs' values part beyond rounding, from the same weights and batches.
-    values_part: bool = False
+    #: Of two runs.
+    values: ValueDiff = field(default_factory=ValueDiff)
 
     @property
     def has_same_programs(self) -> bool:
@@ -121,4 +122,4 @@ class Diff:
 
     @property
     def same(self) -> bool:
-        return self.has_same_programs and not self.values_part
+        return self.has_same_programs and not self.values.is_a_difference

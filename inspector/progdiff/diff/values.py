@@ -2,15 +2,19 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from math import inf
+from statistics import median
 
 from progdiff.ir.run import EvaluationResult, RunRecord
 from progdiff.ir.values import (  # fmt: skip
     BATCH,
+    FORWARD,
     LOSS,
     PHASES,
     SAME_MASKS,
     SMALLEST_TOLERANCE,
+    UPDATE,
     WEIGHTS,
     Gap,
     Value,
@@ -19,6 +23,9 @@ from progdiff.ir.values import (  # fmt: skip
     summary_of,
 )
 
+_GROWTH_IN_A_STEP = 10
+_LAST_BITS, _NO_TOLERANCE = 1e-12, 1e-30
+
 
 @dataclass
 class ValueDiff:
@@ -26,6 +33,11 @@ class ValueDiff:
     tensors: list[Gap] = field(default_factory=list)
     is_against_one_card: bool = False
     has_measured_tolerances: bool = True
+    is_exact: bool = False
+    #: The first loss, or checksum of the parameters, that differs in a step after the summarised ones.
+    later: Gap | None = None
+    #: Why a comparison bit for bit means little.
+    obstacle: str | None = None
     #: Whether the values are of steps that were repeated with fixed dropout masks, or with none.
     hides_dropout: bool = False
     #: Beside one card.
@@ -33,7 +45,9 @@ class ValueDiff:
 
     @property
     def first(self) -> Gap | None:
-        return first_departure(self.tensors)
+        if self.is_exact:
+            return next((gap for gap in self.tensors if gap.departs), self.later)
+        return first_departure(self.tensors) or self.later
 
     def first_given(self, phase: str) -> Gap | None:
         """Among the weights or the batches."""
@@ -42,6 +56,8 @@ class ValueDiff:
     @property
     def is_a_difference(self) -> bool:
         """Whether they part though they are known to start from the same weights and batches."""
+        if self.is_exact:
+            return self.first is not None
         return self.first is not None and all(self.has(own) and not self.first_given(own) for own in (WEIGHTS, BATCH))
 
     def has(self, phase: str) -> bool:
@@ -78,21 +94,74 @@ def _in_same_layout(one: Value, other: Value) -> float | None:
     return scaled and gap_between(scaled, expected)
 
 
-def between_runs(a: RunRecord, b: RunRecord) -> ValueDiff:
+def has_dropout(*runs: RunRecord) -> bool:
+    compared = (run.get("equivalence") or {} for run in runs)
+    return any(SAME_MASKS in own.get("given", ()) or "dropout" in own.get("not_covered", ()) for own in compared)
+
+
+def why_not_exact(a: RunRecord, b: RunRecord) -> str | None:
+    machines = [run.get("setting", {}).get("machine", {}) for run in (a, b)]
+    for name in machines[0].keys() & machines[1].keys():
+        if machines[0][name] != machines[1][name]:
+            return f"one side's {name} is {machines[0][name]}, and the other's {machines[1][name]}"
+    for run in (run for run in (a, b) if run.get("setting", {}).get("machine", {}).get("kind") == "gpu"):
+        if run["setting"]["variables"].get("$FLAGS_cudnn_deterministic", "0").lower() in ("0", "false"):
+            return "GPU kernels add up in no fixed order without FLAGS_cudnn_deterministic=1"
+    return None
+
+
+def _later(a: RunRecord, b: RunRecord, exact: bool) -> Gap | None:
+    """Rounding grows from step to step. So a gap counts only if it is the first of any size."""
+    losses = [zip(*(rank["loss"] for rank in run.get("ranks", ()) if rank.get("loss"))) for run in (a, b)]
+    checksums = list(zip(a.get("checksums", ()), b.get("checksums", ())))
+    is_alike = len(a.get("ranks", ())) == len(b.get("ranks", ()))
+    for step, (own, other) in enumerate(zip(*losses) if is_alike else (), 1):
+        if own != other:
+            gaps = (
+                abs(one - two) / (abs(one) or 1) if one is not None and two is not None else inf
+                for one, two in zip(own, other)
+                if one != two
+            )
+            gap = Gap(step, FORWARD, LOSS, None, max(gaps, default=inf), _NO_TOLERANCE if exact else SMALLEST_TOLERANCE)
+            return gap if gap.departs else None
+        if exact and any(one != two for one, two in checksums[step - 1 : step]):
+            return Gap(step, UPDATE, "the parameters", None, _LAST_BITS, _NO_TOLERANCE)
+    return None
+
+
+def _allow_for_growth(gaps: list[Gap]) -> None:
+    """Two runs do not start each step from one state, as a run and one card do. What rounding has left, grows."""
+    left = 0.0
+    for _, of_step in groupby(gaps, lambda gap: gap.step):
+        computed = [gap for gap in of_step if gap.phase not in (WEIGHTS, BATCH)]
+        for gap in computed:
+            gap.tolerance += _GROWTH_IN_A_STEP * left
+        left = median([gap.gap for gap in computed if not gap.departs] or [0])
+
+
+def between_runs(a: RunRecord, b: RunRecord, exact: bool = False) -> ValueDiff:
     of_a = {_key(value): value for value in a.get("values", ())}
     is_measured = any("tolerance" in value for run in (a, b) for value in run.get("values", ()))
-    diff = ValueDiff(has_measured_tolerances=is_measured)
-    compared = [run.get("equivalence") or {} for run in (a, b)]
-    diff.hides_dropout = any(
-        SAME_MASKS in own.get("given", ()) or "dropout" in own.get("not_covered", ()) for own in compared
+    diff = ValueDiff(
+        has_measured_tolerances=is_measured, is_exact=exact, obstacle=why_not_exact(a, b) if exact else None
     )
+    are_equal = True
+    diff.hides_dropout = has_dropout(a, b)
     for value in b.get("values", ()):
         other = of_a.get(_key(value))
         if other is None or (gap := _in_same_layout(value, other)) is None:
+            continue
+        is_equal = (value["summary"], value.get("sketch")) == (other["summary"], other.get("sketch"))
+        are_equal &= is_equal
+        if exact:
+            diff.tensors.append(_gap(value, 0 if is_equal else max(gap, _LAST_BITS), _NO_TOLERANCE))
             continue
         measured = [side["tolerance"] for side in (value, other) if "tolerance" in side]
         if measured or not is_measured or value["phase"] in (WEIGHTS, BATCH):
             diff.tensors.append(_gap(value, gap, max([SMALLEST_TOLERANCE, *measured])))
     diff.tensors = _as_in_script(diff.tensors, b)
+    # Where the compared steps had other dropout masks than the run, they say nothing of its losses.
+    diff.later = _later(a, b, exact) if exact or (are_equal and diff.tensors and not diff.hides_dropout) else None
     diff.tensors.sort(key=lambda found: (found.step, PHASES.index(found.phase), found.name == LOSS))
+    _allow_for_growth(diff.tensors if not exact else [])
     return diff

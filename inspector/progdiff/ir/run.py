@@ -3,6 +3,7 @@
 A key that an earlier release did not write, or that a run did not get to, is absent.
 """
 
+import math
 from typing import Any, TypedDict
 
 from progdiff.ir.values import Value
@@ -381,6 +382,10 @@ class WrittenFiles(TypedDict, total=False):
     denied: list[str]
 
 
+#: Arguments, variables, libraries and the machine, each by name.
+RunSetting = dict[str, dict[str, str]]
+
+
 class RunRecord(TypedDict, total=False):
     schema: int
     paddle: str | None
@@ -424,6 +429,9 @@ class RunRecord(TypedDict, total=False):
     #: How many steps the script means to make, if it was stopped and its loops show that.
     planned_steps: int
     values: list[Value]
+    #: Of all ranks' parameters, after each step.
+    checksums: list[int]
+    setting: RunSetting
     measured: Measured
     workarounds: list[str]
     #: The names of the programs that the script ran besides main and startup.
@@ -456,3 +464,12 @@ def updates_made(run: RunRecord) -> int:
         updates = rank.get("is_update") or [True] * len(rank.get("step_seconds", ()))
         counts.append(sum(updates) - sum(rank.get("skipped", ())))
     return max(counts)
+
+
+def json_safe(value: Any) -> Any:
+    """JSON has no NaN or infinity: they become null."""
+    if isinstance(value, dict):
+        return {key: json_safe(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [json_safe(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -182,6 +182,10 @@ def percent(share: float) -> str:
     return f"{100 * share:.2g}%" if share < 0.1 else f"{share:.0%}"
 
 
+def difference_in_words(share: float) -> str:
+    return "in its last bits" if share < ROUNDING["float32"] else f"by {percent(share)}"
+
+
 def tensor_in_words(phase: str, name: str) -> str:
     if name == LOSS:
         return "the loss"

@@ -1,5 +1,6 @@
 """All that a run's recordings show, as keys of its run.json."""
 
+import zlib
 from copy import deepcopy
 from pathlib import Path
 
@@ -39,6 +40,10 @@ def measure(starts: Starts, record: RunRecord) -> None:
     if record["status"] == "ran":
         measured["collectives"] = sum(count for _, count in main.facts.collectives)
     record |= {"measured": measured, "values": as_values(steps), "equivalence": None}
+    by_step: dict[int, list[tuple[int, list[int]]]] = {}
+    for step in main.of(Step):
+        by_step.setdefault(step.step, []).append((step.rank, step.checksums))
+    record["checksums"] = [zlib.crc32(str(sorted(own)).encode()) for _, own in sorted(by_step.items())]
     if main.facts.planned_steps:
         record["planned_steps"] = main.facts.planned_steps
     samples = next((step.samples for step in main.of(Step) if step.samples), None)

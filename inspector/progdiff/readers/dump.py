@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from progdiff.errors import ProgdiffError
+from progdiff.errors import NoProgram, ProgdiffError
 from progdiff.ir.program import Program
 from progdiff.readers import binary, pastes, pir_json, pir_text, prototext, readable, source, trace
 from progdiff.readers.limits import MAX_NESTING, DamagedDump
@@ -49,7 +49,11 @@ def _read_programs(data: bytes, path: str, partial: bool, parser: readable.Reada
             programs.append(salvaged)
     if not programs:
         expected = "str(program), protobuf text, a binary ProgramDesc, PIR or an eager trace"
-        raise ProgdiffError(f"{path}: {damage or f'no Paddle program found; expected {expected}'}")
+        raise NoProgram(
+            f"{path}: {damage or f'no Paddle program found; expected {expected}'}",
+            "-" if path == "standard input" else path,
+            data,
+        )
     programs[-1].partial = damage or programs[-1].partial
     for program in programs:
         program.source = path

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from progdiff.errors import ProgdiffError, unknown_name
+from progdiff.errors import NoProgram, ProgdiffError, unknown_name
 
 #: Formats in order of preference, when a folder holds one program in several.
 _EXTENSIONS = ("txt", "log", "trace", "", "pb", "desc", "pdmodel", "pbtxt", "prototxt", "json")
@@ -118,7 +118,7 @@ def _default_dumps(folder: Path, files: list[DumpFile]) -> list[DumpFile]:
     if not named:
         inside = ", ".join(path.name for path in variant_folders(folder)[:6])
         advice = f"it holds the jobs {inside}: name one" if inside else "expected names like main_program.txt.0"
-        raise ProgdiffError(f"{folder}: no program dumps in this folder; {advice}")
+        raise NoProgram(f"{folder}: no program dumps in this folder; {advice}")
     jobs = sorted({file.job for file in named})
     if "" not in jobs and len(jobs) > 1:
         examples = " and ".join(next(file.path.name for file in named if file.job == job) for job in jobs[:2])

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from progdiff.errors import ProgdiffError
+from progdiff.errors import NoProgram, ProgdiffError
 from progdiff.ir.job import Job
 from progdiff.ir.kinds import SETUP, Kind
 from progdiff.ir.program import Program
@@ -118,7 +118,7 @@ class Loader:
         run = records.read_run(path / "run.json") if (path / "run.json").is_file() else None
         files = [] if run or pick else log_folders.log_files(path)
         if files and not folder.has_dumps(path):
-            raise ProgdiffError(f"{path}: holds logs but no program dumps; `progdiff check` says how that launch ended")
+            raise NoProgram(f"{path}: holds logs but no program dumps; `progdiff check` says how that launch ended")
         job = self.load_folder(path, run, pick)
         if files:
             job.launch = logs.read_launch(files, len(job.ranks))

@@ -66,6 +66,7 @@ class Facts(Record):
     emulated: list[str] = field(default_factory=list)
     other_programs: list[str] = field(default_factory=list)
     python_rings: list[tuple[int, list[int]]] = field(default_factory=list)
+    variables_read: list[str] = field(default_factory=list)
     variables: list[tuple[str, str]] = field(default_factory=list)
     #: The lines of branches on a value that comes from a rank's own batch.
     own_branches: list[str] = field(default_factory=list)

@@ -113,19 +113,20 @@ def _plot(title: str, series: dict[str, list[tuple[int, float]]]) -> str:
     points = [point for found in series.values() for point in found]
     if not points:
         return ""
-    last, low, high = max(x for x, _ in points), min(y for _, y in points), max(y for _, y in points)
+    first, last = min(x for x, _ in points), max(x for x, _ in points)
+    low, high = min(y for _, y in points), max(y for _, y in points)
     parts = [
         f'<text x="55" y="12" font-weight="600">{title}</text><path d="M55 20V200H445" fill="none" stroke="#888"/>'
     ]
     parts += [f'<text x="50" y="{y}" text-anchor="end">{number:.4g}</text>' for y, number in ((28, high), (200, low))]
-    parts.append(f'<text x="55" y="214">1</text><text x="445" y="214" text-anchor="end">step {last}</text>')
+    parts.append(f'<text x="55" y="214">{first}</text><text x="445" y="214" text-anchor="end">step {last}</text>')
     for at, (name, found) in enumerate(series.items()):
         stroke = (
             f'fill="none" stroke="{_SERIES_COLOURS[at % 6]}" stroke-width="2" '
             f'stroke-dasharray="{_SERIES_DASHES[at % 3]}"'
         )
         path = " ".join(
-            f"{55 + 390 * (x - 1) / max(last - 1, 1):.1f},{198 - 174 * (y - low) / (high - low or 1):.1f}"
+            f"{55 + 390 * (x - first) / max(last - first, 1):.1f},{198 - 174 * (y - low) / (high - low or 1):.1f}"
             for x, y in found
         )
         parts.append(f'<polyline points="{path}" {stroke}/><path d="M55 {228 + 15 * at}h24" {stroke}/>')
@@ -200,7 +201,12 @@ def _values(jobs: Sequence[Job], diff: Diff | None) -> str:
     return f"<h2>Values</h2>{''.join(parts)}" if parts else ""
 
 
-def render(document: Document, jobs: Sequence[Job] = (), diff: Diff | None = None) -> str:
+def render(
+    document: Document,
+    jobs: Sequence[Job] = (),
+    diff: Diff | None = None,
+    curves: dict[str, list[tuple[int, float]]] | None = None,
+) -> str:
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
@@ -210,5 +216,11 @@ def render(document: Document, jobs: Sequence[Job] = (), diff: Diff | None = Non
         f'<h1>{_text(document.title)}</h1><p class="dim">{_text(document.subtitle)}</p>',
         *map(_section, document.sections),
     ]
-    body += [_values(jobs, diff), _memory(jobs, diff), _plots(jobs), _side_by_side(diff) if diff else ""]
+    body += [
+        _plot("Loss", curves or {}),
+        _values(jobs, diff),
+        _memory(jobs, diff),
+        _plots(jobs),
+        _side_by_side(diff) if diff else "",
+    ]
     return '<!doctype html>\n<html lang="en"><head>' + head + "</head><body>\n" + "\n".join(body) + "\n</body></html>\n"

@@ -144,9 +144,7 @@ def diff_document(diff: Diff, result: CheckResult | None = None) -> Json:
         "partial": any(program.partial for program in diff.a.programs + diff.b.programs),
         "strategies": {"a": diff.strategies_a, "b": diff.strategies_b},
         **_checked(result),
-        "values": None
-        if diff.a.run is diff.b.run
-        else values_report.as_record(values_report.values_of([diff.a, diff.b])),
+        "values": None if diff.a.run is diff.b.run else values_report.as_record(diff.values),
         "programs": [_program_diff(diff, found) for found in diff.programs],
     }
 

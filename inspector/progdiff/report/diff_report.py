@@ -257,7 +257,7 @@ def diff_document(
     if diff.a.run and diff.b.run and diff.a.run is not diff.b.run:
         from progdiff.report import values_report
 
-        document.add("Values", *values_report.summary_lines(values_report.values_of([diff.a, diff.b])))
+        document.add("Values", *values_report.summary_lines(diff.values))
     if unseen := sorted({name for program in diff.programs for name in program.not_compared}):
         listed = ", ".join(unseen[:12]) + f" and {len(unseen) - 12} more" * (len(unseen) > 12)
         document.add("Not compared", line(f"only one of the dumps shows {listed}", hang=2))

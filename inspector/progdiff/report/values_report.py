@@ -15,6 +15,7 @@ from progdiff.ir.values import (
     UPDATE,
     WEIGHTS,
     Gap,
+    difference_in_words,
     layer_of,
     percent,
     tensor_in_words,
@@ -45,7 +46,7 @@ def values_of(jobs: Sequence[Job]) -> ValueDiff:
 def _described(parting: Gap) -> str:
     what = tensor_in_words(parting.phase, parting.name)
     where = f" ({parting.line})" if parting.line else ""
-    return f"{what}{where} differs by {percent(parting.gap)}"
+    return f"{what}{where} differs {difference_in_words(parting.gap)}"
 
 
 def _start_line(diff: ValueDiff) -> Line:
@@ -73,6 +74,14 @@ def _evaluation_lines(diff: ValueDiff) -> list[Line]:
 def summary_lines(diff: ValueDiff) -> list[Line]:
     if not any(map(diff.has, _COMPUTED)):
         return []
+    if diff.is_exact:
+        first = diff.first
+        told = f" in the {first.phase} phase of step {first.step}: {_described(first)}" if first else ""
+        head = line(("first part", "warning") if first else ("equal bit for bit", "ok"), told, hang=2)
+        return [
+            head,
+            *([line((f"bit for bit means little here: {diff.obstacle}", "warning"), hang=2)] if diff.obstacle else []),
+        ]
     if first := diff.first:
         allowed = (
             "rounding explains" if diff.has_measured_tolerances else "no run measured rounding, so it is taken for"

@@ -5,7 +5,6 @@ A run works in a hidden folder beside its results, and holds a lock on the claim
 
 import fcntl
 import json
-import math
 import os
 import re
 import shutil
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from progdiff.errors import ProgdiffError
-from progdiff.ir.run import FAILURES, RunRecord
+from progdiff.ir.run import FAILURES, RunRecord, json_safe
 from progdiff.protocol.task import write_whole
 from progdiff.readers.folder import FAILED_SUFFIX
 from progdiff.readers.records import read_run
@@ -64,15 +63,6 @@ def check_target(target: Path, overwrite: bool) -> None:
         raise ProgdiffError(f"{target} already exists; choose another --out, or pass --overwrite")
     if record_in(target) is None:
         raise ProgdiffError(f"{target} exists and has no run.json of progdiff's, so progdiff will not write into it")
-
-
-def json_safe(value: Any) -> Any:
-    """JSON has no NaN or infinity: they become null."""
-    if isinstance(value, dict):
-        return {key: json_safe(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [json_safe(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _take_in(target: Path) -> None:

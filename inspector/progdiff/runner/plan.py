@@ -42,6 +42,8 @@ class Options:
 
     #: The user's command. Without one, a script that we ship trains the model.
     script: list[str] = field(default_factory=list)
+    #: Where it runs, if not here.
+    directory: str | None = None
     model: str = "mlp"
     #: 0 takes them from the launcher's flags.
     ranks: int = 0
@@ -179,7 +181,7 @@ def _prepare(options: Options, base: Task) -> Prepared:
     for name in _MODEL_OPTIONS:
         if getattr(options, name) != getattr(Options, name):
             raise ProgdiffError(f"--{name.replace('_', '-')} is for built-in models; a script's arguments go after it")
-    command = command_line.parse(Command([], python=options.python), options.script)
+    command = command_line.parse(Command([], options.directory or os.getcwd(), python=options.python), options.script)
     if options.starts_launcher:
         python = find_environment(command.python).python
         command = replace(command, script=[python, *command.script], is_shell=True)

@@ -27,6 +27,7 @@ from progdiff.runner.fit import add_fit
 from progdiff.runner.plan import Plan
 from progdiff.runner.processes import Outcome
 from progdiff.runner.record import add_what_was_applied, load_dumps, rank_records, start_record
+from progdiff.runner.setting import setting_of
 from progdiff.runner.variant import Switches, Variant
 from progdiff.runner.workers import Progress, Workers
 from progdiff.runner.written import Written
@@ -147,6 +148,7 @@ class Session:
         if job and not any(program.partial for program in job.programs) and (cost := largest_cost(job)):
             record["cost"] = cost.as_record()
         record["ranks"] = rank_records(outcome.reader, job, strategies["settings"])
+        record["setting"] = setting_of(plan, task, facts.variables_read)
         add_fit(record, plan.options.gpu_memory)
         journal = {kind: plan.prepared.journal.get(kind, []) + outcome.journal.get(kind, []) for kind in _JOURNALED}
         if task.salt and not task.in_place:  # in place, the guard sees no file

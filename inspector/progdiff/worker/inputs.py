@@ -1,4 +1,4 @@
-"""Shows what a script's result depends on, so that a matrix can tell when it is stale. The guard sees the files."""
+"""Shows what a script's result depends on, for pins and for a matrix. The guard sees the files."""
 
 import os
 import sys
@@ -48,9 +48,11 @@ def track(rank: Rank) -> None:
         if isinstance(name, str) and name not in variables and is_users(frame.f_code.co_filename):
             variables.add(name)
             if not name.startswith(_OWN_VARIABLES):
-                rank.tell(variables=[(name, variable_digest(name, started_with.get(name), rank.task.salt))])
+                digests = [(name, variable_digest(name, started_with.get(name), rank.task.salt))]
+                rank.tell(variables_read=[name], variables=digests * bool(rank.task.salt))
         return read(environ, name)
 
     environment: Any = type(os.environ)
     read, environment.__getitem__ = environment.__getitem__, reading
-    _look_for_each_module_by_name()
+    if rank.task.salt:
+        _look_for_each_module_by_name()

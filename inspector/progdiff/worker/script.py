@@ -176,7 +176,7 @@ def perform(rank: Rank) -> None:
         sys.path.insert(0, task.directory if is_module else os.path.dirname(os.path.realpath(task.script[0])))
     # A file that is edited within a second of its .pyc would go unnoticed.
     sys.argv, sys.dont_write_bytecode = task.script[is_module:], True
-    if task.salt:
+    if task.runs_users_code or task.salt:
         inputs.track(rank)
     inside.install(python_settings(task))
     if task.runs_users_code:  # importing Paddle would have made it

@@ -1,0 +1,1 @@
+"""What real jobs leave behind: logs of losses and of ops, and checkpoints. None of it needs Paddle."""

@@ -1,0 +1,135 @@
+"""How a job differs from its pin: in ops, collectives, values and findings."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import NamedTuple
+
+from progdiff.artifacts.result import Setting, settings_that_differ
+from progdiff.diff.values import ValueDiff, between_runs, why_not_exact
+from progdiff.ir.job import Job
+from progdiff.ir.operands import source_line
+from progdiff.ir.run import RunRecord
+from progdiff.ir.values import BATCH, WEIGHTS, Gap, difference_in_words, layer_of, percent, tensor_in_words
+from progdiff.pins.pin import Known, Pinned, counts_in, ops_by_layer
+
+#: A departure from one card is measured anew in each run, and so may grow by this factor.
+_GROWTH_BY_CHANCE = 1.25
+
+
+class Change(NamedTuple):
+    #: status, ops, collectives, values or findings
+    kind: str
+    message: str
+    layer: str | None = None
+    phase: str | None = None
+    line: str | None = None
+
+
+@dataclass
+class Held:
+    """One variant beside what it was."""
+
+    variant: str
+    changes: list[Change] = field(default_factory=list)
+    #: Arguments, flags, variables, libraries, the machine and the cost.
+    settings: list[Setting] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    #: Why it cannot be said whether the job is as it was.
+    doubt: str | None = None
+
+
+def _listed(texts: list[str]) -> str:
+    return ", ".join(texts[:3]) + ", …" * (len(texts) > 3)
+
+
+def _ops(before: Pinned, now: Pinned, job: Job) -> Iterator[Change]:
+    told = set()
+    for rank in sorted(before.ops.keys() | now.ops.keys()):
+        # A rank that is not listed has the program of one that is. Which one matters only if the lists differ.
+        earlier, later = (side.ops.get(rank) or next(iter(side.ops.values()), {}) for side in (before, now))
+        main = job.program("main", rank)
+        for place in (place for place in {**later, **earlier} if place not in told):
+            old, new = counts_in(earlier.get(place, "")), counts_in(later.get(place, ""))
+            if old == new:
+                continue
+            told.add(place)
+            (phase, _, layer), gained = place.partition(" "), list(new - old)
+            ops = ops_by_layer(main).get(place, {}) if main else {}
+            line = next((source_line(op) for text in (*gained, *ops) for op in ops.get(text, ())[:1]), None)
+            parts = [
+                f"{verb} {_listed(texts)}" for verb, texts in (("gains", gained), ("loses", list(old - new))) if texts
+            ]
+            yield Change("ops", f"the {phase} phase of {layer} {' and '.join(parts)}", layer, phase, line)
+
+
+def _collectives(before: Pinned, now: Pinned) -> Iterator[Change]:
+    for rank in before.collectives.keys() & now.collectives.keys():
+        pairs = zip_longest(before.collectives[rank], now.collectives[rank], fillvalue="nothing")
+        if unlike := next((pair for pair in pairs if pair[0] != pair[1]), None):
+            yield Change("collectives", f"rank {rank} runs {unlike[1]} where it ran {unlike[0]}")
+            return
+
+
+def _first_gap(diff: ValueDiff) -> Gap | None:
+    """What a step is given comes before what it makes of that. Later weights only follow from the first update."""
+    given = [gap for gap in map(diff.first_given, (WEIGHTS, BATCH)) if gap]
+    given = [gap for gap in given if gap.phase == BATCH or gap.step == diff.tensors[0].step]
+    return min([*given, *filter(None, [diff.first])], key=lambda gap: gap.step, default=None)
+
+
+def _value_change(gap: Gap, run: RunRecord) -> Change:
+    paths = run.get("parameter_paths", {})
+    lines = (own.get("line") for own in run.get("values", ()) if paths.get(own["name"], own["name"]) == gap.name)
+    size = difference_in_words(gap.gap)
+    when = "at the start of" if gap.phase in (WEIGHTS, BATCH) else f"in the {gap.phase} phase of"
+    message = f"{tensor_in_words(gap.phase, gap.name)} differs {size} {when} step {gap.step}"
+    return Change("values", message, layer_of(gap.phase, gap.name), gap.phase, next(filter(None, lines), None))
+
+
+def _findings(before: list[Known], now: list[Known]) -> Iterator[Change]:
+    for finding in now:
+        alike = [
+            old
+            for old in before
+            if (old.rule, old.severity, old.what) == (finding.rule, finding.severity, finding.what)
+        ]
+        if not alike:
+            yield Change("findings", f"a new finding: {finding.rule}")
+        elif all(finding.count > old.count or finding.size > _GROWTH_BY_CHANCE * old.size for old in alike):
+            was, has = (percent(own.size) if own.size else f"{own.count} tensors" for own in (alike[0], finding))
+            yield Change("findings", f"the finding {finding.rule} has grown from {was} to {has}")
+
+
+def _settings(before: Pinned, now: Pinned) -> list[Setting]:
+    sides = [{name: text for part in own.setting.values() for name, text in part.items()} for own in (before, now)]
+    costs = [{name: f"{figure:,}" for name, figure in own.cost.items()} for own in (before, now)]
+    return (settings_that_differ(*sides) if all(sides) else []) + settings_that_differ(*costs)
+
+
+def values_change(before: Pinned, now: Pinned, exact: bool) -> Gap | None:
+    return _first_gap(between_runs(before.as_run, now.as_run, exact))
+
+
+def compare(variant: str, before: Pinned, now: Pinned, job: Job, exact: bool) -> Held:
+    held = Held(variant, settings=_settings(before, now))
+    if (before.status, before.ranks) != (now.status, now.ranks):
+        was, has = (f"{own.status} on {own.ranks} ranks" for own in (before, now))
+        if now.status in ("trained", "built") and before.status in ("trained", "built"):
+            held.doubt = f"the job was {was}, and is {has}; run it as it was run"
+        else:
+            held.changes.append(Change("status", f"the job was {was}, and now its status is {now.status}"))
+        return held
+    gap, beyond_rounding = values_change(before, now, exact), values_change(before, now, False)
+    obstacle = why_not_exact(before.as_run, now.as_run) if exact else None
+    held.notes += [f"bit for bit means little here: {obstacle}"] if obstacle else []
+    gap = beyond_rounding if obstacle else gap
+    held.changes += [_value_change(gap, job.run or {})] if gap else []
+    held.changes += [*_ops(before, now, job), *_collectives(before, now), *_findings(before.findings, now.findings)]
+    if obstacle and not held.changes and values_change(before, now, True):
+        held.doubt = f"the values differ only within rounding, and {obstacle}"
+    if now.status == "trained" and not held.changes and not between_runs(before.as_run, now.as_run).tensors:
+        held.doubt = "the two runs have no values in common"
+    if gone := {own.rule for own in before.findings} - {own.rule for own in now.findings}:
+        held.notes.append(f"no longer found: {', '.join(sorted(gone))}. Pin it again to keep that")
+    return held
