@@ -73,7 +73,7 @@ def test_a_pin_is_stable_and_sees_ops_and_later_steps(tmp_path, run):
 def test_a_known_finding_passes_and_a_larger_one_does_not(tmp_path, run):
     write(
         tmp_path,
-        then="with paddle.no_grad(): model._layers[3].bias.grad.scale_(1 + 0.1 * (paddle.distributed.get_world_size() - 1))",
+        then="with paddle.no_grad(): model._layers[3].bias.grad.scale_(0.9 + paddle.distributed.get_world_size() / 10)",
     )
     assert run("--pin", "job.pin")[0] == 1 and run("--against", "job.pin")[0] == 0
     pin = json.loads((tmp_path / "job.pin").read_text())

@@ -77,5 +77,7 @@ def read(text: str) -> LossLog | None:
             while steps and next(reversed(steps)) >= step:
                 steps.popitem()
         steps[step], last = Logged(losses, line), step
-    log.arguments = {name: value.strip() for name, value in _ARGUMENT.findall(text)}
+    log.arguments = {
+        name: value.strip() for name, value in _ARGUMENT.findall(text, 0, text.rfind("DEBUG] - ") + _LONGEST_LINE)
+    }
     return log if steps else None

@@ -23,7 +23,7 @@ _CHECKED = re.compile(
     r"(numel=\d+), ([^\n]{0,200}?mean=-?(?:nan|inf|\d\.\d+e[-+]\d\d))"
 )
 _CALL = re.compile(r"^(\w+) : ?$", re.MULTILINE)
-_FIRST_LINES, _MOST_ZEROS = 200, 2**22
+_FIRST_LINES, _FIRST_CHARACTERS, _MOST_ZEROS = 200, 2**20, 2**22
 
 
 @dataclass
@@ -79,9 +79,9 @@ def _in_short(frame: str | None) -> str | None:
 
 
 def read_checksums(text: str, path: str) -> OpLog | None:
-    found = _CHECKSUM.findall(text)
-    if not any(_RESULT.fullmatch(name) for name, _ in found[:_FIRST_LINES]):
+    if not any(_RESULT.fullmatch(name) for name, _ in _CHECKSUM.findall(text, 0, _FIRST_CHARACTERS)):
         return None
+    found = _CHECKSUM.findall(text)
     if _CUT_CHECKSUM.fullmatch(text[-400:].rstrip().rpartition("\n")[2]):
         raise ProgdiffError(f"{path}: its last line is cut off; take that line out, or copy the file again")
     names, values = (list(column) for column in zip(*found))
