@@ -13,7 +13,7 @@ _JSON_START = re.compile(r'\{\s*"(?:(base_code|program|format)|version|vars|ops|
 _BANNER = re.compile(r"IRPrinting on \S+ (.*)")
 _LABEL_LINES = 3
 #: Every form of a program has one of these, so a large file without any is not split into lines.
-_SIGNS = ("{", " : ", ") =", "^")
+_SIGNS = ("{", "var ", "param ", ") =", "^")
 
 
 def read_programs(
