@@ -63,16 +63,10 @@ def measure():
         progdiff("run", *flags, "--", __file__, times_file)
         times = {name: median(seconds[1:]) for name, seconds in json.loads(times_file.read_text()).items()}
         watched = median(record_of(Path(folder) / "as-written")["ranks"][0]["step_seconds"][1:])
-    print(f"with its checksums and its recording, a step takes {times['with checksums'] * 1e3:.1f} ms")
-    ratio = watched / times["unwatched"]
-    report(
-        [
-            (
-                f"a watched step takes {watched * 1e3:.1f} ms, {ratio:.3f} times an unwatched one (at most 1.1)",
-                ratio <= 1.1,
-            )
-        ]
-    )
+    print(f"the step time that is reported is {watched / times['unwatched']:.3f} times an unwatched step")
+    whole, ratio = times["with checksums"], times["with checksums"] / times["unwatched"]
+    told = f"with its checksums and recording, a step takes {whole * 1e3:.1f} ms, {ratio:.3f} times an unwatched one"
+    report([(f"{told} (at most 1.1)", ratio <= 1.1)])
 
 
 if __name__ == "__main__":

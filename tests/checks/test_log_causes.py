@@ -79,6 +79,12 @@ def test_only_the_last_launch_is_judged(tmp_path, cli):
     assert status == 0 and "only the last is judged" in " ".join(output.split())
 
 
+def test_an_error_before_a_later_process_is_of_an_earlier_launch(tmp_path):
+    later = START.format(52).replace("09:00", "11:00")
+    (error,) = errors(write(tmp_path, TRAINS + later + raised("ValueError: rows"), TRAINS + raised("KeyError: 0") + later))
+    assert error.startswith("Rank 0 failed") and "KeyError" not in error
+
+
 def test_a_log_that_the_last_launch_left_alone_is_silent(tmp_path):
     write(tmp_path, raised("NameError: typo") + "hello\n", raised("NameError: typo"))
     for name, time in (("default.aaaaaa.log", 100), ("workerlog.1", 101), ("default.bbbbbb.log", 200)):

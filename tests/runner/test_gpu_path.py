@@ -88,6 +88,14 @@ def test_gpus_that_do_not_work_are_left_with_the_reason(tmp_path, listed_gpus):
 
 
 @pytest.mark.paddle
+def test_only_the_launchers_cards_are_taken(tmp_path, listed_gpus, monkeypatch):
+    launch = ("--", sys.executable, "-m", "paddle.distributed.launch", "--gpus", "1,2", SCRIPTS / "accumulating.py")
+    assert "and there are 1" in progdiff("run", "--device", "gpu", *launch, cwd=tmp_path).stderr
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    assert "GPU 2, which CUDA_VISIBLE_DEVICES=0,1 hides" in progdiff("run", *launch, cwd=tmp_path).stderr
+
+
+@pytest.mark.paddle
 def test_the_doctor_tries_each_device(listed_gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     done = progdiff("doctor", "--format", "json")

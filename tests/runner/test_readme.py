@@ -14,7 +14,7 @@ pytestmark = pytest.mark.paddle
 
 EXAMPLES = re.findall(r"^```\n\$ (progdiff .*)\n((?:.*\n)+?)```", (ROOT / "README.md").read_text(), re.MULTILINE)
 #: What the README's text says that an example's files are from.
-MADE_BY = {"runs/sharding+gm": "run sharding+gm --build-only"}
+MADE_BY = {"runs/localsgd": "run localsgd --steps 4"}
 
 
 @pytest.mark.parametrize(("command", "shown"), EXAMPLES, ids=[command for command, _ in EXAMPLES])

@@ -13,7 +13,11 @@ import resource, sys, paddle, paddle.distributed as dist
 from paddle.nn.functional.flash_attention import flash_attention
 dist.init_parallel_env()
 net = paddle.nn.Sequential(*(paddle.nn.Linear(2**15, 2**15, bias_attr=False) for _ in range(int(sys.argv[1]))))
-model, optimizer = paddle.DataParallel(net), paddle.optimizer.AdamW(parameters=net.parameters())
+optimizer = paddle.optimizer.AdamW(parameters=net.parameters())
+if "stage2" in sys.argv:
+    model, optimizer, _ = dist.sharding.group_sharded_parallel(net, optimizer, "os_g")
+else:
+    model = paddle.DataParallel(net)
 if "extra" in sys.argv and dist.get_rank() == 1:
     dist.all_reduce(paddle.ones([3]))
 for step in range(9):
@@ -84,11 +88,17 @@ def test_a_job_that_the_machine_cannot_hold_is_refused_and_then_checked(tmp_path
     assert any("NaNs" in reason for reason in record["not_judged"]) and record["measured"] == {}
 
 
+def test_shardings_buffers_take_no_real_memory(tmp_path, paddle3):
+    (tmp_path / "huge.py").write_text(HUGE)
+    record = capture(tmp_path / "job", paddle3, "--shapes-only", "--", "huge.py", 2, "stage2")
+    assert record["verdict"] == "ok", record["reason"]
+
+
 def test_a_collective_of_one_rank_is_found_though_no_rank_waits(tmp_path, paddle3):
     (tmp_path / "huge.py").write_text(HUGE)
     record = capture(tmp_path / "job", paddle3, "--shapes-only", "--", "huge.py", 1, "extra")
     assert record["verdict"] == "hung" and "rank 1 waits in all_reduce (sum) of 3 float32" in record["reason"]
-    assert "huge.py:8" in record["reason"]
+    assert "huge.py:12" in record["reason"]
 
 
 def test_the_matrix_ranks_what_fits(tmp_path, paddle3):

@@ -23,8 +23,10 @@ RECIPES = {
 def test_a_recipe_is_verified_and_equals_one_card(tmp_path, recipe):
     ranks, arguments = RECIPES[recipe]
     script = [Path(__file__).with_name("pretrain.py"), *SHARED.split(), *arguments.split()]
-    done = progdiff("run", "--python", PYTHON, "--ranks", ranks, "--steps", 4, "--", *script, cwd=tmp_path)
+    flags = ("--python", PYTHON, "--ranks", ranks, "--steps", 4, "--pin", "job.pin")
+    done = progdiff("run", *flags, "--", *script, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
+    assert (tmp_path / "job.pin").stat().st_size < 200_000
     record = record_of(tmp_path / "runs" / "as-written")
     assert record["coverage"]["verified"] == record["coverage"]["parameters"] == 21
     assert record["equivalence"]["equal"] is True, record["equivalence"]["summary"]

@@ -17,7 +17,7 @@ _LOGS: tuple[tuple[Callable[[str, str], Any], Callable[[Any, Any], FileDiff]], .
     (op_logs.read_precision, op_alignment.compare),
     (lambda text, path: losses.read(text), curves.compare),
 )
-_MOST_FILES = 64
+_MOST_FILES = 256
 
 
 def _of_checkpoints(a: Path, b: Path) -> FileDiff:
@@ -47,7 +47,9 @@ def _text(path: str, failure: NoProgram) -> str:
 def _logs_in(path: str, failure: NoProgram) -> dict[int, dict[str, Any]]:
     """By kind, and then by file."""
     is_folder = Path(path).is_dir()
-    files = sorted(str(own) for own in Path(path).iterdir() if own.is_file())[:_MOST_FILES] if is_folder else [path]
+    files = sorted(str(own) for own in Path(path).iterdir() if own.is_file()) if is_folder else [path]
+    if len(files) > _MOST_FILES:
+        raise ProgdiffError(f"{path}: holds no program, and more than {_MOST_FILES} files; name the logs to compare")
     logs: dict[int, dict[str, Any]] = {}
     for file in files:
         text = _text(file, failure)
