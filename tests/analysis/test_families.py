@@ -59,7 +59,7 @@ PHI = [
     *((op, [CUBE, ROW], {}) for op in ("add", "divide", "maximum", "minimum", "multiply", "subtract")),
     ("add_n", [[CUBE, CUBE]], {}),
     ("matmul", [CUBE, (10, 8)], {"transpose_x": False, "transpose_y": True}),
-    ("linear", [CUBE, (8, 10), (10,)], {}),
+    *((op, [CUBE, (8, 10), (10,)], {}) for op in ("linear", "linear_v2")),
     ("embedding", [IDS, (4, 8)], {"padding_idx": -1, "sparse": False}),
     ("c_embedding", [(4, 8), IDS], {"start_index": 0, "vocab_size": 4}),
     ("sum", [CUBE], {"axis": [1], "dtype": None, "keepdim": False}),
@@ -154,6 +154,7 @@ def test_an_op_of_pir_or_of_a_trace(name, shapes, attrs):
     # Paddle 2 lacks these, or has them only for GPUs.
     stand_ins = KERNELS | {
         "fused_rms_norm_quant": layers.residual_rms_norm,
+        "linear_v2": paddle.nn.functional.linear,
         "swiglu": lambda x, y: paddle.nn.functional.silu(x) * y,
     }
 

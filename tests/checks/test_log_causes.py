@@ -81,7 +81,9 @@ def test_only_the_last_launch_is_judged(tmp_path, cli):
 
 def test_an_error_before_a_later_process_is_of_an_earlier_launch(tmp_path):
     later = START.format(52).replace("09:00", "11:00")
-    (error,) = errors(write(tmp_path, TRAINS + later + raised("ValueError: rows"), TRAINS + raised("KeyError: 0") + later))
+    (error,) = errors(
+        write(tmp_path, TRAINS + later + raised("ValueError: rows"), TRAINS + raised("KeyError: 0") + later)
+    )
     assert error.startswith("Rank 0 failed") and "KeyError" not in error
 
 

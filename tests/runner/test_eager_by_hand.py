@@ -51,7 +51,7 @@ def test_its_faulty_twin_is_caught(run, way):
 
 def test_a_script_that_spawns_another_number_of_ranks(tmp_path, paddle3):
     done = command("run", "--python", paddle3, "--out", tmp_path, "--", SCRIPTS / "eager_by_hand.py", "pipeline")
-    assert (done.returncode, "needs --ranks 3" in done.stderr) == (2, True)
+    assert (done.returncode, "Pass --ranks 3" in done.stderr) == (2, True)
 
 
 def test_an_error_in_a_backward_hook_is_shown_as_itself(run):

@@ -30,7 +30,7 @@ def run(tmp_path):
 
 @pytest.mark.parametrize("habit", ["forks", "closes", "timeouts", "accumulates", "rebuilds"])
 def test_a_habit_is_no_fault_and_exit_handlers_run(run, tmp_path, habit):
-    status, record, _ = run(habit)
+    status, record, _ = run(habit, "--steps", 12)
     assert (status, record["warnings"], record["coverage"]["unverified"]) == (0, [], [])
     assert len(record["ranks"][1]["loss"]) == 12
     assert (tmp_path / "runs/as-written/files/atexit.1").read_text() == "bye\n"
@@ -73,7 +73,9 @@ def test_facing_sends_hang_in_any_step(run):
 
 
 def test_sends_outside_the_traced_step_are_counted(run):
-    plain, sending = (run(habits, "--overwrite")[1]["ranks"][0]["bytes_communicated"] for habits in ("", "sends"))
+    plain, sending = (
+        run(habits, "--overwrite", "--steps", 12)[1]["ranks"][0]["bytes_communicated"] for habits in ("", "sends")
+    )
     assert sending - plain == 8 * 2 * 256 * 4
 
 

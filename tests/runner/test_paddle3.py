@@ -112,7 +112,7 @@ def test_the_tied_embedding_pipeline(tmp_path, paddle3):
 
 
 def test_fusion_matches_with_fewer_updates(fusion):
-    out, report = fusion
+    out, _ = fusion
     plain, fused = (record_of(out / name)["ranks"][0]["loss"] for name in ("baseline", "tensor_fusion"))
     assert fused == pytest.approx(plain, abs=1e-5)
     entries = progdiff.diff(out / "baseline", out / "tensor_fusion").programs[0].entries
@@ -120,6 +120,7 @@ def test_fusion_matches_with_fewer_updates(fusion):
         assert sorted(
             (entry.status, entry.cause, len(entry.a), len(entry.b)) for entry in entries if entry.op.type == op_type
         ) == [("fused", "tensor_fusion", 15, 1), ("fused", "tensor_fusion", 23, 1)]
+    report = command("show", out / "tensor_fusion").stdout
     assert "15 members" in report and "padding" in report
 
 

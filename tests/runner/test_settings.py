@@ -70,7 +70,9 @@ def test_many_ranks_are_built_without_a_cluster(tmp_path):
         (["gm", "--model", "absent.py:build"], "no such file"),
         pytest.param(["gm", "--mode", "pir"], "needs Paddle 3", marks=pytest.mark.paddle),
         (["gm", "gm"], "named twice"),
-        pytest.param(["gm", "--device", "gpu", "--ranks", "512"], "needs 512 GPU", marks=pytest.mark.paddle),
+        pytest.param(
+            ["gm", "--device", "gpu", "--ranks", "512"], "as many GPUs as ranks, 512", marks=pytest.mark.paddle
+        ),
         (["gm", "--ranks", "0"], "--ranks"),
         (["as-written"], "name the script after --"),
         (["gm", "train.py"], "put -- before the script"),

@@ -68,7 +68,7 @@ def normaliser(x):
     if dist.get_world_size() > 1:
         dist.all_reduce(total)
         total /= dist.get_world_size()
-    return total.clip(min=50)
+    return total.clip(min=6)
 """
     _, record = run(tmp_path, paddle3, with_loss(tmp_path, "model(x).square().sum() / normaliser(x)", normaliser))
     assert (

@@ -115,10 +115,13 @@ def test_split_layers_disagree_about_an_overflow(tmp_path):
     assert len(set(record_of(tmp_path / variant)["measured"]["loss_scale_drift"]["scales"])) == 2
 
 
-def test_verdicts_come_last(trained):
-    _, done = trained
-    rows = [line for line in done.stdout.splitlines() if not line.startswith(" " * 20)]  # a long "why" wraps
-    assert [row.split()[0] for row in rows[-2:]] == ["sharding+gm", "amp"]
+def test_verdicts_come_first(trained):
+    assert trained[1].stdout.startswith("Verdicts")
+
+
+def test_a_shard_knows_what_the_script_calls_the_parameters_that_it_has_dropped(trained):
+    whole, shard = (record_of(trained[0] / variant)["parameter_paths"] for variant in ("baseline", "sharding"))
+    assert len(whole) == 18 and shard == whole
 
 
 def test_both_localsgds(tmp_path):

@@ -29,7 +29,9 @@ class Terminal:
     def __init__(self, arguments):
         self.screen, self._theirs = pty.openpty()
         fcntl.ioctl(self._theirs, termios.TIOCSWINSZ, struct.pack("HHHH", 48, 160, 0, 0))
-        environment = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
+        environment = {
+            name: value for name, value in os.environ.items() if name not in ("NO_COLOR", "COLUMNS", "LINES")
+        }
         self.started = time.perf_counter()
         self.process = subprocess.Popen(
             [*PROGDIFF, *arguments],

@@ -101,9 +101,10 @@ class _StepGaps:
 
     def _tolerance(self, expected: Row) -> float:
         tensor, summary = expected.tensor, expected.summary
-        is_exact = tensor.phase == WEIGHTS or (
-            tensor.phase not in (FORWARD, BACKWARD) and Tensor(BACKWARD, tensor.name) in self._job.rows
-        )
+        has_given_gradient = tensor.phase not in (FORWARD, BACKWARD) and Tensor(BACKWARD, tensor.name) in self._job.rows
+        # A clip takes its norm in the gradients' precision, and over whatever buffers or shards they lie in.
+        is_clipped = self._job.first.settings.get("clipping limit", "off") != "off"
+        is_exact = tensor.phase == WEIGHTS or (has_given_gradient and not is_clipped)
         floor = SMALLEST_TOLERANCE if is_exact else floor_for(self._precision)
         least = self._noise * sqrt(summary.elements) if tensor.phase == BACKWARD else expected.last_digits
         if tensor.phase == STATE and not tensor.slot:

@@ -96,15 +96,17 @@ def _departure(comparison: Comparison, gap: Gap, normalisers: list[str]) -> Equi
     attempt = comparison.attempt_of(gap)
     op, cause = cause_of(gap, attempt.step, attempt.card) or (None, None)
     if gap.name == LOSS and normalisers and cause is None:
-        op, cause = "normaliser", f"its normaliser is {normalisers[0]}"
+        op, cause = "normaliser", f"the loss's normaliser is {normalisers[0]}"
     where = (f" on rank {gap.rank}" if gap.rank is not None else "") + (f" ({gap.line})" if gap.line else "")
     phase = (
         "before" if gap.phase == WEIGHTS else "at the end of" if gap.phase == STATE else f"in the {gap.phase} phase of"
     )
     summary = f"departs from one card {phase} step {gap.step}: {tensor_in_words(gap.phase, gap.name)}{where} is off by "
     summary += f"{percent(gap.gap)}; rounding explains {percent(gap.tolerance)}"
-    if cause := (attempt.wrong_data() if gap.phase in (FORWARD, BACKWARD) else None) or cause:
-        summary += f". {cause[0].upper()}{cause[1:]}"
+    wrong_data = attempt.wrong_data() if gap.phase in (FORWARD, BACKWARD) else None
+    # A normaliser that is made of the batch alone counts as data too.
+    for told in filter(None, (wrong_data, cause if op == "normaliser" or not wrong_data else None)):
+        summary += f". {told[0].upper()}{told[1:]}"
     return {"equal": False, "summary": summary, "first_divergence": _divergence(gap, op)}
 
 
