@@ -101,6 +101,13 @@ def test_the_diff_of_two_runs_says_where_they_part(run, tmp_path, cli):
     assert "<h2>Values</h2>" in cli(a, b, "--format", "html")[1]
 
 
+def test_the_rounding_of_half_precision_does_not_part_two_runs(run, tmp_path, cli):
+    for out, traits in (("a", "dp=2"), ("b", "dp=2 bf16")):
+        run(traits, out=out)
+    said = " ".join(cli(tmp_path / "a/as-written", tmp_path / "b/as-written")[1].split())
+    assert "equal within rounding" in said and "half precision was off for this" in said
+
+
 @pytest.mark.parametrize(
     ("trait", "lost", "warnings"), [("same_batches", [], 1), ("weights_only", ["optimizer state"], 0)]
 )

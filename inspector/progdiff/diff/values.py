@@ -12,6 +12,7 @@ from progdiff.ir.values import (  # fmt: skip
     FORWARD,
     LOSS,
     PHASES,
+    ROUNDING,
     SAME_MASKS,
     SMALLEST_TOLERANCE,
     UPDATE,
@@ -19,6 +20,7 @@ from progdiff.ir.values import (  # fmt: skip
     Gap,
     Value,
     first_departure,
+    floor_for,
     gap_between,
     summary_of,
 )
@@ -40,6 +42,8 @@ class ValueDiff:
     obstacle: str | None = None
     #: Whether the values are of steps that were repeated with fixed dropout masks, or with none.
     hides_dropout: bool = False
+    #: Whether they are of steps that were repeated in full precision.
+    hides_half_precision: bool = False
     #: Beside one card.
     evaluation: list[EvaluationResult] = field(default_factory=list)
 
@@ -110,10 +114,17 @@ def why_not_exact(a: RunRecord, b: RunRecord) -> str | None:
     return None
 
 
+def _precision(run: RunRecord) -> str:
+    """Of the run's own steps. Its compared ones are repeated in full precision."""
+    amp = run.get("strategies", {}).get("detected", {}).get("amp")
+    return "float32" if amp is None else amp["dtype"] if amp.get("dtype") in ROUNDING else "float16"
+
+
 def _later(a: RunRecord, b: RunRecord, exact: bool) -> Gap | None:
     """Rounding grows from step to step. So a gap counts only if it is the first of any size."""
     losses = [zip(*(rank["loss"] for rank in run.get("ranks", ()) if rank.get("loss"))) for run in (a, b)]
     checksums = list(zip(a.get("checksums", ()), b.get("checksums", ())))
+    tolerance = max(floor_for(_precision(run)) for run in (a, b))
     is_alike = len(a.get("ranks", ())) == len(b.get("ranks", ()))
     for step, (own, other) in enumerate(zip(*losses) if is_alike else (), 1):
         if own != other:
@@ -122,7 +133,7 @@ def _later(a: RunRecord, b: RunRecord, exact: bool) -> Gap | None:
                 for one, two in zip(own, other)
                 if one != two
             )
-            gap = Gap(step, FORWARD, LOSS, None, max(gaps, default=inf), _NO_TOLERANCE if exact else SMALLEST_TOLERANCE)
+            gap = Gap(step, FORWARD, LOSS, None, max(gaps, default=inf), _NO_TOLERANCE if exact else tolerance)
             return gap if gap.departs else None
         if exact and any(one != two for one, two in checksums[step - 1 : step]):
             return Gap(step, UPDATE, "the parameters", None, _LAST_BITS, _NO_TOLERANCE)
@@ -147,6 +158,10 @@ def between_runs(a: RunRecord, b: RunRecord, exact: bool = False) -> ValueDiff:
     )
     are_equal = True
     diff.hides_dropout = has_dropout(a, b)
+    diff.hides_half_precision = any(
+        _precision(run) != "float32" and (run.get("equivalence") or {}).get("loss_tolerance", 1) < floor_for("float16")
+        for run in (a, b)
+    )
     for value in b.get("values", ()):
         other = of_a.get(_key(value))
         if other is None or (gap := _in_same_layout(value, other)) is None:

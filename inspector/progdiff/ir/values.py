@@ -199,3 +199,8 @@ def tensor_in_words(phase: str, name: str) -> str:
         if phase == STATE
         else f"the {TENSOR_OF[phase]} of {'layer ' * (phase == FORWARD)}{name}"
     )
+
+
+def floor_for(precision: str) -> float:
+    """The least tolerance of what is computed in it."""
+    return max(SMALLEST_TOLERANCE, 4 * ROUNDING[precision])

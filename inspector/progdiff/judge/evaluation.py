@@ -4,8 +4,7 @@ from collections import Counter
 from math import isclose
 
 from progdiff.ir.run import Evaluation, EvaluationResult
-from progdiff.ir.values import ROUNDING
-from progdiff.judge.gaps import floor_for
+from progdiff.ir.values import ROUNDING, floor_for
 from progdiff.judge.starts import Starts
 from progdiff.judge.steps import batch_groups, reports_in
 from progdiff.recording.experiments import ONE_CARD, UNTOUCHED, Experiment

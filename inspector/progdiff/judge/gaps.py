@@ -18,6 +18,7 @@ from progdiff.ir.values import (  # fmt: skip
     Gap,
     Summary,
     added,
+    floor_for,
     gap_between,
     layer_of,
     size_of,
@@ -34,10 +35,6 @@ Spreads = dict[tuple[int, Tensor], float]
 def nudge_for(precision: str) -> float:
     """Well above what the order of a sum does, so that a value on a kink lands on both sides in a pair of runs."""
     return 2 * ROUNDING[precision] if ROUNDING[precision] > ROUNDING["float32"] else 2**-17
-
-
-def floor_for(precision: str) -> float:
-    return max(SMALLEST_TOLERANCE, 4 * ROUNDING[precision])
 
 
 def spreads_between(plain: list[Step], nudged: list[list[Step]]) -> Spreads:

@@ -3,8 +3,8 @@
 from math import isclose
 
 from progdiff.ir.run import RANDOM_STATE, Resume
+from progdiff.ir.values import floor_for
 from progdiff.judge.fairness import have_same_values, pooled, together
-from progdiff.judge.gaps import floor_for
 from progdiff.judge.restored import Lost, lost_across, lost_in_place
 from progdiff.judge.starts import Starts
 from progdiff.judge.steps import reports_in

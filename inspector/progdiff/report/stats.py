@@ -77,7 +77,7 @@ def fitted_op_times(rank: RankRecord) -> list[OpTime]:
     times, whole = rank.get("op_seconds", []), step_time({"ranks": [rank]})
     total = sum(item["seconds"] for item in times)
     factor = whole / total if whole and total > whole else 1
-    return [{**item, "seconds": item["seconds"] * factor} for item in times]
+    return [{**item, "seconds": round(item["seconds"] * factor, 8)} for item in times]
 
 
 def op_seconds(job: Job, rank: int) -> dict[Op, float]:

@@ -94,8 +94,12 @@ def summary_lines(diff: ValueDiff) -> list[Line]:
         )
     if diff.is_against_one_card:
         return [head, *_evaluation_lines(diff)]
-    told = "dropout was held equal for this. Each run draws its own masks, so their losses may differ"
-    return [head, _start_line(diff), *[line((told, "dim"), hang=2)] * diff.hides_dropout]
+    asides = [
+        *["dropout was held equal for this. Each run draws its own masks, so their losses may differ"]
+        * diff.hides_dropout,
+        *["half precision was off for this, so the losses may differ by its rounding"] * diff.hides_half_precision,
+    ]
+    return [head, _start_line(diff), *(line((text, "dim"), hang=2) for text in asides)]
 
 
 def as_record(diff: ValueDiff) -> dict[str, Any] | None:
@@ -125,7 +129,9 @@ def _cell(parting: Gap | None) -> Span:
         return "", ""
     gap = "0%" if parting.gap < 1e-6 else percent(parting.gap) if parting.gap >= 1e-4 else "<0.01%"
     departs = parting.ratio > 1
-    return f"{gap:>6} {'>' if departs else '≤'} {percent(parting.tolerance)}", "error" if departs else "dim"
+    # A gradient whose terms cancel is all rounding.
+    limit = "noise" if parting.tolerance > 1 else percent(parting.tolerance)
+    return f"{gap:>6} {'>' if departs else '≤'} {limit}", "error" if departs else "dim"
 
 
 def layer_table(diff: ValueDiff, step: int, width: int = 140) -> Table:
