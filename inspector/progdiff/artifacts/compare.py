@@ -53,6 +53,8 @@ def _logs_in(path: str, failure: NoProgram) -> dict[int, dict[str, Any]]:
     logs: dict[int, dict[str, Any]] = {}
     for file in files:
         text = _text(file, failure)
+        if not (is_folder or text):
+            raise ProgdiffError(f"{path}: the file is empty")
         for kind, (read, _) in enumerate(_LOGS):
             if log := read(text, file):
                 logs.setdefault(kind, {})[Path(file).name] = log
