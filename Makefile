@@ -3,7 +3,7 @@ PYTHON ?= python3
 EXTRA ?= $(if $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m)),gpu,cpu)
 BIN := .venv/bin
 RELEASES ?= 3.0.0 3.1.1 3.2.2
-BENCHMARKS ?= speed shapes matching oracle faults many_ranks matrix watching eager planted sound copies files docstrings sizes large cost tui
+BENCHMARKS ?= speed shapes matching oracle faults many_ranks matrix watching eager planted sound copies files interfaces docstrings sizes large cost tui
 # Runs the command after it on progdiff as users get it: a wheel, installed outside the checkout.
 INSTALLED = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && \
 	$(BIN)/uv build --quiet --wheel --out-dir "$$folder" && \

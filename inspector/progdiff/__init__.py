@@ -8,6 +8,7 @@ from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
 
 from progdiff.errors import ProgdiffError
+from progdiff.garbage import collecting_seldom
 
 if TYPE_CHECKING:
     from progdiff.artifacts.result import FileDiff
@@ -23,6 +24,7 @@ __all__ = ["ProgdiffError", "check", "diff", "load", "run", "to_json"]
 __version__ = "0.1.0"
 
 
+@collecting_seldom()
 def load(source: Any, *, partial: bool = False, batch_size: int | None = None) -> Job:
     """Read a dump, a job folder or a live Paddle Program. With `partial`, keep what there is of a damaged dump."""
     from progdiff.readers.load import Loader
@@ -30,6 +32,7 @@ def load(source: Any, *, partial: bool = False, batch_size: int | None = None) -
     return Loader(partial, batch_size=batch_size).load(source)
 
 
+@collecting_seldom()
 def diff(a: Any, b: Any, *, ignore_attrs: Collection[str] = (), exact: bool = False) -> Diff | FileDiff:
     """Compare two jobs, anything that `load` takes, or two logs or checkpoints."""
     from progdiff.artifacts.either import programs_or_files
@@ -56,6 +59,7 @@ def run(
     return api.run(command, variants, ranks, switches or {}, (pin, against, exact), options)
 
 
+@collecting_seldom()
 def check(
     job: Any, *, expect: str | None = None, select: Collection[str] = (), ignore: Collection[str] = ()
 ) -> CheckResult:

@@ -31,8 +31,8 @@ with tempfile.TemporaryDirectory() as folder:
 report(
     [
         (
-            f"two ranks take {two:.2f} s, {two / alone:.1f} times the import's {alone:.2f} s (at most 3)",
-            two <= 3 * alone,
+            f"two ranks take {two:.2f} s, {two / alone:.1f} times the import's {alone:.2f} s (at most 2.5)",
+            two <= 2.5 * alone,
         ),
         (f"that is {two / uncompared:.1f} times a verdict with no comparison (at most 2.5)", two <= 2.5 * uncompared),
         (f"eight ranks take {eight:.2f} s, {eight / alone:.1f} times (at most 6)", eight <= 6 * alone),

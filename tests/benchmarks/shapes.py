@@ -6,7 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from progdiff.cli.main import run, tune_memory
+from progdiff.cli.main import run
+from progdiff.garbage import collect_seldom
 from tests.benchmarks.common import report
 
 TYPE = "LOD_TENSOR.shape(4,).dtype(float32).stop_gradient(False)"
@@ -61,7 +62,7 @@ def seconds(folder, make, count):
 
 
 def main():
-    tune_memory()
+    collect_seldom()
     goals = []
     with tempfile.TemporaryDirectory() as folder:
         for name, make in SHAPES.items():

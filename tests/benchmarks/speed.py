@@ -13,9 +13,7 @@ DIFFLIB = (
     "import difflib, sys; sys.stdout.writelines(difflib.unified_diff(*(open(path).readlines() "
     "for path in sys.argv[1:])))"
 )
-LOAD = (
-    "import sys; from progdiff.cli.main import tune_memory; import progdiff; tune_memory(); progdiff.load(sys.argv[1])"
-)
+LOAD = "import sys, progdiff; progdiff.load(sys.argv[1])"
 # Paddle's generated module is loaded by itself, so that importing Paddle is not counted against protobuf.
 TEXT_FORMAT = """
 import importlib.util, runpy, sys

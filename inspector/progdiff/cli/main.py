@@ -10,6 +10,7 @@ import click
 
 import progdiff
 from progdiff.errors import ProgdiffError, unknown_name
+from progdiff.garbage import collect_seldom
 from progdiff.report.document import printable
 
 COMMANDS = ("diff", "show", "check", "passes", "run", "matrix", "capture", "doctor", "completion")
@@ -83,13 +84,8 @@ def run(arguments: list[str] | None = None) -> int:
     return int(status)
 
 
-def tune_memory() -> None:
-    """Programs are millions of small objects that all live to the end, so collecting often would only cost time."""
-    gc.set_threshold(1_000_000, 100, 100)
-
-
 def main() -> None:
-    tune_memory()
+    collect_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
