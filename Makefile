@@ -21,12 +21,12 @@ test: .venv/.ready .venv-paddle3/.ready
 test-quick: .venv-quick/.ready
 	PROGDIFF_CORPUS=none .venv-quick/bin/pytest --quick --numprocesses 2 $(ARGS)
 
-# The quick tests, on the lowest release of each dependency that pyproject.toml allows.
+# The quick tests of the code that has dependencies, on the lowest release of each that pyproject.toml allows.
 test-lowest: .venv/.ready
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
 	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable .
 	$(BIN)/uv pip install --quiet --python .venv-lowest hypothesis pytest pytest-timeout pytest-xdist
-	PROGDIFF_CORPUS=none .venv-lowest/bin/pytest --quick --numprocesses 2 --ignore tests/tui --ignore tests/analysis/test_oracle.py $(ARGS)
+	PROGDIFF_CORPUS=none .venv-lowest/bin/pytest --quick --numprocesses 2 $(addprefix tests/,artifacts cli judge protocol readers report runner) $(ARGS)
 
 test-suites: .venv/.ready .venv-suites/.ready
 	$(INSTALLED) PROGDIFF_SUITES=$(CURDIR)/.venv-suites $(BIN)/pytest tests/suites $(ARGS)

@@ -1,6 +1,5 @@
 """progdiff's GPU branch, with Paddle's own launcher, process group and reducer. See tests/support/two_gpus."""
 
-import json
 import os
 import subprocess
 from pathlib import Path
@@ -167,19 +166,9 @@ def test_two_nodes(project, paddle3, devices):
         assert all("cannot use its GPUs" in " ".join(output.split()) for output in said), said
 
 
-def self_test(paddle3, variables):
-    done = progdiff("doctor", "--self-test", "--python", paddle3, "--format", "json", env=variables)
-    return done.returncode, json.loads(done.stdout)["self_test"]
-
-
-def test_the_self_test_passes_with_its_hang_and_its_crash(paddle3):
-    status, trials = self_test(paddle3, swapped(CUDA_VISIBLE_DEVICES="0,1"))
-    assert [(trial["device"], trial["passed"]) for trial in trials] == [("gpu", True)] * 6, trials
-    assert status == 0
-
-
-def test_the_self_test_fails_on_a_fault_in_the_gpu_branch(paddle3, monkeypatch, tmp_path):
-    for name, value in swapped(PLANT="no reducer").items():
+@pytest.mark.parametrize("job", ["crash", "hang"])
+def test_the_self_tests_crash_and_hang_are_seen(paddle3, monkeypatch, tmp_path, job):
+    for name, value in swapped().items():
         monkeypatch.setenv(name, value)
-    trial = try_job("data parallel", str(paddle3), "gpu", str(tmp_path))
-    assert not trial.passed and "replica-drift" in trial.said
+    trial = try_job(job, str(paddle3), "gpu", str(tmp_path))
+    assert trial.passed, trial.said

@@ -11,9 +11,11 @@ import pytest
 
 from progdiff import ProgdiffError
 from progdiff.protocol.layout import complete
+from progdiff.runner import self_test
 from progdiff.runner.cluster import Cluster
 from progdiff.runner.devices import list_gpus, remedy_for
 from progdiff.runner.environment import Environment
+from tests.support import warm
 from tests.support.commands import progdiff, record_of
 from tests.support.paths import SCRIPTS
 
@@ -93,6 +95,18 @@ def test_only_the_launchers_cards_are_taken(tmp_path, listed_gpus, monkeypatch):
     assert "and there are 1" in progdiff("run", "--device", "gpu", *launch, cwd=tmp_path).stderr
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     assert "GPU 2, which CUDA_VISIBLE_DEVICES=0,1 hides" in progdiff("run", *launch, cwd=tmp_path).stderr
+
+
+def test_the_self_test_passes(paddle3):
+    done = warm.progdiff("doctor", "--self-test", "--python", paddle3, "--format", "json")
+    trials = json.loads(done.stdout)["self_test"]
+    assert (done.returncode, [trial["passed"] for trial in trials]) == (0, [True] * 6), trials
+
+
+def test_the_self_test_fails_on_another_verdict(paddle3, monkeypatch, tmp_path):
+    monkeypatch.setitem(self_test._JOBS, "never reduced", ("ok", "equals one card"))
+    trial = self_test.try_job("never reduced", str(paddle3), "cpu", str(tmp_path))
+    assert not trial.passed and "replica-drift" in trial.said
 
 
 @pytest.mark.paddle

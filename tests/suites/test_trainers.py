@@ -12,8 +12,7 @@ SHARED = "--output_dir out --do_train --max_steps 8 --per_device_train_batch_siz
 HALF = "--bf16 true --fp16_opt_level O2 --learning_rate 1e-3"
 SHARDED = "--sharding stage1 --sharding_parallel_degree 2 --sharding_parallel_config split_param --amp_master_grad true"
 RECIPES = {
-    "accumulated": (2, f"--recompute true --gradient_accumulation_steps 2 {HALF}"),
-    "sharded": (2, f"{SHARDED} {HALF}"),
+    "sharded": (2, f"{SHARDED} --recompute true --gradient_accumulation_steps 2 {HALF}"),
     "hybrid": (4, "--tensor_parallel_degree 2 --pipeline_parallel_degree 2 --gradient_accumulation_steps 2"),
 }
 

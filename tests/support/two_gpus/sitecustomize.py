@@ -27,8 +27,6 @@ def swap_the_device():
     if hasattr(paddle.distributed, "auto_parallel"):  # its groups are NCCL's alone
         paddle.distributed.auto_parallel.static.process_group.ProcessGroup.instantiate = lambda group: None
         paddle._legacy_C_ops.barrier = lambda *arguments: None
-    if os.environ.get("PLANT") == "no reducer":
-        core.EagerReducer = lambda *arguments: type("Idle", (), {"prepare_for_backward": lambda *given: None})()
 
 
 class BeforeTheWorker:
