@@ -83,3 +83,13 @@ def test_the_command_runs_again_once_the_variable_is_set():
 
 def test_digests_of_one_value_differ_between_job_folders():
     assert variable_digest("PIN", "1234", "one salt") != variable_digest("PIN", "1234", "another")
+
+
+def test_a_coloured_log_loses_its_secrets_and_nothing_else():
+    def log(key, password):
+        settings = {"wandb_api_key": "None", "label_names": "None", "hub_token": key, "db_password": password}
+        lines = [f"\x1b[35m[DEBUG]\x1b[0m - {name:<20}: {value}\x1b[0m" for name, value in settings.items()]
+        lines += [f"\x1b[1mpassword\x1b[0m=\x1b[32m{password}\x1b[0m", f"signing in with {key}", "steps: 1234"]
+        return "\n".join([*lines, f"postgres://me:{password}@db", f"machine db login me password {password}"])
+
+    assert Secrets([], {}).in_text(log("a8Kq20xLm4", "1234")) == log("***", "***")

@@ -137,6 +137,18 @@ def test_a_failed_assertion_is_shown_as_itself(tmp_path):
     assert record["reason"].endswith("raised in test_it.py:4: AssertionError: 1 != 2")
 
 
+def test_an_error_inside_an_installed_trainer_names_the_scripts_line_too(tmp_path, cli):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "trainer.py").write_text("import paddle\ndef train():\n    raise ValueError('no')")
+    (tmp_path / "own.py").write_text(
+        "import sys\nsys.path.append(sys.path[0] + '/site-packages')\nimport trainer\ntrainer.train()"
+    )
+    record, _ = run(tmp_path, "", script="own.py")
+    assert record["reason"].endswith("raised in trainer.py:3 (called from own.py:4): ValueError: no")
+    said = cli("check", tmp_path / "runs" / "as-written")[1]
+    assert "own.py:4" in said and "  where" not in said
+
+
 def test_a_profiler_that_cannot_start_costs_only_the_profile(tmp_path):
     # With no CUDA driver, the GPU wheel's profiler really cannot start. This makes progdiff try it.
     (tmp_path / "train.py").write_text(

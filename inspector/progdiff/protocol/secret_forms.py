@@ -30,6 +30,8 @@ _ASSIGNMENT = re.compile(
     r"""(?<![\w.-])(?=([\w.-]{2,80})\\?["']?[ \t]*[=:][ \t]*(?:"([^"\n]{1,999})"|'([^'\n]{1,999})'|"""
     r"""\\?["']?(?:Bearer |Basic |[Tt]oken )?([^\s&,;"'\\]{1,999})))"""
 )
+#: Loggers colour their lines, and the codes stand right beside a name or a value.
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
 #: Text without any of these holds none of the above. Looking for them is many times faster.
 _HINTS = re.compile(
     r"://|key|tok|pass|secret|pw|auth|cred|bearer|basic|cookie|sig|dsn|hook|jwt|hf_|sk-|gh._|pat|xox|ia|ai|bce|eyj"
@@ -72,6 +74,7 @@ def secrets_in_text(text: str) -> Iterator[tuple[str, str]]:
     """Each with its name, if it has one."""
     if not _HINTS.search(text.lower()):
         return
+    text = COLOUR.sub("", text)
     for name, *values in _ASSIGNMENT.findall(text):
         if is_secret(name, value := "".join(values)):
             yield value, name

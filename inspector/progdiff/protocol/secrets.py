@@ -8,10 +8,11 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import quote
 
-from progdiff.protocol.secret_forms import is_secret, looks_random, secrets_in_text
+from progdiff.protocol.secret_forms import COLOUR, is_secret, looks_random, secrets_in_text
 
 #: A shorter one would be found by chance in a log, so it is masked only beside its name.
 _SHORTEST_MASKED = 6
+_BETWEEN = rf"(?:[\s=:\"'\\]|{COLOUR.pattern}|Bearer|Basic|[Tt]oken)*"
 _LOGINS = ("-u", "--user", "--login", "--auth", "--proxy-user")
 
 
@@ -100,9 +101,12 @@ class Secrets:
             text = text.replace(form, f"${name}")
         for before, secret in self._short:
             text = re.sub(rf"({re.escape(before)}[\"', ]*){re.escape(secret)}", r"\1***", text)
-        for secret in sorted({secret for secret, _ in secrets_in_text(text)}, key=len, reverse=True):
-            is_short = len(secret) < _SHORTEST_MASKED
-            text = re.sub(r"([=:] ?[\"']?)" * is_short + re.escape(secret), r"\1***" if is_short else "***", text)
+        for secret, name in sorted(set(secrets_in_text(text)), key=lambda found: (-len(found[0]), found)):
+            if len(secret) >= _SHORTEST_MASKED:
+                text = text.replace(secret, "***")
+            else:
+                text = re.sub(rf"({re.escape(name or 'password')}{_BETWEEN}){re.escape(secret)}", r"\1***", text)
+                text = text.replace(f":{secret}@", ":***@")
         return text
 
     def in_json(self, value: Any) -> Any:

@@ -38,12 +38,9 @@ def finding_lines(job: Job, finding: Finding) -> list[Line]:
             target=finding,
             hang=2,
         ),
-        line(("  where   ", "dim"), finding.scope, target=finding, hang=10),
-        line(("  effect  ", "dim"), finding.effect, target=finding, hang=10),
-        line(("  fix     ", "dim"), finding.fix, target=finding, hang=10),
     ]
-    if finding.blame:
-        lines.insert(2, line(("  pass    ", "dim"), str(finding.blame), target=finding, hang=10))
+    parts = {"where": finding.scope, "pass": finding.blame, "effect": finding.effect, "fix": finding.fix}
+    lines += [line((f"  {name:<8}", "dim"), str(text), target=finding, hang=10) for name, text in parts.items() if text]
     for place in finding.places[:1]:
         program = job.program(place.program, place.rank)
         ops = program.blocks[place.op.block].ops if program else [place.op]

@@ -8,6 +8,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 from progdiff.errors import ProgdiffError
+from progdiff.ir.authors import is_users
 from progdiff.protocol.catalogue import INSTALL_PADDLE_2_4
 from progdiff.worker.source_lines import current_line, innermost
 
@@ -56,12 +57,14 @@ def summarise(error: BaseException) -> str:
 
 
 def raised_in(error: BaseException) -> str | None:
-    """The innermost meta optimizer on the stack, else the innermost line of the user's."""
+    """The innermost meta optimizer or line that is worth naming, and the user's own line if that is further out."""
     frames = list(traceback.walk_tb(error.__traceback__))
     owners = (type(frame.f_locals.get("self")) for frame, _ in reversed(frames))
     meta = (owner.__name__ for owner in owners if "meta_optimizers" in owner.__module__)
     culprit = next((name for name in meta if name.endswith("Optimizer")), None)
-    return culprit or innermost((frame.f_code.co_filename, line) for frame, line in frames)
+    places = [(frame.f_code.co_filename, line) for frame, line in frames]
+    inner, own = culprit or innermost(places), innermost(place for place in places if is_users(place[0]))
+    return inner if own in (None, inner) else f"{inner} (called from {own})"
 
 
 def with_line(error: BaseException) -> str:
@@ -138,6 +141,6 @@ def classify(error: BaseException, is_built: bool, on_cpu: bool) -> tuple[str, s
         )
     if "gloo" in message and re.search("TIMEOUT|Timed out", message):
         return "hung", "a Gloo collective waited for its peers until its own time limit"
-    if raised_in(error) == "PipelineOptimizer" and "can only join an iterable" in message:
+    if (raised_in(error) or "").startswith("PipelineOptimizer") and "can only join an iterable" in message:
         return failed, f"{message}. {_MANY_STAGES}"
     return failed, message
