@@ -12,7 +12,7 @@ import pytest
 import progdiff
 from progdiff.report import as_html, as_markdown, as_text
 from progdiff.report.check_report import check_document
-from progdiff.report.diff_report import diff_document
+from progdiff.report.diff_report import diff_document, with_findings
 from progdiff.report.program_report import show_document
 from tests.support.paths import CORPUS, SAMPLES
 
@@ -116,7 +116,7 @@ def exercise(tmp_path, clean, data):
         diff, result = progdiff.diff(clean, job), progdiff.check(job)
         progdiff.to_json(diff)
         as_markdown.render(check_document(result))
-        as_html.render(diff_document(diff, result, with_ops=True), [], diff)
+        as_html.render(with_findings(diff_document(diff, with_ops=True), result), [], diff)
         return True
     return False
 

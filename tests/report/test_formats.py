@@ -87,6 +87,6 @@ def test_pir_constants_fold_into_their_users(cli, corpus):
 def test_a_long_communication_table_keeps_only_its_changed_rows():
     reduced = [f"y{ring} = c_allreduce_sum(x) ring_id={ring}" for ring in range(8)]
     jobs = [Job([tiny.program("\n".join(lines))], "tiny") for lines in (reduced, [*reduced, reduced[3]])]
-    (section,) = (part for part in diff_document(compare(*jobs), None).sections if part.label == "Communication")
+    (section,) = (part for part in diff_document(compare(*jobs)).sections if part.label == "Communication")
     table, rest = section.content
     assert [row[1] for row in table.rows] == ["3"] and rest.text.startswith("7 other rows are unchanged")

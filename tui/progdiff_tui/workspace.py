@@ -16,7 +16,7 @@ from progdiff.ir.job import Job
 from progdiff.ir.program import Op, Program
 from progdiff.readers.variants import load_all, only_rank, steps_of, variant_records
 from progdiff.report import cost_report
-from progdiff.report.diff_report import diff_document
+from progdiff.report.diff_report import diff_document, with_findings
 from progdiff.report.document import Document
 from progdiff.report.lanes import lanes_of
 from progdiff.report.layer_tree import Layer, layer_tree
@@ -154,7 +154,7 @@ class Workspace:
             diff = _against_itself(a) if a is b else compare(a, b, self.inputs.ignore_attrs, self.inputs.exact)
             on_progress("Checking for faults")
             if self._on_outline and a is not b and len(diff.programs[0].entries) > _QUICK_ENTRIES:
-                self._on_outline(diff_document(diff, None, with_runtime=False, is_brief=True))
+                self._on_outline(diff_document(diff, with_runtime=False, is_brief=True))
             for index in set(pair) - self._checks.keys():
                 self._checks[index] = check(self.jobs[index])
             checks = [self._checks[index] for index in dict.fromkeys(pair)]
@@ -162,7 +162,10 @@ class Workspace:
                 diffs = [compare(*ranks, self.inputs.ignore_attrs) for ranks in pairs_within(a, None)[:RANKS_COMPARED]]
                 overview = job_document(checks[0], diffs)
             else:
-                diffs, overview = [diff], diff_document(diff, replace(checks[1], findings=introduced(*checks)))
+                diffs, overview = (
+                    [diff],
+                    with_findings(diff_document(diff), replace(checks[1], findings=introduced(*checks))),
+                )
             comparison = Comparison(diff, checks, overview, all(found.same for found in diffs))
             self._comparisons[pair] = comparison
             on_progress("Aligning the programs")

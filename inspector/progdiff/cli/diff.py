@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import click
@@ -19,7 +19,7 @@ from progdiff.errors import ProgdiffError
 from progdiff.ir.job import Job
 from progdiff.readers.load import attach_callstacks
 from progdiff.readers.variants import load_all, only_rank
-from progdiff.report.diff_report import diff_document
+from progdiff.report.diff_report import diff_document, with_findings
 from progdiff.report.ranks_report import chosen_ranks, job_document, pairs_within
 
 _Judged = list[tuple[list[Finding], Coverage]]
@@ -32,6 +32,21 @@ def _what_each_introduces(pairs: list[tuple[Job, Job]]) -> _Judged:
     checked = cache(check)
     results = [(a, checked(b)) for a, b in pairs]
     return [(result.findings and introduced(checked(a), result), result.coverage) for a, result in results]
+
+
+def _start_checking(jobs: list[Job], pairs: list[tuple[Job, Job]], may_fork: bool) -> Callable[[], list[CheckResult]]:
+    """The returned function gives a result for each pair. One job's findings go with its first pair."""
+    if len(jobs) == 1:
+
+        def of_one_job() -> list[CheckResult]:
+            whole = CheckResult(jobs[0], [], {}) if jobs[0].is_sequence else check(jobs[0])
+            return [whole, *(replace(whole, findings=[]) for _ in pairs[1:])]
+
+        return of_one_job
+    judge: Callable[[], _Judged] = partial(_what_each_introduces, pairs)
+    if may_fork and sum(len(block.ops) for block in jobs[1].programs[0].blocks) > _MANY_OPS:
+        judge = aside(judge)
+    return lambda: [CheckResult(b, found, {}, coverage) for (_, b), (found, coverage) in zip(pairs, judge())]
 
 
 def _print_files(diff: FileDiff, output_format: str | None, is_full: bool) -> int:
@@ -98,30 +113,22 @@ def command(
         for program in job.programs:
             attach_callstacks(job, program)
     is_table = len(jobs) > 2 and not with_ops and output_format != "json"
-    judge: Callable[[], _Judged] = lambda: _what_each_introduces(pairs)  # noqa: E731
-    if len(jobs) > 1 and not is_table and sum(len(block.ops) for block in jobs[1].programs[0].blocks) > _MANY_OPS:
-        judge = aside(judge)
+    findings = _start_checking(jobs, pairs, may_fork=not is_table)
     diffs = [filtered(compare(a, b, ignore_attr, exact), keep) for a, b in pairs]
     if is_table:
         from progdiff.report.variants_report import comparison_document
 
         output.print_documents(output_format, [comparison_document(diffs, [check(job) for job in jobs])], jobs)
-    else:
-        if len(jobs) > 1:
-            findings = [CheckResult(b, found, {}, coverage) for (_, b), (found, coverage) in zip(pairs, judge())]
-        else:
-            whole = CheckResult(jobs[0], [], {}) if jobs[0].is_sequence else check(jobs[0])
-            findings = [whole, *(replace(whole, findings=[]) for _ in diffs[1:])]
-        if output_format == "json":
-            from progdiff.report import as_json
+    elif output_format == "json":
+        from progdiff.report import as_json
 
-            documents = [as_json.diff_document(*found) for found in zip(diffs, findings)]
-            output.print_json(documents[0] if len(documents) == 1 else {"diffs": documents})
-        elif len(jobs) == 1 and not (ranks or with_ops or keep or jobs[0].is_sequence):
-            output.print_documents(
-                output_format, [job_document(findings[0], diffs)], jobs, diffs[0] if len(diffs) == 1 else None
-            )
+        documents = [as_json.diff_document(*found) for found in zip(diffs, findings())]
+        output.print_json(documents[0] if len(documents) == 1 else {"diffs": documents})
+    else:
+        if len(jobs) == 1 and not (ranks or with_ops or keep or jobs[0].is_sequence):
+            reports = [job_document(findings()[0], diffs)]
         else:
-            reports = [diff_document(diff, found, with_ops) for diff, found in zip(diffs, findings)]
-            output.print_documents(output_format, reports, jobs, diffs[0] if len(diffs) == 1 else None)
+            reports = [diff_document(diff, with_ops) for diff in diffs]  # while the other process still checks
+            reports = [with_findings(*found) for found in zip(reports, findings())]
+        output.print_documents(output_format, reports, jobs, diffs[0] if len(diffs) == 1 else None)
     return int(not all(diff.same for diff in diffs))

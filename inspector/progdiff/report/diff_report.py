@@ -1,6 +1,7 @@
 """A diff in words: the answer first, on one screen."""
 
 from collections import Counter
+from dataclasses import replace
 
 from progdiff.checks.findings import ERROR, NOTE, CheckResult, rank_list
 from progdiff.checks.run import measured_findings
@@ -17,6 +18,7 @@ from progdiff.report.program_report import live_op_count
 from progdiff.strategies.recompute import RUN_AGAIN, segments
 
 FOLDS_SHOWN, STARTUP_FOLDS_SHOWN, GROUPS_SHOWN, _OTHERS_SHOWN = 6, 2, 8, 4
+_PARTIAL = "Partial"
 _ORDER = ("added", "removed", "fused", "split", "moved", "changed")
 _INDENT = 8
 _TRAFFIC_ROWS_SHOWN = 6
@@ -237,18 +239,22 @@ def _worth_showing(groups: list[tuple[ProgramDiff, list[int]]], only_one: bool) 
     return shown
 
 
-def diff_document(
-    diff: Diff, result: CheckResult | None, with_ops: bool = False, with_runtime: bool = True, is_brief: bool = False
-) -> Document:
-    """`result` has the findings that B introduces."""
-    groups, first, findings = group_ranks(diff), diff.programs[0], result.findings if result else []
+def with_findings(document: Document, result: CheckResult) -> Document:
+    """`result` has the findings that B introduces. They come first, after any word that a dump is partial."""
+    found = Document("")
+    found.add("Findings", *(check_report.headline(finding) for finding in result.findings if finding.severity != NOTE))
+    if result.coverage.parameters:
+        found.add("Coverage", check_report.coverage_line(result.coverage.as_record(), " in B"))
+    at = sum(section.label == _PARTIAL for section in document.sections)
+    return replace(document, sections=[*document.sections[:at], *found.sections, *document.sections[at:]])
+
+
+def diff_document(diff: Diff, with_ops: bool = False, with_runtime: bool = True, is_brief: bool = False) -> Document:
+    groups, first = group_ranks(diff), diff.programs[0]
     document = Document(
         f"{diff.a.name} → {diff.b.name}", f"{live_op_count(first.a):,} → {live_op_count(first.b):,} ops"
     )
-    document.add("Partial", *program_report.partial_lines(diff.a, diff.b))
-    document.add("Findings", *(check_report.headline(finding) for finding in findings if finding.severity != NOTE))
-    if result and result.coverage.parameters:
-        document.add("Coverage", check_report.coverage_line(result.coverage.as_record(), " in B"))
+    document.add(_PARTIAL, *program_report.partial_lines(diff.a, diff.b))
     if with_runtime and diff.a is not diff.b:
         document.add(
             "In A", *(check_report.headline(found) for found in measured_findings(diff.a) if found.severity == ERROR)

@@ -37,7 +37,7 @@ def job_document(result: CheckResult, diffs: list[Diff]) -> Document:
     document = show_document(result.job, result=result)
     for diff in diffs[:RANKS_COMPARED]:
         document.heading(f"rank {diff.a.ranks[0]} → rank {diff.b.ranks[0]}")
-        sections = diff_document(diff, None, with_runtime=False).sections
+        sections = diff_document(diff, with_runtime=False).sections
         document.sections += [section for section in sections if section.label != "Partial"]
     if len(pairs_within(result.job, None)) > RANKS_COMPARED:
         document.heading("More ranks differ (--rank picks one)")

@@ -37,7 +37,7 @@ def documents_of(result: RunResult) -> list[Document]:
     are_many = len(result.records) > 2
     documents = [_held_document(held, result.against or "") for held in result.held]
     documents += [*[verdicts_document(result.records)] * are_many, run_document(result.records, result.jobs)]
-    documents += [diff_document(diff, None, with_runtime=False, is_brief=are_many) for diff in result.diffs]
+    documents += [diff_document(diff, with_runtime=False, is_brief=are_many) for diff in result.diffs]
     if result.pinned:
         documents[-1].add("", line(), line((result.pinned, "note")))
     return documents
