@@ -207,3 +207,12 @@ paddle.save({"model": {key: own.get_tensor() for key, own in layer.state_dict().
         == []
     )
     assert found(tmp_path / "tensors.pdckpt", tmp_path / "dense.pdckpt") == [("model/bias", "differs")]
+
+
+def test_a_folder_of_several_checkpoints_is_paired_by_their_names(tmp_path):
+    doubled = {name: 2 * values for name, values in weights().items()}
+    save(tmp_path / "a" / "best.pdparams", doubled)
+    for side in "ab":
+        save(tmp_path / side / "epoch_1.pdparams", weights())
+        save(tmp_path / side / "epoch_2.pdparams", doubled)
+    assert found(tmp_path / "a", tmp_path / "b") == [(f"best.pdparams/{name}", "only in A") for name in doubled]

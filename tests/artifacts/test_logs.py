@@ -34,6 +34,15 @@ FORMS = {
     "epoch 2, step 3": lambda losses: "".join(
         f"[TRAIN] epoch: 2, iter: {at}/80, loss: {own}, lr: 0.01, batch_cost: 0.1\n" for at, own in enumerate(losses)
     ),
+    "the end of epoch 3": lambda losses: "".join(f"Epoch {at}/10 loss: {own}\n" for at, own in enumerate(losses)),
+    "the end of epoch 4": lambda losses: "".join(
+        f"[Train][Epoch {at}/9][Iter: 0/6]loss: 1.0\n[Train][Epoch {at}/9][Avg]CELoss: {own}, loss: {own}\n"
+        for at, own in enumerate(losses, 1)
+    ),
+    "epoch 4, step 50": lambda losses: "".join(
+        f"Epoch {at}/5\nstep   50/1200 - loss: {own} - 7us/step\nEval begin...\nstep   50/1200 - loss: 1.0 - 2us/step\n"
+        for at, own in enumerate(losses, 1)
+    ),
     "step 30": lambda losses: "".join(f"step {10 * at} loss {own}\n" for at, own in enumerate(losses)),
 }
 
@@ -44,6 +53,15 @@ def test_the_first_step_that_parts(compare, step):
     assert compare(written(LOSSES), written(LOSSES)).same
     (difference,) = compare(written(LOSSES), written(OTHER)).differences
     assert difference.name == step and "3.00000001 in B" in difference.detail
+
+
+def test_an_epochs_average_takes_the_place_of_no_step(compare):
+    def log(losses):
+        steps = "".join(f"[Train][Epoch 1/20][Iter: {10 * at}/313]loss: {own}\n" for at, own in enumerate(losses))
+        return f"{steps}[Train][Epoch 1/20][Avg]loss: 3.2\n"
+
+    diff = compare(log(LOSSES), log(OTHER))
+    assert ([own.name for own in diff.differences], diff.compared, diff.notes) == (["epoch 1, step 30"], 6, [])
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ _PIECE = re.compile(r"-\d+-of-\d+|\.index\.json$")
 _SETTINGS = ("config.json", "generation_config.json", "training_args.bin")
 #: In a folder, these files' keys go under their names.
 _APART = ("rng_state", "scheduler", "scaler", "trainer_state", "master_weights")
+_THE_MODEL = ("model", "model_state")
 _NO_STATE = ("best_model_checkpoint", "is_local_process_zero", "is_world_process_zero")
 _NO_LOSSES = "trainer_state.json holds no losses. Compare the logs, or metrics_rank0.json, for those"
 
@@ -62,6 +63,7 @@ class _Gatherer:
         self.checkpoint, self._root, self.read = Checkpoint(), root, cache(_read_file)
         #: For each key: the files that it belongs to, and its arrays by tensor-parallel rank.
         self._arrays: dict[str, tuple[str, dict[int, list[Stored]]]] = {}
+        self._of_several: set[str] = set()
 
     def _place(self, path: Path) -> str:
         return str(path.relative_to(self._root)) if self._root.is_dir() else path.name
@@ -75,17 +77,33 @@ class _Gatherer:
         if path.name.startswith(_APART):
             return f"{self._place(path) if path.name.startswith('rng_state') else group.partition('.')[0]}/"
         is_taken = any(self._arrays.get(key, (group,))[0] != group for key in file.arrays)
-        return f"{group}/" if is_taken else ""
+        return f"{group}/" if is_taken or group in self._of_several else ""
+
+    def _group(self, path: Path) -> str:
+        """The same for the files that ranks or pieces make of one."""
+        return _PIECE.sub("", RANK.sub("", self._place(path))).lstrip("/")
+
+    def find_several(self, paths: list[Path]) -> None:
+        """A vision suite saves every epoch into one folder. None of those stands for the folder."""
+        holders: dict[tuple[str, str], set[str]] = {}
+        for path in paths:
+            file = self.read(path)
+            for key in (*file.arrays, *file.values) if not path.name.startswith((*_APART, *_SETTINGS)) else ():
+                holders.setdefault((path.suffix, key), set()).add(self._group(path))
+        several = (group for groups in holders.values() if len(groups) > 1 for group in groups)
+        self._of_several = {group for group in several if group.partition(".")[0] not in _THE_MODEL}
 
     def add_file(self, path: Path) -> None:
         file, place, checkpoint = self.read(path), self._place(path), self.checkpoint
         if path.name in _SETTINGS and self._root.is_dir():
             checkpoint.settings |= file.values
             return
-        group = _PIECE.sub("", RANK.sub("", place)).lstrip("/")
+        group = self._group(path)
         prefix, rank = self._prefix(path, group, file), next(map(int, _SPLIT.findall(place)), 0)
         for key, stored in file.arrays.items():
             self._arrays.setdefault(prefix + key, (group, {}))[1].setdefault(rank, []).append(stored)
+            if prefix and key in checkpoint.aliases:
+                checkpoint.aliases[prefix + key] = prefix + checkpoint.aliases[key]
         checkpoint.values |= {prefix + key: text for key, text in file.values.items() if key not in _NO_STATE}
         checkpoint.notes += [f"{place}: the objects in it were not compared, such as {key}" for key in file.opaque[:1]]
         checkpoint.notes += [_NO_LOSSES] * (file.values.get("log_history") == "[]" and not self._root.is_dir())
@@ -128,6 +146,7 @@ def read(root: Path) -> Checkpoint:
         gatherer.add_distributed(path)
     beside = [own for own in root.parent.glob("*.pdparams") if own.stem in (root.stem, "model_state")]
     gatherer.name_state(paths + beside * (root.suffix == ".pdopt"))
+    gatherer.find_several(paths)
     for path in sorted(paths, key=lambda path: (not path.name.startswith("model"), path.suffix != ".pdparams", path)):
         gatherer.add_file(path)
     checkpoint = gatherer.finish()

@@ -4,7 +4,7 @@ from contextlib import suppress
 from itertools import pairwise
 from math import isfinite, isnan
 
-from progdiff.artifacts.losses import Logged, LossLog, Step
+from progdiff.artifacts.losses import END_OF_EPOCH, Logged, LossLog, Step
 from progdiff.artifacts.result import DIFFERS, LOSSES, Difference, FileDiff, settings_that_differ
 from progdiff.errors import ProgdiffError
 
@@ -37,7 +37,8 @@ def _unlike(a: Logged, b: Logged) -> dict[str, tuple[str, str]]:
 
 def _interval(log: LossLog) -> int | None:
     """Each loss is a mean or a median over so many steps."""
-    gaps = (later[1] - earlier[1] for earlier, later in pairwise(log.steps) if later[0] == earlier[0])
+    steps = (step for step in log.steps if step[1] != END_OF_EPOCH)
+    gaps = (later[1] - earlier[1] for earlier, later in pairwise(steps) if later[0] == earlier[0])
     return next(gaps, None)
 
 
@@ -49,13 +50,15 @@ def _loss_of(logged: Logged) -> float | None:
 
 def _curves(logs: dict[str, LossLog]) -> dict[str, list[tuple[int, float]]]:
     """With epochs, the steps are numbered through."""
-    per_epoch = max(step for log in logs.values() for _, step in log.steps) + 1
+    steps = (step for log in logs.values() for _, step in log.steps if step != END_OF_EPOCH)
+    per_epoch = max(steps, default=0) + 1
     first_epoch = min(next(iter(log.steps))[0] for log in logs.values())
     curves = {}
     for side, log in logs.items():
         chosen = list(log.steps)[:: len(log.steps) // _MOST_POINTS + 1]
-        points = (((step[0] - first_epoch) * per_epoch + step[1], _loss_of(log.steps[step])) for step in chosen)
-        curves[side] = [(at, loss) for at, loss in points if loss is not None]
+        places = ((epoch - first_epoch) * per_epoch + min(step, per_epoch) for epoch, step in chosen)
+        losses = (_loss_of(log.steps[step]) for step in chosen)
+        curves[side] = [(at, loss) for at, loss in zip(places, losses) if loss is not None]
     return {side: curve for side, curve in curves.items() if curve}
 
 

@@ -6,14 +6,18 @@ from typing import NamedTuple
 
 #: An epoch, which is 0 where steps run on, and a step.
 Step = tuple[int, int]
+#: In place of a step, for a line that sums up an epoch.
+END_OF_EPOCH = 10**12
+_EPOCH = r"[Ee]poch\W{1,3}(\d{1,9})(?:/\d+)?(?![\d/])"
 #: The first of these that a line with a loss has counts for the whole log.
 _STEP_FORMS = tuple(
     map(
         re.compile,
         (
             r'()global_step"?[:=] ?(\d{1,12})',
-            r"[Ee]poch\W{1,3}(\d{1,9})(?:/\d+)?\W{1,6}(?:(?i:iter|step|batch)\w*\W{1,3})?(\d{1,12})",
+            rf"{_EPOCH}\W{{1,6}}(?:(?:(?i:iter|step|batch)\w*\W{{1,8}})?(\d{{1,12}})|Avg\])",
             r"()(?i:step|iter)\w{0,6}\W{1,3}(\d{1,12})",
+            rf"{_EPOCH}()",
         ),
     )
 )
@@ -23,6 +27,9 @@ _LOSS = re.compile(rf"oss\w{{0,40}}{_VALUE}")
 _NAMED = re.compile(rf"(?<![\w.])(\w{{0,40}}[Ll]oss\w{{0,40}}|learning_rate|lr){_VALUE}")
 _NO_TRAINING_LOSS = re.compile(r"eval_loss|test_loss|train_runtime|\[E(?:val|VAL)\]|scale_loss")
 _ARGUMENT = re.compile(r"DEBUG\] - (\w[\w ]{0,80}?) *: (.*)")
+#: `paddle.Model.fit` gives each epoch a line of its own.
+_FIT_EPOCH = re.compile(r"^[ \t]*Epoch (\d{1,9})/\d+[ \t]*$", re.MULTILINE)
+_FIT_STEP = re.compile(r"^[ \t\x08]*(step +\d[^\n]{0,200}? - loss: [^\n]{1,999}? - )", re.MULTILINE)
 _LINES_TRIED, _LONGEST_LINE = 50, 2000
 
 
@@ -45,6 +52,8 @@ class LossLog:
     restarts: int = 0
 
     def name_of(self, step: Step) -> str:
+        if step[1] == END_OF_EPOCH:
+            return f"the end of epoch {step[0]}"
         return f"epoch {step[0]}, step {step[1]}" if self.has_epochs else f"step {step[1]}"
 
 
@@ -61,17 +70,27 @@ def _whole_lines(text: str) -> list[str]:
     return lines[:-1] if is_open and len(lines[-1].split()) < len(lines[-2].split()) else lines
 
 
+def _lines_of_fit(text: str) -> list[str]:
+    """Each with its epoch, and without the steps of the evaluation that follows it."""
+    _, *parts = _FIT_EPOCH.split(text) if "Epoch " in text else [text]
+    return [
+        f"Epoch {epoch} {step}"
+        for epoch, body in zip(parts[::2], parts[1::2])
+        for step in _FIT_STEP.findall(body.partition("Eval begin")[0])
+    ]
+
+
 def read(text: str) -> LossLog | None:
-    lines = _whole_lines(text)
+    lines = _lines_of_fit(text) or _whole_lines(text)
     if (form := _step_form(lines)) is None:
         return None
-    log = LossLog(has_epochs=form is _STEP_FORMS[1])
+    log = LossLog(has_epochs=form.pattern.startswith(_EPOCH))
     steps, last = log.steps, (-1, -1)
     for line in lines:
         found, losses = form.search(line), _LOSS.findall(line)
         if not (found and losses) or (("_loss" in line or "[E" in line) and _NO_TRAINING_LOSS.search(line)):
             continue
-        step = int(found[1] or 0), int(found[2])
+        step = int(found[1] or 0), int(found[2] or END_OF_EPOCH)
         if step < last:
             log.restarts += 1
             while steps and next(reversed(steps)) >= step:
