@@ -64,7 +64,7 @@ def _logs_in(path: str, failure: NoProgram) -> dict[int, dict[str, Any]]:
 def _of_logs(a: str, b: str, failure: NoProgram) -> FileDiff:
     in_a, in_b = _logs_in(a, failure), _logs_in(b, failure)
     if not (in_a or in_b):
-        raise failure
+        raise ProgdiffError(f"{failure}. Neither side is a log of training losses, md5 sums or [PRECISION] lines")
     if not in_a.keys() & in_b.keys():
         raise ProgdiffError(
             f"{a if not in_a else b}: has none of the losses, md5 sums or [PRECISION] lines of the other"

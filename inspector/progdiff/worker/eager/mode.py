@@ -18,11 +18,12 @@ from progdiff.worker.eager.cycles import Cycle, Pass
 from progdiff.worker.eager.evaluation import Evaluation
 from progdiff.worker.eager.growth import Growth, live_bytes
 from progdiff.worker.eager.history import History
+from progdiff.worker.eager.learners import Learners
 from progdiff.worker.eager.listener import Listener
 from progdiff.worker.eager.modes import Modes
 from progdiff.worker.eager.not_finite import OriginSearch
 from progdiff.worker.eager.overrides import Overrides, wrap_unsplit
-from progdiff.worker.eager.parameters import Parameters, Progress, given_to, values_of
+from progdiff.worker.eager.parameters import Parameters, Progress, values_of
 from progdiff.worker.eager.probes import Probes
 from progdiff.worker.eager.reads import watch_reads
 from progdiff.worker.eager.restored import Restored
@@ -75,11 +76,9 @@ class EagerMode(Mode):
         self._search = OriginSearch(self.rank) if self.task.experiment.kind == ORIGIN else None
         self._cycle: Cycle | None = None
         self._evaluation: StepTrace | None = None
-        self._learners: list[Learner] = []
         self._position, self._pace = Position(), Pace(self.task.steps)
+        self._learners = Learners(self._parameters, self._pace, self.rank.has_peers)
         self._last_loss: float | None = None
-        self._made_at_step: tensors.ByTensor[int] = tensors.ByTensor()
-        self._synchronised: tensors.ByTensor[bool] = tensors.ByTensor()
         self._tracked: dict[Key, Any] = {}
         self._has_used_training_mode = False
         self._listeners: list[Listener] = []
@@ -158,8 +157,8 @@ class EagerMode(Mode):
             return self._search.trace_for(
                 self.watch.steps + 1, lambda see: StepTrace(self._dispatch, self._parameters, see)
             )
-        is_wanted = not self._learners or any(
-            found.recorded < 2 and found.cycles < _MOST_SKIPPED for found in self._learners
+        is_wanted = not self._learners.all or any(
+            found.recorded < 2 and found.cycles < _MOST_SKIPPED for found in self._learners.all
         )
         # Another optimizer's turn shows only at its end, so a model that is new is recorded.
         is_wanted |= self._parameters.has_news()
@@ -167,7 +166,7 @@ class EagerMode(Mode):
             self._trained_count,
             sum(not own.stop_gradient for own in self._tracked_or_frozen()),
         )
-        if self._position.cycle > 3 and trained < self._trained_count and len(self._learners) == 1:
+        if self._position.cycle > 3 and trained < self._trained_count and len(self._learners.all) == 1:
             is_wanted, self._traces.changed_in = True, self._position.cycle
         return StepTrace(self._dispatch, self._parameters) if is_wanted and self.task.action != "reference" else None
 
@@ -190,8 +189,8 @@ class EagerMode(Mode):
         goes_on = bool(self._cycle and self._cycle.updated and self._cycle.goes_on_with(batch))
         if self._cycle and self._cycle.updated:
             self._close()
-            if self.task.hollow_kernels and len(self._learners) == 1 and self._learners[0].is_distributed:
-                self._stop_if_enough(self._learners[0])  # no peer waits for this rank's third step
+            if self.task.hollow_kernels and len(self._learners.all) == 1 and self._learners.all[0].is_distributed:
+                self._stop_if_enough(self._learners.all[0])  # no peer waits for this rank's third step
         has_run_backward = self._position.passes > 0
         self._go_on(goes_on)
         if (cycle := self._cycle) is None:
@@ -270,26 +269,9 @@ class EagerMode(Mode):
             self._progress.see_gradients(list(self._parameters))
 
     def communicates(self, parameters: list[Any]) -> None:
-        for parameter in parameters:
-            self._synchronised[parameter] = True
+        self._learners.see_synchronised(parameters)
         if self._cycle and not self._cycle.updated:
             self._cycle.communicates = True
-
-    def _learner_of(self, optimizer: Any, cycle: Cycle) -> Learner:
-        learner = next((found for found in self._learners if found.optimizer is optimizer), None)
-        if learner is None:
-            self._learners.append(
-                learner := Learner(optimizer, line_of_frame(inspect.currentframe()), self._made_at_step.get(optimizer))
-            )
-        if not cycle.layers:
-            self._parameters.add_loose(given_to(optimizer))
-        if learner.cycles < 2:  # a parameter outside any layer shows itself in the second cycle
-            trained = [layer for layer in cycle.layers if layer.training] or cycle.layers  # not a teacher
-            own = [found for layer in trained for found in layer.parameters()] + given_to(optimizer)
-            learner.parameters = [found for found in own if found in self._parameters]
-        is_wrapped = any(self._synchronised.get(found) or found.is_dist() for found in learner.parameters)
-        learner.is_distributed |= cycle.communicates or is_wrapped or not self.rank.has_peers
-        return learner
 
     def _choose_main(self, learner: Learner) -> None:
         if self._pace.main is not None:
@@ -316,18 +298,17 @@ class EagerMode(Mode):
         if self._cycle is None:
             self._go_on(False)
         cycle = self._cycle = self._cycle or Cycle(self.watch.now(), None)
-        if not self._learners:
+        if not self._learners.all:
             self._find_own_parallelism(cycle)
             self._parameters.are_names_final = True
-        learner, watch = self._learner_of(optimizer, cycle), self.watch
+        learner, watch = self._learners.of(optimizer, cycle), self.watch
         if self._pace.would_be_main(learner):
             self._choose_main(learner)
         elif learner is self._pace.main or learner.is_distributed:
             tracked = set(map(id, self._tracked.values()))
             late = self._parameters.by_key([own for own in learner.parameters if id(own) not in tracked])
             self._tracked |= late
-            passed_over = [key.name for key, own in late.items() if learner.cycles and not self._synchronised.get(own)]
-            if passed_over and any(map(self._synchronised.get, learner.parameters)):
+            if passed_over := [key.name for key, own in late.items() if self._learners.is_left_out(learner, own)]:
                 self.rank.tell(unfrozen_late=passed_over)
         self._pace.updates(learner, watch.steps, cycle.optimizer is None)
         if learner is self._pace.pacing and cycle.optimizer is None:
@@ -346,8 +327,7 @@ class EagerMode(Mode):
             cycle.started += watch.now() - paused
 
     def _make_optimizer(self, make: Any, optimizer: Any, *arguments: Any, **options: Any) -> None:
-        has_open_step = self._cycle is not None and self._cycle.updated is not None
-        self._made_at_step[optimizer] = self.watch.steps + has_open_step
+        self._learners.see_new_optimizer(optimizer, self.steps_done())
         make(optimizer, *arguments, **options)
 
     def _stop_if_enough(self, learner: Learner) -> None:
@@ -365,7 +345,7 @@ class EagerMode(Mode):
             return
         paused = self.watch.now()
         cycle.as_updated = checksums_in_pieces(self.parameters()) if self.task.action == "train" else {}
-        learner = self._learner_of(optimizer, cycle)
+        learner = self._learners.of(optimizer, cycle)
         self._progress.see_optimizer(optimizer)
         if scaler is not None:
             found = next(vars(scaler)[name] for name in vars(scaler) if name.startswith("_cache_foun"))
@@ -388,7 +368,7 @@ class EagerMode(Mode):
         cycle, self._cycle = self._cycle, None
         assert cycle is not None and cycle.updated is not None
         self._tracer.switch_to(None)
-        learner = self._learner_of(cycle.optimizer, cycle)
+        learner = self._learners.of(cycle.optimizer, cycle)
         is_step, self._last_loss = self._pace.ends_cycle(learner), cycle.loss
         if cycle.step_trace and not self._search:
             self.rank.tell(results_used=list(self._collectives.results_used(cycle.step_trace).items()))
@@ -398,14 +378,9 @@ class EagerMode(Mode):
             )
             is_next_main = learner.is_distributed and self._pace.would_be_main(learner)
             if self._traces.keep(learner, cycle) and (learner is self._pace.main or not is_next_main):
-                self._traces.write(learner, self._name_of(learner))
+                self._traces.write(learner, self._learners.name_of(learner))
         if is_step and (self.watch.steps < self.watch.wanted_steps or self.task.action != "train"):
             self._report(cycle)
-
-    def _name_of(self, learner: Learner) -> str:
-        if learner is self._pace.main:
-            return ""
-        return REFERENCE if self._pace.is_reference(learner) else f"optimizer{self._learners.index(learner) + 1}"
 
     def _report(self, cycle: Cycle) -> None:
         self._progress.updates += not cycle.is_skipped
@@ -425,7 +400,7 @@ class EagerMode(Mode):
         self._overrides.report()
         if self.task.action == "build":
             self.rank.record(Ending(self.watch.peak_memory()))
-        for learner in filter(self._pace.is_reference, self._learners):
+        for learner in filter(self._pace.is_reference, self._learners.all):
             checksums = [tensors.checksum(found) for found in learner.parameters if not found.stop_gradient]
             self.rank.record(TrainedAlone(learner.line, checksums))
         self.watch.built(self.name)

@@ -5,16 +5,12 @@ import zlib
 from functools import partial
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle.distributed import fleet
 
-from progdiff.ir.catalogue import spec_of
-from progdiff.ir.kinds import Kind
 from progdiff.ir.values import FORWARD, LOSS, added
 from progdiff.recording.compared import (  # fmt: skip
     AFTER_BACKWARD,
-    ATTRIBUTE,
     DRAWN,
     INPUT,
     MADE,
@@ -29,20 +25,20 @@ from progdiff.worker.eager.parameters import Parameters
 from progdiff.worker.eager.probes import Probes
 from progdiff.worker.failures import own_work
 from progdiff.worker.one_card import settings
-from progdiff.worker.one_card.batches import ENTRY
 from progdiff.worker.one_card.cuts import Cuts
 from progdiff.worker.one_card.data import DataFlow, is_summable
 from progdiff.worker.one_card.generators import Generators
 from progdiff.worker.one_card.held import Held, loss_row
 from progdiff.worker.one_card.holdings import Holdings
 from progdiff.worker.one_card.numbers import OpsSeen
+from progdiff.worker.one_card.op_watch import OpWatch
 from progdiff.worker.one_card.sources import Sources, switch_dropout_off
 from progdiff.worker.one_card.summaries import summarise_output
 from progdiff.worker.one_card.tape import digest_of
 from progdiff.worker.one_card.writes import Writes
 from progdiff.worker.ops import tensors
-from progdiff.worker.ops.dispatch import Arguments, Dispatch, Entry, Options
-from progdiff.worker.ops.tensors import mapped, tensors_in
+from progdiff.worker.ops.dispatch import Dispatch, Entry
+from progdiff.worker.ops.tensors import tensors_in
 from progdiff.worker.patches import with_subclasses, wrap
 from progdiff.worker.rank import Rank
 from progdiff.worker.source_lines import line_of_frame
@@ -64,9 +60,9 @@ class Steps:
         self.report: Compared | None = None
         #: Whether the coming step may be, so that its data is needed.
         self.wants_data = True
-        self._ops, self._outputs = OpsSeen(self.exchange_numbers), dict[str, Row]()
+        self.ops, self._outputs = OpsSeen(self.exchange_numbers), dict[str, Row]()
         self._rates = Rates(0, [])
-        self._is_evaluating, self._line = False, "?"
+        self.is_evaluating, self._op_watch = False, OpWatch(self)
         #: The names under which they were met. One that an op reads before its layer is called is met twice.
         self._met: tensors.ByTensor[str] = tensors.ByTensor()
         self._of_layers: tensors.ByTensor[bool] = tensors.ByTensor()
@@ -133,19 +129,16 @@ class Steps:
                 wrap(pipeline, name, self.run_pipeline)
         wrap(paddle.nn.Layer, "create_parameter", self._create_parameter)
         wrap(paddle.optimizer.Optimizer, "_apply_optimize", self._apply)
-        wrap(tensors.Tensor, "detach", self._detach)
-        wrap(tensors.Tensor, "set_value", self._set_value)
+        self._op_watch.install()
 
     def watch_data(self, is_wanted: bool) -> None:
         self.wants_data = is_wanted
-        is_on = is_wanted or self.report is not None
-        self.dispatch.inspect = self._inspect if is_on else None
-        self.dispatch.observers.update({self: self._observe}) if is_on else self.dispatch.observers.pop(self, None)
+        self._op_watch.switch(is_wanted or self.report is not None)
 
     @property
     def is_watching(self) -> bool:
         is_wanted = self.wants_data if self.position.is_between_cycles else self.report is not None
-        return is_wanted and self.dispatch.is_visible and not self.probes.is_in_backward and not self._is_evaluating
+        return is_wanted and self.dispatch.is_visible and not self.probes.is_in_backward and not self.is_evaluating
 
     @own_work
     def begin_step(self, has_own_state: bool = False) -> None:
@@ -154,8 +147,8 @@ class Steps:
         self._rates = Rates(step, [])
         if self.takes(step):
             self.report = Compared(step, precision=settings.precision_of_float32(self.rank))
-            self._ops, self._outputs, self._gradients_seen = OpsSeen(self.exchange_numbers), {}, set()
-            self._writes = Writes(self.parameters, self.report)
+            self.ops, self._outputs, self._gradients_seen = OpsSeen(self.exchange_numbers), {}, set()
+            self.writes = Writes(self.parameters, self.report)
             for parameter in self.parameters:
                 self._met[parameter] = self.parameters.known(parameter).name
             self.start_from(step, [] if has_own_state else self.holdings.state())
@@ -165,14 +158,14 @@ class Steps:
     def ends_backward(self) -> None:
         """All gradients of one pass are there."""
         if self.report:
-            self._writes.ends_backward()
+            self.writes.ends_backward()
 
     def begins_backward(self) -> None:
-        self._ops.lead_to(LOSS)
+        self.ops.lead_to(LOSS)
         self.cuts.end_pass()
         if self.report:
             with self.dispatch.hidden():
-                self._writes.begins_backward()
+                self.writes.begins_backward()
 
     def see_rate(self, optimizer: Any) -> None:
         self._rates.rates.append(settings.scheduled_rate(optimizer))
@@ -183,7 +176,7 @@ class Steps:
             self.holdings.optimizers.append(optimizer)
         self.see_rate(optimizer)
         if report := self.report:
-            self._ops.lead_to(AFTER_BACKWARD)
+            self.ops.lead_to(AFTER_BACKWARD)
             self._watch_clipping(optimizer)
             report.settings |= settings.settings_of(optimizer, self.parameters)
             report.generators = report.generators or self.generators.states()
@@ -212,10 +205,10 @@ class Steps:
                 own.name for own in state if not own.slot and self._as_updated.get(own.name) == digest_of(own.read)
             }
             state = [held for held in state if held.name in unchanged]
-        written = self._writes.lines()
+        written = self.writes.lines()
         for held in state:
             held.line = written.get(held.name, held.line)
-        for weight, tensor, line in self._writes.averages.values():
+        for weight, tensor, line in self.writes.averages.values():
             if average := self.holdings.of(weight, tensor, False, AVERAGE):
                 average.line = line
                 state.append(average)
@@ -225,7 +218,7 @@ class Steps:
             if any(held.name == name and held.is_saved for held in state)
         }
         data = self.data.end_step(report.step)
-        report.data, report.ops, report.cuts = list(data.rows.values()), list(self._ops.ops.values()), self.cuts.found()
+        report.data, report.ops, report.cuts = list(data.rows.values()), list(self.ops.ops.values()), self.cuts.found()
         report.entry_checksum, report.source_checksum = data.entry_checksum, data.source_checksum
         report.rows[:0] = [*self._outputs.values(), *([] if loss is None else [loss_row(loss)])]
         self.finish(report, state)
@@ -246,7 +239,7 @@ class Steps:
         with self.dispatch.hidden():
             if new:
                 if self.report:
-                    self._writes.meet()
+                    self.writes.meet()
                 self.start_from(self.position.cycle_of_data, self.holdings.weights(new) + self.holdings.buffers())
 
     def _apply(self, apply: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
@@ -275,7 +268,7 @@ class Steps:
     # Layers
 
     def _enter(self, place: str | None, role: str, batch: Any) -> Any:
-        self._ops.lead_to(AFTER_BACKWARD if role == INPUT and self.position.passes else LOSS)
+        self.ops.lead_to(AFTER_BACKWARD if role == INPUT and self.position.passes else LOSS)
         with self.dispatch.hidden():
             return self.data.enter(self.position.cycle, place, role, batch)
 
@@ -295,11 +288,11 @@ class Steps:
     def _evaluate(self, call: Any, layer: Any, /, *inputs: Any, **options: Any) -> Any:
         """That is no part of the step, and one rank may do it alone. What a teacher gives is then data."""
         self._meet_new_parameters()
-        self._is_evaluating = True
+        self.is_evaluating = True
         try:
             return call(layer, *inputs, **options)
         finally:
-            self._is_evaluating = False
+            self.is_evaluating = False
 
     def _call_layer(self, call: Any, layer: Any, /, *inputs: Any, **options: Any) -> Any:
         if not self.is_watching or self.sources.is_open:
@@ -340,7 +333,7 @@ class Steps:
                 report.shared_statistics_at = report.shared_statistics_at or line or path
             for output in tensors_in([result])[:1]:
                 if path and is_summable(output) and output.ndim and not output.is_complex():
-                    self._ops.lead_to(path)
+                    self.ops.lead_to(path)
                     self.cuts.see_output(path, layer, output) if not output.is_dist() else None
                     values = tensors.peek(output)
                     earlier = [self._outputs[path].summary] if path in self._outputs else []
@@ -349,60 +342,13 @@ class Steps:
                     )
                     row.line, row.width = line, values.shape[-1]
 
-    # Ops
+    # Data and parameters that ops meet
 
     def _take(self, kind: str, place: str, is_drawn: bool, tensor: Any) -> Any:
         with self.dispatch.hidden():
             return self.data.take(self.position.cycle_of_data, kind, place, DRAWN if is_drawn else MADE, tensor)
 
-    def _detach(self, detach: Any, tensor: Any) -> Any:
-        result = detach(tensor)
-        if self.dispatch.inspect and self.dispatch.is_visible and not self.data.is_data(tensor):
-            self.data.see_results(result)
-        return result
-
-    def _set_value(self, assign: Any, tensor: Any, *arguments: Any, **options: Any) -> Any:
-        if self.report and self.dispatch.is_visible:
-            self._writes.see_assignment(tensor, line_of_frame(sys._getframe()) or "?")
-        return assign(tensor, *arguments, **options)
-
-    def _inspect(self, entry: Entry, arguments: Arguments, options: Options) -> tuple[Arguments, Options]:
-        if self.report and not (self.probes.is_in_backward or self.probes.is_updating or self._is_evaluating):
-            self._line, given = line_of_frame(sys._getframe()) or "?", tensors_in([arguments, options])
-            is_trained = paddle.is_grad_enabled() and not all(tensor.stop_gradient for tensor in given)
-            with self.dispatch.hidden():
-                self._writes.before_op(entry.op, given, self._line, is_trained)
-        if not self.is_watching or self.sources.is_open or self.probes.is_updating:
-            return arguments, options
-        given, is_outside = tensors_in([arguments, options]), self.probes.is_outside_models
-        is_differentiated = paddle.is_grad_enabled() and not all(tensor.stop_gradient for tensor in given)
-        if is_differentiated and is_outside and not entry.op.endswith("_"):
-            self._see_loose(given)
-        if not (report := self.report) or self.position.is_between_cycles:
-            return arguments, options
-        self.see_op(entry, given)
-        line = line_of_frame(sys._getframe()) or "?"
-        arguments = self._ops.see(entry.op, line, arguments, is_differentiated)
-        if not is_outside:
-            self._see_draws_and_statistics(report, entry, arguments, options, line)
-        elif not is_differentiated or entry.op.endswith("_") or self.position.stage is not Stage.FORWARD:
-            return arguments, options
-        name = f"data for {entry.op} at {line}"
-        if is_outside:
-            report.sizes[name] = report.sizes.get(name, 0) + max(int(np.prod(tensor.shape)) for tensor in given)
-        is_entry = self.data.is_data if is_outside else self.data.is_from_outside
-        if not any(map(is_entry, given)) or entry.op.endswith("_"):
-            return arguments, options
-
-        def enter(tensor: Any) -> Any:
-            role = TARGET if is_outside else ATTRIBUTE
-            return self.data.take(report.step, ENTRY, name, role, tensor) if is_entry(tensor) else tensor
-
-        with self.dispatch.hidden():
-            entered: tuple[Arguments, Options] = mapped(enter, (arguments, options))
-        return entered
-
-    def _see_loose(self, given: list[Any]) -> None:
+    def see_loose(self, given: list[Any]) -> None:
         """A model need not be a layer that is called."""
         self.parameters.add_loose([tensor for tensor in given if not self._of_layers.get(tensor)])
         if trained := [tensor for tensor in given if tensor in self.parameters]:
@@ -410,32 +356,3 @@ class Steps:
                 self.probes.begin_training()
             if not all(map(self._met.get, trained)):
                 self._meet_new_parameters()
-
-    def _see_draws_and_statistics(
-        self, report: Compared, entry: Entry, arguments: Arguments, options: Options, line: str
-    ) -> None:
-        kind = spec_of(entry.op).kind
-        if kind is Kind.RANDOM:
-            report.draws_at = line
-        elif kind is Kind.DROPOUT or "flash" in entry.op:
-            attrs = entry.describe(entry.op, arguments, options).attrs
-            if not attrs.get("is_test") and (attrs.get("p") or attrs.get("dropout") or attrs.get("dropout_prob")):
-                report.dropout_at = line
-        elif kind is Kind.BATCH_STATISTICS and not entry.op.startswith("sync"):
-            attrs = entry.describe(entry.op, arguments, options).attrs
-            if not (attrs.get("is_test") or attrs.get("use_global_stats")):
-                report.own_statistics_at = report.own_statistics_at or line
-
-    @own_work
-    def _observe(self, entry: Entry, arguments: Arguments, options: Options, result: Any) -> None:
-        if self._is_evaluating or self.sources.is_open or self.probes.is_in_backward or self.probes.is_updating:
-            return
-        if self.probes.is_outside_models:
-            self.data.see_derived(tensors_in([arguments, options]), result)
-        if self.report:
-            given, has_updated = tensors_in([arguments, options]), self.position.stage is Stage.UPDATED
-            self._writes.after_op(given, result, self._line, has_updated)
-        if self.report and not self.position.is_between_cycles:
-            self.cuts.see_op(entry, arguments, options, result)
-            for half in filter(tensors.is_half, tensors_in([result])[:1]):
-                self.report.precision = tensors.dtype_name(half.dtype)
