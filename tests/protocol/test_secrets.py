@@ -93,3 +93,8 @@ def test_a_coloured_log_loses_its_secrets_and_nothing_else():
         return "\n".join([*lines, f"postgres://me:{password}@db", f"machine db login me password {password}"])
 
     assert Secrets([], {}).in_text(log("a8Kq20xLm4", "1234")) == log("***", "***")
+
+
+def test_an_errors_message_is_no_value_of_its_name():
+    said = "KeyError: 'linear_0.w_0@GRAD'; InvalidPasswordError: wrong; AuthError: api_key={}"
+    assert Secrets([], {}).in_text(said.format(TOKEN)) == said.format("***")

@@ -13,6 +13,7 @@ _OF_ACCOUNTS |= {"signing", "encryption", "hf", "hub", "wandb", "github", "gh", 
 _OF_DATA = {"eos", "bos", "pad", "unk", "mask", "sep", "cls", "start", "end", "stop", "special", "per", "max"}
 #: A name that ends so says where a secret is, or something about it.
 _ABOUT = {"file", "path", "dir", "name", "type", "sock", "length", "size", "mode", "env", "helper", "store", "ids"}
+_ABOUT |= {"error", "exception", "warning"}
 _NO_SECRET = re.compile(r"true|false|yes|no|on|off|none|null|\d{0,3}|\*+|\$\{?\w+\}?", re.IGNORECASE)
 _WORD = r"(?:[A-Z]?[a-z]{1,14}\d{0,2}|[A-Z]{1,5}\d{0,2}|\d{1,6})"
 _PLAIN_WORDS = re.compile(rf"[<\[{{(|/_]*{_WORD}(?:[-_.,:/@ ]+{_WORD})*[>\]}})|,_]*|[^A-Za-z0-9]+")
