@@ -218,6 +218,28 @@ def try_routing():
     compare("a mixture", through_experts, densely, (5, 4), (5, 3))
     by_hand = paddle._C_ops.moe_combine_grad(sent[0], sent[1], sent[2].t(), paddle.ones([3, 1]))
     expect_all("combine's gradient", by_hand, [0.5, 0.6, 0.5, 0.3, 0.3, 0], [1, 1, 2, 2, 3, 1])
+    expect("combine without weights", fused.moe_combine_no_weight(sent[0], sent[1], sent[2].t()), [[2], [4], [3]])
+    of_rows, of_weights = paddle.arange(1.0, 7)[:, None], paddle.arange(1.0, 7).reshape([3, 2])
+    by_hand = paddle._C_ops.moe_gate_dispatch_grad(sent[1], sent[2], sent[4], of_rows, of_weights, 2, 2, True)
+    expect_all("dispatch's gradient", by_hand, [1 + 4, 2 + 5, 3], [[1, 2, 0], [3, 0, 4], [0, 5, 0]])
+
+    leaves = [paddle.to_tensor(own, stop_gradient=False) for own in (x, scores - 0.4)]
+    rows, weights, *others = fused.moe_gate_dispatch(*leaves, None, 2, 2, True)
+    ((rows * of_rows).sum() + (weights * of_weights).sum()).backward()
+    by_hand = paddle._C_ops.moe_gate_dispatch_grad(weights, others[0], others[2], of_rows, of_weights, 2, 2, True)
+    for gradients in (by_hand, [leaf.grad for leaf in leaves]):
+        expect_all("the gradient of negative weights", gradients, [1, 2, 3], [[1, 0, 0], [3, 0, 0], [0, 5, 0]])
+
+    chosen = paddle.to_tensor([[2, 0], [-1, 0], [0, 1]], "int32")
+    laid = F.moe_permute(x.astype("bfloat16"), None, chosen, of_weights, 3, [3, 1, 1], 2, return_expert_indices=True)
+    row_map, row_weights = [[0, -1, 6], [1, -1, -1], [2, 4, -1]], [2, 4, 5, 0, 6, 0, 1, 0]
+    given = laid[0].astype("float32"), laid[1], laid[2], laid[4]
+    expect_all("moe_permute", given, [1, 2, 3, 0, 3, 0, 1, 0], row_map, row_weights, [0, 0, 0, -1, 1, -1, 2, -1])
+    for is_weighted, sums in ((False, [2, 2, 6]), (True, [3, 8, 33])):
+        rows, weights = F.moe_unpermute(laid[0], laid[1], chosen, laid[2], 3, 3, using_weighted_combine=is_weighted)
+        expect_all("moe_unpermute", (rows.astype("float32"), weights), sums, [[1, 2], [0, 4], [5, 6]])
+    refused("moe_permute in float32", lambda: F.moe_permute(x, None, chosen, of_weights, 3, [3, 1, 1], 2))
+    refused("too few rows", lambda: F.moe_permute(x.astype("bfloat16"), None, chosen, of_weights, 3, [2, 1, 1], 2))
     expect("int_bincount", fused.int_bincount(sent[4].flatten(), 1, 3, paddle.int64), [2, 1])
     expect("modalities", fused.expand_modality_expert_id(sent[4], 2, 0, 1, False), [[2, 3], [2, 6], [3, 2]])
     sources = fused.build_src_rank_and_local_expert_id(paddle.to_tensor([1, 0, 2, 1]), [1, 0, 2, 1], 2)

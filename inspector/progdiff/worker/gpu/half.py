@@ -39,7 +39,7 @@ _RESULT_LIKE_INPUT = (
 #: Their stand-ins see to the precision themselves.
 _OWN_PRECISION = ("fused_linear_param_grad_add", "fused_rms_norm_ext")
 #: AMP casts their operands, and their stand-ins then keep each dtype as the GPU kernel does.
-_KEEP_DTYPES = ("moe_gate_dispatch", "moe_combine")
+_KEEP_DTYPES = ("moe_gate_dispatch", "moe_combine", "moe_permute", "moe_unpermute")
 _OF_ONE_DTYPE = ("fused_rotary_position_embedding", "flash")
 _AMP_OFF = core.AmpLevel.O0
 _cast = core.eager.ops.cast

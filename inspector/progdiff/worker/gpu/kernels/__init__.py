@@ -25,11 +25,10 @@ fused_embedding_eltwise_layernorm fused_fc_elementwise_layernorm fused_feedforwa
 fused_multi_transformer fused_multi_transformer_ fused_multi_transformer_int8 fused_partial_rope fused_stack_quant
 fused_stack_transpose_quant fused_swiglu_weighted_bwd fused_token_prune fused_transpose_split_quant
 fused_transpose_wlch_split_quant fused_weighted_swiglu_act_quant fusion_group fusion_transpose_flatten_concat
-gemm_epilogue llm_int8_linear masked_multihead_attention_ moe moe_combine_auto moe_combine_no_weight
-moe_gate_dispatch_and_quant moe_gate_dispatch_auto moe_permute moe_unpermute multihead_matmul quant_linear
+gemm_epilogue llm_int8_linear masked_multihead_attention_ moe moe_combine_auto
+moe_gate_dispatch_and_quant moe_gate_dispatch_auto multihead_matmul quant_linear
 resnet_basic_block resnet_unit restrict_nonzero skip_layernorm sparse_attention top_p_sampling
 variable_length_memory_efficient_attention weight_dequantize weight_only_linear yolo_box_head yolo_box_post
-moe_gate_dispatch_grad
 """
 
 
@@ -62,6 +61,7 @@ KERNELS: dict[str, Kernel] = {
     **_named(experts.limit_by_capacity, experts.prune_gate_by_capacity, experts.random_routing),
     **_named(routing.moe_gate_dispatch, routing.moe_gate_dispatch_permute, routing.moe_combine),
     **_named(routing.moe_gate_dispatch_partial_nosoftmaxtopk, routing.moe_combine_grad, routing.int_bincount),
+    **_named(routing.moe_combine_no_weight, routing.moe_gate_dispatch_grad, routing.moe_permute, routing.moe_unpermute),
     **_named(routing.expand_modality_expert_id, routing.build_src_rank_and_local_expert_id, routing.cal_aux_loss),
     **_named(scaling.check_finite_and_unscale, scaling.check_finite_and_unscale_),
     **_named(attention.flash_attn, attention.flash_attn_qkvpacked, attention.flash_attn_unpadded),
@@ -74,6 +74,7 @@ KERNELS: dict[str, Kernel] = {
 #: A test holds this to the gradient nodes in each wheel.
 WITHOUT_GRADIENT = {"fused_bias_residual_layernorm", "fused_bias_act", *["rms_norm"] * (not IS_PADDLE_3)}
 if IS_PADDLE_3:
+    WITHOUT_GRADIENT |= {"moe_permute", "moe_unpermute"}
     KERNELS["fused_rms_norm_quant"] = lambda *arguments, **attrs: (*layers.residual_rms_norm(*arguments, **attrs), None)
     KERNELS["rms_norm"] = layers.rms_norm if HAS_PLAIN_RMS_NORM else KERNELS["fused_rms_norm_quant"]
     KERNELS["fused_gemm_epilogue"] = _as_first(layers.fused_gemm_epilogue, 2)
