@@ -88,6 +88,20 @@ def test_a_restart_on_other_ranks_is_compared(run, wrong, words):
     assert (resume["equal"], words in resume["summary"]) == (not wrong, True), resume
 
 
+@pytest.mark.parametrize(
+    ("habits", "lost"),
+    [
+        ("workers", "random state"),
+        ("forgets_epoch", "data position"),
+        ("skips_an_epoch workers", "data position"),
+        ("draws_order", "random state"),
+    ],
+)
+def test_a_restart_tells_other_augmentation_from_other_samples(run, habits, lost):
+    record = run(f"augmented.py {habits}")
+    assert (record["resume"]["not_restored"], record["verdict"] == "ok") == ([lost], lost == "random state")
+
+
 def test_the_diff_of_two_runs_says_where_they_part(run, tmp_path, cli):
     for out, traits in (("a", "dp=2"), ("b", "dp=2 plant=2.up,backward,factor,1"), ("c", "dp=2 seed=1")):
         run(traits, out=out)

@@ -65,12 +65,25 @@ def _kept(recording: Recording, step: int) -> list[Kept]:
     return [kept for kept in recording.of(Kept) if kept.step == step]
 
 
-def _draws_batches(starts: Starts, is_known: bool) -> bool:
-    """A batch that the unbroken run took at another step shows a lost position. A new one may have been drawn."""
+def _draws_batches(starts: Starts, unbroken: dict[int, Reports], pairs: list[tuple[Reports, Reports]]) -> bool:
+    """Whether other random numbers explain the first of these steps in which the restart takes another batch.
+
+    Samples that the unbroken run took at another step show a lost position. New ones may have been drawn.
+    """
+    due, got = next((pair for pair in pairs if _differ(*pair, "batch")), pairs[0])
+    taken = [reports for number, reports in unbroken.items() if number]
+    is_known = any(not _differ(reports, got, "batch") for reports in taken)
+    sampled = [report.sampled for report in (*due.values(), *got.values())]
+    if all(sampled):
+        if not _differ(due, got, "sampled"):  # the right samples, which may have been augmented
+            return not is_known
+        is_known |= any(not _differ(reports, got, "sampled") for reports in taken)
+        return not is_known and any(own and own.is_drawn for own in sampled)
+    is_known |= got is not pairs[0][1]  # draws that had gone astray would have changed the first batch too
     steps = starts.steps(Experiment())
     if any(data.role == DRAWN for report in reports_in(steps) for data in report.data):
         return True
-    have_moved = len({tuple(step.first.generators) for step in steps}) > 1
+    have_moved = len({tuple(own.first.generators) for own in steps}) > 1
     return not is_known and (have_moved or starts.main.facts.mode != "eager")
 
 
@@ -155,9 +168,9 @@ def compare_restart(starts: Starts, device: str) -> Resume | None:
         return {"equal": False, "step": step, "not_restored": [], "summary": f"{after} fails: {again.reason}"}
     if is_other:
         return _in_other_layout(starts, again, step, unbroken[step + 1], restarted[1])
-    is_known = any(not _differ(reports, restarted[1], "batch") for number, reports in unbroken.items() if number)
     before = [unbroken[number] for number in range(step, step + _COMPARED_STEPS + 1) if number in unbroken]
-    lost = not_restored(before, [restarted[at] for at in sorted(restarted)], device, _draws_batches(starts, is_known))
+    now = [restarted[at] for at in sorted(restarted)]
+    lost = not_restored(before, now, device, _draws_batches(starts, unbroken, list(zip(before[1:], now[1:]))))
     kept, weights = _kept(main, step), {key.name for report in unbroken[step].values() for key in report.keys or ()}
     details = lost_in_place(kept, _kept(again, 0), weights) if kept else []
     return _answer(step, after, lost, details, "equals the unbroken run")

@@ -107,6 +107,14 @@ class Ready(Checksummed):
     drawn: list[Key] = field(default_factory=list)
 
 
+class Sampled(NamedTuple):
+    """The indices that a DataLoader's sampler gave for a batch."""
+
+    checksum: int
+    #: Whether their order came from Python's or numpy's global random generator.
+    is_drawn: bool
+
+
 @dataclass
 class Step(Checksummed):
     kind = "step"
@@ -122,6 +130,8 @@ class Step(Checksummed):
     rate: float | None = None
     #: A checksum of what the model was given.
     batch: int | None = None
+    #: Of its first batch, if that came from a DataLoader with a sampler.
+    sampled: Sampled | None = None
     #: These are None without a loss scale, and without LocalSGD.
     skipped: bool | None = None
     averaged: bool | None = None

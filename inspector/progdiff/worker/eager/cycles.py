@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from progdiff.recording.records import Key, Step
+from progdiff.recording.records import Key, Sampled, Step
 from progdiff.worker.eager.tracing.tracer import StepTrace
 from progdiff.worker.ops.tensors import node_of, nodes_behind, tensors_in
 
@@ -31,6 +31,7 @@ class Cycle:
     divisors: list[float | None] = field(default_factory=list)
     #: A checksum of all that its models were called with.
     batch: int = 0
+    sampled: Sampled | None = None
     #: The first optimizer that updated, and when the last one had.
     optimizer: Any = None
     updated: float | None = None
@@ -81,6 +82,7 @@ class Cycle:
         step.as_updated, step.divisors = list(self.as_updated.items()), self.divisors
         step.bytes_exchanged, step.reduces_afterwards = self.bytes_exchanged, self.reduces_afterwards
         step.replicated_data, step.in_evaluation_mode = self.replicated_data, self.in_evaluation_mode
+        step.sampled = self.sampled
         step.dropped_passes = [found.line for found in self.open_passes if found.nodes]
         return step
 

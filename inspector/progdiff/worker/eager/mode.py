@@ -27,6 +27,7 @@ from progdiff.worker.eager.parameters import Parameters, Progress, values_of
 from progdiff.worker.eager.probes import Probes
 from progdiff.worker.eager.reads import watch_reads
 from progdiff.worker.eager.restored import Restored
+from progdiff.worker.eager.samplers import Samplers
 from progdiff.worker.eager.stages import OwnStages
 from progdiff.worker.eager.state import StateProbes
 from progdiff.worker.eager.traces import Traces, mixed_ranks, normalisers, split_in
@@ -83,7 +84,7 @@ class EagerMode(Mode):
         self._has_used_training_mode = False
         self._listeners: list[Listener] = []
         self._restored, self._modes = Restored(watch, dispatch, self._parameters), Modes(self._parameters)
-        self._trained_count = 0
+        self._samplers, self._trained_count = Samplers(), 0
 
     def install(self) -> None:
         if self.task.is_alone and self.task.mode == "auto":
@@ -113,6 +114,7 @@ class EagerMode(Mode):
             listeners.append(Evaluation(rank, self._dispatch, position, self.compared.hand_over_for_evaluation))
         if not self.task.is_one_card:
             listeners += [self._restored, Branches(rank, self._tracer, position), History(rank, self._probes, position)]
+            self._samplers.install()
             listeners.append(Growth(self.watch, self._dispatch, position))
         watch_reads(self._dispatch, listeners)
 
@@ -194,7 +196,7 @@ class EagerMode(Mode):
         has_run_backward = self._position.passes > 0
         self._go_on(goes_on)
         if (cycle := self._cycle) is None:
-            cycle = self._cycle = Cycle(self.watch.now(), self._new_trace())
+            cycle = self._cycle = Cycle(self.watch.now(), self._new_trace(), sampled=self._samplers.take())
             cycle.is_summarised = self.compared is not None and self.compared.report is not None
             self.rank.progress = f"in step {self.watch.steps + 1}"
         elif cycle.step_trace and cycle.optimizer is not None:

@@ -17,13 +17,13 @@ def _digest(state: Any) -> int:
     return zlib.crc32(pickle.dumps(state))
 
 
-def _global_states() -> set[int]:
+def global_states() -> set[int]:
     return {_digest(random.getstate()), _digest(np.random.get_state())}
 
 
 class Generators:
     def __init__(self) -> None:
-        self._at_start, self._seeded = _global_states(), set[int]()
+        self._at_start, self._seeded = global_states(), set[int]()
         patches.wrap(np.random, "default_rng", self._make)
 
     def _make(self, make: Any, *arguments: Any, **options: Any) -> Any:
@@ -34,7 +34,7 @@ class Generators:
         return generator
 
     def states(self) -> list[int]:
-        states, self._seeded = (_global_states() - self._at_start) | self._seeded, set()
+        states, self._seeded = (global_states() - self._at_start) | self._seeded, set()
         for own in gc.get_objects():
             if type(own) is np.random.Generator:
                 states.add(_digest(own.bit_generator.state))

@@ -1,0 +1,50 @@
+"""Which samples a DataLoader's batch was made of. Augmentation changes a batch's values, and not these."""
+
+import importlib
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from progdiff.recording.records import Sampled
+from progdiff.worker import patches
+from progdiff.worker.one_card.generators import global_states
+
+_KEPT_AS = "progdiff_sampler"
+
+
+def _noting(batches: Iterator[Any], waiting: deque[Sampled | None]) -> Iterator[Any]:
+    before, is_drawn = global_states(), None
+    for indices in batches:
+        if is_drawn is None:  # a sampler shuffles before it gives its first batch
+            is_drawn = global_states() != before
+        is_stream = isinstance(indices, list) and None in indices[:1]
+        waiting.append(None if is_stream else Sampled(zlib.crc32(repr(indices).encode()), is_drawn))
+        yield indices
+
+
+def _follow(iterator: Any, batches: Iterator[Any]) -> None:
+    """A loader reads ahead, and hands its batches out in the sampler's order."""
+    waiting = deque[Sampled | None]()
+    vars(iterator)[_KEPT_AS] = _noting(batches, waiting), waiting
+
+
+class Samplers:
+    def __init__(self) -> None:
+        self._latest: Sampled | None = None
+
+    def install(self) -> None:
+        iterators = importlib.import_module("paddle.io.dataloader.dataloader_iter")
+        for kind in (iterators._DataLoaderIterSingleProcess, iterators._DataLoaderIterMultiProcess):
+            patches.assign(kind, "_sampler_iter", property(lambda iterator: vars(iterator)[_KEPT_AS][0], _follow))
+            patches.wrap(kind, "__next__", self._load)
+
+    def _load(self, load: Any, iterator: Any) -> Any:
+        batch, waiting = load(iterator), vars(iterator)[_KEPT_AS][1]
+        self._latest = waiting.popleft() if waiting else None
+        return batch
+
+    def take(self) -> Sampled | None:
+        """Of the latest batch, if one has been loaded since the last call."""
+        latest, self._latest = self._latest, None
+        return latest
