@@ -115,6 +115,17 @@ def test_the_diff_of_two_runs_says_where_they_part(run, tmp_path, cli):
     assert "<h2>Values</h2>" in cli(a, b, "--format", "html")[1]
 
 
+@pytest.mark.parametrize("traits", ["dp=2 dropout", "dp=2 bf16"])
+def test_a_run_does_not_differ_from_itself_for_want_of_a_comparison(run, tmp_path, cli, traits):
+    run(traits, out="a")
+    run(traits, "--no-equivalence", out="b")
+    pair = tmp_path / "a/as-written", tmp_path / "b/as-written"
+    status, said, _ = cli(*pair)
+    assert status == 0 and "only one side was compared" in said
+    status, said, _ = cli(*pair, "--exact")
+    assert status == 0 and "equal bit for bit" in said
+
+
 def test_the_rounding_of_half_precision_does_not_part_two_runs(run, tmp_path, cli):
     for out, traits in (("a", "dp=2"), ("b", "dp=2 bf16")):
         run(traits, out=out)

@@ -70,6 +70,19 @@ def test_a_pin_is_stable_and_sees_ops_and_later_steps(tmp_path, run):
     assert "the loss differs" in run("--against", "first.pin")[1].partition("step 6")[0]
 
 
+def test_a_pin_of_a_model_with_dropout(tmp_path, run):
+    write(tmp_path, bend="Dropout")
+    run("--pin", "job.pin")
+    assert run("--against", "job.pin", "--no-equivalence")[0] == 0
+    status, said = run("--against", "job.pin", script=("train.py", 1.001))
+    assert status == 1 and "layer 2 differs" in said
+    status, said = run("--against", "job.pin", "--no-equivalence", script=("train.py", 1.001))
+    assert status == 2 and "only one side was compared" in said
+    write(tmp_path, bend="Dropout", then="optimizer.set_lr(0.1 if step < 4 else 0.2)")
+    status, said = run("--against", "job.pin")
+    assert status == 1 and "the loss differs" in said
+
+
 def test_a_known_finding_passes_and_a_larger_one_does_not(tmp_path, run):
     write(
         tmp_path,

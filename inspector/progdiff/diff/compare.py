@@ -28,7 +28,7 @@ def compare(a: Job, b: Job, ignore_attrs: Collection[str] = (), exact: bool = Fa
     result.programs = [with_passes(result, program, comparer.only_a | comparer.only_b) for program in result.programs]
     if a.run and b.run and a.run is not b.run:
         result.values = between_runs(a.run, b.run, exact)
-    if exact and not (result.values.tensors or result.values.later):
+    if exact and not (result.values.tensors or result.values.later or result.values.unlike):
         raise ProgdiffError("--exact compares the values of two runs, and these two have none in common")
     return result
 

@@ -40,6 +40,8 @@ class ValueDiff:
     later: Gap | None = None
     #: Why a comparison bit for bit means little.
     obstacle: str | None = None
+    #: Why the summarised steps cannot be set side by side.
+    unlike: str | None = None
     #: Whether the values are of steps that were repeated with fixed dropout masks, or with none.
     hides_dropout: bool = False
     #: Whether they are of steps that were repeated in full precision.
@@ -114,17 +116,37 @@ def why_not_exact(a: RunRecord, b: RunRecord) -> str | None:
     return None
 
 
-def _precision(run: RunRecord) -> str:
+def precision_of(run: RunRecord) -> str:
     """Of the run's own steps. Its compared ones are repeated in full precision."""
     amp = run.get("strategies", {}).get("detected", {}).get("amp")
     return "float32" if amp is None else amp["dtype"] if amp.get("dtype") in ROUNDING else "float16"
+
+
+def switched_off(run: RunRecord) -> str | None:
+    """What the steps go without that a run repeats for one card. It keeps their values, in place of its own steps'."""
+    if has_dropout(run):
+        return "its own dropout masks"
+    if precision_of(run) != "float32":
+        return "half precision"
+    return "TF32" if run.get("setting", {}).get("machine", {}).get("kind") == "gpu" else None
+
+
+def _is_compared(run: RunRecord) -> bool:
+    return any("tolerance" in value for value in run.get("values", ()))
+
+
+def _why_unlike(a: RunRecord, b: RunRecord) -> str | None:
+    what = switched_off(a) or switched_off(b)
+    if what and a.get("values") and b.get("values") and _is_compared(a) != _is_compared(b):
+        return f"only one side was compared with one card, and so has values without {what}"
+    return None
 
 
 def _later(a: RunRecord, b: RunRecord, exact: bool) -> Gap | None:
     """Rounding grows from step to step. So a gap counts only if it is the first of any size."""
     losses = [zip(*(rank["loss"] for rank in run.get("ranks", ()) if rank.get("loss"))) for run in (a, b)]
     checksums = list(zip(a.get("checksums", ()), b.get("checksums", ())))
-    tolerance = max(floor_for(_precision(run)) for run in (a, b))
+    tolerance = max(floor_for(precision_of(run)) for run in (a, b))
     is_alike = len(a.get("ranks", ())) == len(b.get("ranks", ()))
     for step, (own, other) in enumerate(zip(*losses) if is_alike else (), 1):
         if own != other:
@@ -152,14 +174,17 @@ def _allow_for_growth(gaps: list[Gap]) -> None:
 
 def between_runs(a: RunRecord, b: RunRecord, exact: bool = False) -> ValueDiff:
     of_a = {_key(value): value for value in a.get("values", ())}
-    is_measured = any("tolerance" in value for run in (a, b) for value in run.get("values", ()))
+    is_measured = _is_compared(a) or _is_compared(b)
     diff = ValueDiff(
         has_measured_tolerances=is_measured, is_exact=exact, obstacle=why_not_exact(a, b) if exact else None
     )
+    if unlike := _why_unlike(a, b):
+        return replace(diff, unlike=unlike, later=_later(a, b, exact) if exact else None)
     are_equal = True
     diff.hides_dropout = has_dropout(a, b)
     diff.hides_half_precision = any(
-        _precision(run) != "float32" and (run.get("equivalence") or {}).get("loss_tolerance", 1) < floor_for("float16")
+        precision_of(run) != "float32"
+        and (run.get("equivalence") or {}).get("loss_tolerance", 1) < floor_for("float16")
         for run in (a, b)
     )
     for value in b.get("values", ()):
@@ -175,8 +200,10 @@ def between_runs(a: RunRecord, b: RunRecord, exact: bool = False) -> ValueDiff:
         if measured or not is_measured or value["phase"] in (WEIGHTS, BATCH):
             diff.tensors.append(_gap(value, gap, max([SMALLEST_TOLERANCE, *measured])))
     diff.tensors = _as_in_script(diff.tensors, b)
-    # Where the compared steps had other dropout masks than the run, they say nothing of its losses.
-    diff.later = _later(a, b, exact) if exact or (are_equal and diff.tensors and not diff.hides_dropout) else None
+    diff.later = _later(a, b, exact) if exact or (are_equal and diff.tensors) else None
+    # Two runs draw the same dropout masks only if their own losses were equal throughout the compared steps.
+    if diff.later and diff.hides_dropout and not exact and diff.later.step <= max(gap.step for gap in diff.tensors):
+        diff.later = None
     diff.tensors.sort(key=lambda found: (found.step, PHASES.index(found.phase), found.name == LOSS))
     _allow_for_growth(diff.tensors if not exact else [])
     return diff

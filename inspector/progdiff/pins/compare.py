@@ -128,7 +128,10 @@ def compare(variant: str, before: Pinned, now: Pinned, job: Job, exact: bool) ->
     held.changes += [*_ops(before, now, job), *_collectives(before, now), *_findings(before.findings, now.findings)]
     if obstacle and not held.changes and values_change(before, now, True):
         held.doubt = f"the values differ only within rounding, and {obstacle}"
-    if now.status == "trained" and not held.changes and not between_runs(before.as_run, now.as_run).tensors:
+    values = between_runs(before.as_run, now.as_run)
+    if values.unlike and not held.changes and values_change(before, now, True):
+        held.doubt = f"the losses or parameters differ, by rounding or more: {values.unlike}. Run it as it was run"
+    elif now.status == "trained" and not (held.changes or values.tensors or values.unlike):
         held.doubt = "the two runs have no values in common"
     if gone := {own.rule for own in before.findings} - {own.rule for own in now.findings}:
         held.notes.append(f"no longer found: {', '.join(sorted(gone))}. Pin it again to keep that")

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from progdiff.checks.findings import NOTE
 from progdiff.checks.run import check
-from progdiff.diff.values import has_dropout
+from progdiff.diff.values import has_dropout, precision_of
 from progdiff.ir.flow import flow_of
 from progdiff.ir.job import Job
 from progdiff.ir.layers import layers_of
@@ -56,11 +56,14 @@ class Pinned(Struct):
     values: list[Value]
     #: Whether the values are of steps that were repeated without the run's own dropout masks.
     hides_dropout: bool = False
+    precision: str = "float32"
 
     @property
     def as_run(self) -> RunRecord:
         ranks = [RankRecord(rank=rank, loss=losses) for rank, losses in enumerate(self.losses)]
         run = RunRecord(values=self.values, ranks=ranks, checksums=self.checksums, setting=self.setting)
+        if self.precision != "float32":
+            run["strategies"] = {"detected": {"amp": {"dtype": self.precision}}}
         return run | RunRecord(equivalence={"not_covered": ["dropout"] * self.hides_dropout})
 
 
@@ -160,6 +163,7 @@ def pin_of(job: Job, steps: int) -> Pinned:
         run.get("checksums", [])[:steps],
         _values(run),
         has_dropout(run),
+        precision_of(run),
     )
 
 

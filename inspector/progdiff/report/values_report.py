@@ -72,7 +72,9 @@ def _evaluation_lines(diff: ValueDiff) -> list[Line]:
 
 
 def summary_lines(diff: ValueDiff) -> list[Line]:
-    if not any(map(diff.has, _COMPUTED)):
+    if diff.unlike and not diff.is_exact:
+        return [line((f"not compared: {diff.unlike}. --exact compares the losses and parameters", "dim"), hang=2)]
+    if not (diff.unlike or any(map(diff.has, _COMPUTED))):
         return []
     if diff.is_exact:
         first = diff.first

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from progdiff.diff.values import switched_off
 from progdiff.errors import ProgdiffError
 from progdiff.ir.job import Job
 from progdiff.ir.run import FAILURES, USUAL_STEPS, RunRecord
@@ -81,9 +82,10 @@ class Gate:
             return self._of_revision(against, Path(scratch).resolve())
 
     def _differs_from_itself(self, variant: Variant, now: Pin, exact: bool) -> bool:
+        first = now[variant.name]
+        options = self.options if switched_off(first.as_run) else replace(self.options, equivalence=False)
         with tempfile.TemporaryDirectory(prefix="progdiff-") as scratch:
-            again = self._pin_of(self._aside(Path(scratch), replace(self.options, equivalence=False), [variant]))
-        first, second = now[variant.name], again[variant.name]
+            second = self._pin_of(self._aside(Path(scratch), options, [variant]))[variant.name]
         return bool(second.values) and compare.values_change(first, second, exact) is not None
 
     def run(self, pin: str | None, against: str | None, exact: bool) -> RunResult:
