@@ -66,6 +66,10 @@ def test_a_pin_is_stable_and_sees_ops_and_later_steps(tmp_path, run):
     assert (tmp_path / "first.pin").read_text() == (tmp_path / "second.pin").read_text()
     write(tmp_path, bend="Sigmoid")
     assert "gains sigmoid float32[3,6] and loses tanh" in run("--against", "first.pin")[1]
+    write(tmp_path, bend="ELU")
+    run("--pin", "second.pin", "--overwrite")
+    write(tmp_path, bend="ELU", seeding="paddle.seed(4); import functools; nn.ELU = functools.partial(nn.ELU, 0.5)")
+    assert "changes elu's alpha from 1.0 to 0.5 train.py:11" in run("--against", "second.pin")[1]
     write(tmp_path, then="optimizer.set_lr(0.1 if step < 4 else 0.2)")
     assert "the loss differs" in run("--against", "first.pin")[1].partition("step 6")[0]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from progdiff.artifacts.result import CHECKSUMS, PRECISION
 from progdiff.errors import ProgdiffError
-from progdiff.ir.operands import line_in
+from progdiff.ir.operands import in_short, line_in
 from progdiff.ir.program import dtype_bytes
 from progdiff.readers import source
 
@@ -54,7 +54,7 @@ class OpLog:
                 _, *calls = _CALL.split(source.decode(source.read_bytes(str(path))))
                 for call, stack in zip(calls[::2], calls[1::2]):
                     if name.startswith(f"{call}_"):
-                        return _in_short(line_in(tuple(stack.strip("\n").split("\n"))))
+                        return in_short(line_in(tuple(stack.strip("\n").split("\n"))))
         return None
 
     @property
@@ -72,10 +72,6 @@ class OpLog:
 @lru_cache
 def _checksum_of(value: bytes, count: int) -> str:
     return hashlib.md5(value * count, usedforsecurity=False).hexdigest()
-
-
-def _in_short(frame: str | None) -> str | None:
-    return frame and re.sub(r'File "(?:.*[/\\])?(.*)", line (\d+), in \S+?(?=:|$)', r"\1:\2", frame)
 
 
 def read_checksums(text: str, path: str) -> OpLog | None:

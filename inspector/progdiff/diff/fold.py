@@ -23,9 +23,8 @@ class Fold:
 
     @property
     def origin(self) -> str | None:
-        """Its cause, or else the one recorded pass that made all its entries."""
-        passes = {entry.made_by for entry in self.entries}
-        return self.cause or (passes.pop() if len(passes) == 1 else None)
+        """Its cause, or else the recorded pass that made its entries."""
+        return self.cause or self.entries[0].made_by
 
     @property
     def types(self) -> Counter[str]:
@@ -86,9 +85,15 @@ def _headline(changes: tuple[Change, ...], cause: str | None) -> Change:
 def fold(diff: ProgramDiff) -> list[Fold]:
     """Larger folds first."""
     users = {op: user for program in (diff.a, diff.b) if program for op, user in constant_users(program).items()}
-    folds: dict[tuple[str, str | None, str], Fold] = {}
+    folds: dict[tuple[str, str | None, str, str | None], Fold] = {}
     fold_of: dict[Op, Fold] = {}
     constants = []
+
+    def add(entry: Entry, what: str) -> Fold:
+        key = (entry.status, entry.cause, what, None if entry.cause else entry.made_by)
+        folds.setdefault(key, Fold(*key[:3])).entries.append(entry)
+        return folds[key]
+
     for entry in diff.entries:
         if entry.status == "same":
             continue
@@ -101,16 +106,13 @@ def fold(diff: ProgramDiff) -> list[Fold]:
             what = f"constant for {users[entry.op].type}: {change.summary}" if entry.op in users else change.summary
         elif entry.status in ("fused", "split"):
             what = entry.op.type
-        key = (entry.status, entry.cause, what)
-        folds.setdefault(key, Fold(*key)).entries.append(entry)
-        fold_of[entry.op] = folds[key]
+        fold_of[entry.op] = add(entry, what)
     for entry in constants:
         home = fold_of.get(users[entry.op])
         if home is not None and home.status == entry.status:
             home.constants.append(entry)
         else:
-            key = (entry.status, entry.cause, "constants")
-            folds.setdefault(key, Fold(*key)).entries.append(entry)
+            add(entry, "constants")
     return sorted(folds.values(), key=lambda found: -len(found.entries))
 
 

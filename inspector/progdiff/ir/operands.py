@@ -183,6 +183,11 @@ def source_line(op: Op) -> str | None:
     return line_in(op.callstack)
 
 
+def in_short(frame: str | None) -> str | None:
+    """`train.py:12: code`, for a line as a traceback has it."""
+    return frame and re.sub(r'File "(?:.*[/\\])?(.*)", line (\d+), in \S+?(?=:|$)', r"\1:\2", frame)
+
+
 def line_in(callstack: tuple[str, ...]) -> str | None:
     frames = [
         (line.strip(), callstack[at + 1].strip() if at + 1 < len(callstack) else "")

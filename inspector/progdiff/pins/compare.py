@@ -8,10 +8,10 @@ from typing import NamedTuple
 from progdiff.artifacts.result import Setting, settings_that_differ
 from progdiff.diff.values import ValueDiff, between_runs, why_not_exact
 from progdiff.ir.job import Job
-from progdiff.ir.operands import source_line
 from progdiff.ir.run import RunRecord
 from progdiff.ir.values import BATCH, WEIGHTS, Gap, difference_in_words, layer_of, percent, tensor_in_words
-from progdiff.pins.pin import Known, Pinned, counts_in, ops_by_layer
+from progdiff.pins.ops import changed_ops
+from progdiff.pins.pin import Known, Pinned
 
 #: A departure from one card is measured anew in each run, and so may grow by this factor.
 _GROWTH_BY_CHANCE = 1.25
@@ -37,30 +37,6 @@ class Held:
     notes: list[str] = field(default_factory=list)
     #: Why it cannot be said whether the job is as it was.
     doubt: str | None = None
-
-
-def _listed(texts: list[str]) -> str:
-    return ", ".join(texts[:3]) + ", …" * (len(texts) > 3)
-
-
-def _ops(before: Pinned, now: Pinned, job: Job) -> Iterator[Change]:
-    told = set()
-    for rank in sorted(before.ops.keys() | now.ops.keys()):
-        # A rank that is not listed has the program of one that is. Which one matters only if the lists differ.
-        earlier, later = (side.ops.get(rank) or next(iter(side.ops.values()), {}) for side in (before, now))
-        main = job.program("main", rank)
-        for place in (place for place in {**later, **earlier} if place not in told):
-            old, new = counts_in(earlier.get(place, "")), counts_in(later.get(place, ""))
-            if old == new:
-                continue
-            told.add(place)
-            (phase, _, layer), gained = place.partition(" "), list(new - old)
-            ops = ops_by_layer(main).get(place, {}) if main else {}
-            line = next((source_line(op) for text in (*gained, *ops) for op in ops.get(text, ())[:1]), None)
-            parts = [
-                f"{verb} {_listed(texts)}" for verb, texts in (("gains", gained), ("loses", list(old - new))) if texts
-            ]
-            yield Change("ops", f"the {phase} phase of {layer} {' and '.join(parts)}", layer, phase, line)
 
 
 def _collectives(before: Pinned, now: Pinned) -> Iterator[Change]:
@@ -125,7 +101,8 @@ def compare(variant: str, before: Pinned, now: Pinned, job: Job, exact: bool) ->
     held.notes += [f"bit for bit means little here: {obstacle}"] if obstacle else []
     gap = beyond_rounding if obstacle else gap
     held.changes += [_value_change(gap, job.run or {})] if gap else []
-    held.changes += [*_ops(before, now, job), *_collectives(before, now), *_findings(before.findings, now.findings)]
+    held.changes += [Change("ops", *own) for own in changed_ops(before, now, job)]
+    held.changes += [*_collectives(before, now), *_findings(before.findings, now.findings)]
     if obstacle and not held.changes and values_change(before, now, True):
         held.doubt = f"the values differ only within rounding, and {obstacle}"
     values = between_runs(before.as_run, now.as_run)

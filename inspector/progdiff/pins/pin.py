@@ -5,7 +5,7 @@ import zlib
 from collections import Counter
 from itertools import groupby
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from progdiff.checks.findings import NOTE
 from progdiff.checks.run import check
@@ -57,6 +57,8 @@ class Pinned(Struct):
     #: Whether the values are of steps that were repeated without the run's own dropout masks.
     hides_dropout: bool = False
     precision: str = "float32"
+    #: For each mark in `ops`, the settings that it stands for. Those that are no numbers have marks in turn.
+    marks: dict[str, str] = field(default_factory=dict)
 
     @property
     def as_run(self) -> RunRecord:
@@ -67,16 +69,33 @@ class Pinned(Struct):
         return run | RunRecord(equivalence={"not_covered": ["dropout"] * self.hides_dropout})
 
 
+def _mark(settings: object) -> str:
+    return f"#{zlib.crc32(repr(settings).encode()) % 2**24:06x}"
+
+
+def _settings(op: Op, program: Program) -> list[tuple[str, object]]:
+    return sorted(item for item in settings_of(op, flow_of(program)).items() if "/" not in str(item[1]))
+
+
+def _marks(programs: list[Program]) -> dict[str, str]:
+    firsts = ((own[0], main) for main in programs for alike in ops_by_layer(main).values() for own in alike.values())
+    return {
+        _mark(settings): " ".join(
+            f"{name}={value if isinstance(value, (int, float)) else _mark(value)}" for name, value in settings
+        )
+        for op, main in firsts
+        if not op.sub_blocks and (settings := _settings(op, main))
+    }
+
+
 def _described(op: Op, program: Program) -> str:
     if op.sub_blocks:  # Paddle lists their operands in no fixed order
         return op.type.removeprefix("pd_op.")
     flow = flow_of(program)
     result = flow.var(op.output_names[0]) if op.output_names else None
-    settings = sorted(item for item in settings_of(op, flow).items() if "/" not in str(item[1]))
+    settings = _settings(op, program)
     kind = f" {result.dtype}{list(result.shape or ())}".replace(", ", ",") if result and result.dtype else ""
-    return (
-        op.type.removeprefix("pd_op.") + kind + f" #{zlib.crc32(repr(settings).encode()) % 2**24:06x}" * bool(settings)
-    )
+    return op.type.removeprefix("pd_op.") + kind + f" {_mark(settings)}" * bool(settings)
 
 
 @derived
@@ -164,6 +183,7 @@ def pin_of(job: Job, steps: int) -> Pinned:
         _values(run),
         has_dropout(run),
         precision_of(run),
+        _marks(mains),
     )
 
 
