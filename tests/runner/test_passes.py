@@ -81,7 +81,13 @@ def test_eager_differences_have_their_wrapper_and_no_cause_that_both_sides_have(
     for folder, expected in ((half, "amp"), (gated, None)):
         entries = progdiff.diff(plain, folder).programs[0].entries
         assert {entry.cause for entry in entries if entry.status != "same"} == {expected}
-    assert {"auto_cast", "EagerReducer", "AdamW"} < set(history_of(progdiff.load(half), 0).names)
+        assert all(
+            own.made_by
+            for found in progdiff.diff(plain, folder).programs
+            for own in found.entries
+            if own.status == "added"
+        )
+    assert {"auto_cast", "autograd", "EagerReducer", "AdamW"} < set(history_of(progdiff.load(half), 0).names)
     states = [progdiff.load(folder).run["cost"]["parts"]["optimizer state"] for folder in (plain, half)]
     assert states[1] > 1.4 * states[0]
     assert cli(plain, half)[1].count("casts to and from half precision") == 1

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from progdiff.ir.kinds import Kind
+from progdiff.ir.names import is_gradient
 from progdiff.ir.program import Op, Program, derived
 
 FORMAT, VERSION = "progdiff-passes", 1
@@ -101,16 +103,24 @@ class History:
         return {op_type: list(names) for op_type, names in removers.items()}
 
 
+def _without_wrapper(op: Op) -> str:
+    """No Python frame runs the sums of gradients, and a fusion is only seen from where tensors lie."""
+    if op.kind is Kind.COALESCE and not op.callstack:
+        return "fusion"
+    is_sum = op.phase == "backward" and op.kind in (Kind.ADD, Kind.COPY) and any(map(is_gradient, op.output_names))
+    return "autograd" if is_sum else SCRIPT
+
+
 @derived
 def wrappers_in(trace: Program) -> History | None:
     """An eager step, as if each wrapper or hook had added the ops that it ran. None for a trace that names none."""
     passes = {SCRIPT: Pass(SCRIPT, None)}
     for op in trace.blocks[0].ops:
-        name, _, source = op.wrapper.partition(" ") if op.wrapper else (SCRIPT, "", "")
+        name, _, source = op.wrapper.partition(" ") if op.wrapper else (_without_wrapper(op), "", "")
         text = f"({', '.join(op.input_names)}) → {', '.join(op.output_names)}"
         passes.setdefault(name, Pass(name, source or None)).ops.append(PassOp(op.index, 0, op.type, op.phase, text))
     numbers: list[int] = []
     for one in passes.values():
         numbers = sorted([*numbers, *(op.number for op in one.ops)])
         one.order = as_runs(numbers)
-    return History(list(passes.values())) if len(passes) > 1 else None
+    return History(list(passes.values())) if any(op.wrapper for op in trace.blocks[0].ops) else None
