@@ -95,11 +95,28 @@ def test_a_restart_on_other_ranks_is_compared(run, wrong, words):
         ("forgets_epoch", "data position"),
         ("skips_an_epoch workers", "data position"),
         ("draws_order", "random state"),
+        ("stream workers", "random state"),
     ],
 )
 def test_a_restart_tells_other_augmentation_from_other_samples(run, habits, lost):
     record = run(f"augmented.py {habits}")
     assert (record["resume"]["not_restored"], record["verdict"] == "ok") == ([lost], lost == "random state")
+
+
+@pytest.mark.parametrize(
+    ("habits", "words"),
+    [
+        ("copy", ""),
+        ("detached dropout", ""),
+        ("copy forgets", "does not restore the moving average"),
+        ("detached dropout forgets", "does not restore the moving average"),
+        ("copy own_decay", "the average of 0.weight on rank 1 (averaging.py:"),
+    ],
+)
+def test_an_average_is_followed_in_a_copy_of_the_model_and_over_a_restart(run, habits, words):
+    record = run(f"averaging.py {habits}")
+    said = "; ".join(problem["message"] for problem in record["problems"])
+    assert words in said and bool(words) == bool(said) and "could not finish" not in said, said
 
 
 def test_the_diff_of_two_runs_says_where_they_part(run, tmp_path, cli):

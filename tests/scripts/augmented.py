@@ -21,6 +21,11 @@ class Noisy(io.Dataset):
         return ROWS[index] + np.random.rand(4).astype("float32") / 10
 
 
+class Stream(io.IterableDataset):
+    def __iter__(self):
+        return (Noisy()[index] for index in range(dist.get_rank(), len(ROWS), dist.get_world_size()))
+
+
 net = paddle.nn.Linear(4, 1)
 model, optimizer, first = paddle.DataParallel(net), paddle.optimizer.SGD(0.1, parameters=net.parameters()), 0
 if os.path.exists("last"):
@@ -31,7 +36,10 @@ sampler = io.DistributedBatchSampler(Noisy(), 4, shuffle=True)
 sampler.set_epoch(0 if "forgets_epoch" in sys.argv else 7 * first if "skips_an_epoch" in sys.argv else first)
 if "draws_order" in sys.argv:
     sampler = io.BatchSampler(Noisy(), shuffle=True, batch_size=8)
-loader = io.DataLoader(Noisy(), batch_sampler=sampler, num_workers=int("workers" in sys.argv))
+source = (
+    {"dataset": Stream(), "batch_size": 4} if "stream" in sys.argv else {"dataset": Noisy(), "batch_sampler": sampler}
+)
+loader = io.DataLoader(**source, num_workers=int("workers" in sys.argv))
 for epoch in range(first, 2):
     for rows in loader:
         model(rows).square().mean().backward()

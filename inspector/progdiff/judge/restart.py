@@ -5,7 +5,7 @@ from math import isclose
 from progdiff.ir.run import RANDOM_STATE, Resume
 from progdiff.ir.values import floor_for
 from progdiff.judge.fairness import have_same_values, pooled, together
-from progdiff.judge.restored import Lost, lost_across, lost_in_place
+from progdiff.judge.restored import Lost, lost_across, lost_averages, lost_in_place
 from progdiff.judge.starts import Starts
 from progdiff.judge.steps import reports_in
 from progdiff.recording.compared import DRAWN, Compared, Data, Kept
@@ -74,17 +74,18 @@ def _draws_batches(starts: Starts, unbroken: dict[int, Reports], pairs: list[tup
     taken = [reports for number, reports in unbroken.items() if number]
     is_known = any(not _differ(reports, got, "batch") for reports in taken)
     sampled = [report.sampled for report in (*due.values(), *got.values())]
-    if all(sampled):
+    is_drawn = any(own and own.is_drawn for own in sampled)
+    if all(own and own.checksum is not None for own in sampled):
         if not _differ(due, got, "sampled"):  # the right samples, which may have been augmented
             return not is_known
         is_known |= any(not _differ(reports, got, "sampled") for reports in taken)
-        return not is_known and any(own and own.is_drawn for own in sampled)
+        return not is_known and is_drawn
     is_known |= got is not pairs[0][1]  # draws that had gone astray would have changed the first batch too
     steps = starts.steps(Experiment())
     if any(data.role == DRAWN for report in reports_in(steps) for data in report.data):
         return True
     have_moved = len({tuple(own.first.generators) for own in steps}) > 1
-    return not is_known and (have_moved or starts.main.facts.mode != "eager")
+    return not is_known and (is_drawn or have_moved or starts.main.facts.mode != "eager")
 
 
 def _answer(step: int, after: str, lost: list[str], details: list[Lost], equal: str) -> Resume:
@@ -173,4 +174,5 @@ def compare_restart(starts: Starts, device: str) -> Resume | None:
     lost = not_restored(before, now, device, _draws_batches(starts, unbroken, list(zip(before[1:], now[1:]))))
     kept, weights = _kept(main, step), {key.name for report in unbroken[step].values() for key in report.keys or ()}
     details = lost_in_place(kept, _kept(again, 0), weights) if kept else []
+    details = details or lost_averages(kept, _kept(again, 0))
     return _answer(step, after, lost, details, "equals the unbroken run")

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from progdiff.ir.values import Summary, added, gap_between
+from progdiff.ir.values import Summary, added, gap_between, size_of
 from progdiff.recording.compared import Kept, Row, Tensor
 
 #: Parts add up in another order in another layout.
 _ALIKE = 1e-5
+#: A distance is only estimated.
+_SKETCHES_MARGIN = 2
 
 
 @dataclass
@@ -51,6 +53,23 @@ def lost_in_place(unbroken: list[Kept], restarted: list[Kept], weights: set[str]
         if allowed and what not in lost and not any(_is_same(got.summary, row.summary) for row in allowed):
             lost[what] = Lost(what, f"on rank {rank}, {_named(got.tensor)} {_whose(got, rank, unbroken)}")
     return list(lost.values())
+
+
+def _distance(one: Row, other: Row) -> float:
+    return gap_between(one.summary, other.summary) * size_of(other.summary)
+
+
+def lost_averages(unbroken: list[Kept], restarted: list[Kept]) -> list[Lost]:
+    """If the step moves a weight in another way, as under other dropout masks, its average follows by no more."""
+    before = {(kept.rank, pair[0].tensor): pair for kept in unbroken for pair in kept.averages}
+    for kept in restarted:
+        for average, weight in kept.averages:
+            due = before.get((kept.rank, average.tensor))
+            if due is None or _is_same(average.summary, due[0].summary):
+                continue
+            if _distance(average, due[0]) > _SKETCHES_MARGIN * _distance(weight, due[1]):
+                return [Lost("moving average", f"on rank {kept.rank}, {_named(average.tensor)} differs")]
+    return []
 
 
 def _wholes(ranks: list[Kept]) -> dict[Tensor, Summary]:

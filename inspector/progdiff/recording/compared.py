@@ -164,3 +164,5 @@ class Kept(Record):
     #: The first input of that step's models.
     batch: Data
     rows: list[Row] = field(default_factory=list)
+    #: Each moving average with the weight that it follows, as that step ends.
+    averages: list[tuple[Row, Row]] = field(default_factory=list)

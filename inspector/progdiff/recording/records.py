@@ -110,8 +110,9 @@ class Ready(Checksummed):
 class Sampled(NamedTuple):
     """The indices that a DataLoader's sampler gave for a batch."""
 
-    checksum: int
-    #: Whether their order came from Python's or numpy's global random generator.
+    #: None for an IterableDataset, which has none.
+    checksum: int | None
+    #: Whether their order, or an IterableDataset's samples, came from Python's or numpy's global random generator.
     is_drawn: bool
 
 
@@ -130,7 +131,7 @@ class Step(Checksummed):
     rate: float | None = None
     #: A checksum of what the model was given.
     batch: int | None = None
-    #: Of its first batch, if that came from a DataLoader with a sampler.
+    #: Of its first batch, if that came from a DataLoader.
     sampled: Sampled | None = None
     #: These are None without a loss scale, and without LocalSGD.
     skipped: bool | None = None

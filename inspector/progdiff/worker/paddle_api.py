@@ -55,6 +55,7 @@ IN_ALL = {
     "paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3.GroupShardedStage3": "_layer _rank",
     "paddle.io.dataloader.dataloader_iter": "_DataLoaderIterMultiProcess _DataLoaderIterSingleProcess",
     "paddle.io.dataloader.dataloader_iter._DataLoaderIterSingleProcess": "_sampler_iter",
+    "paddle.io.dataloader.fetcher": "_IterableDatasetFetcher",
     "paddle.nn.ClipGradByGlobalNorm": "_dygraph_clip",
     "paddle.nn.Layer": "_buffers _non_persistable_buffer_names_set _parameters _sub_layers",
     "paddle.nn.layer.norm": "_BatchNormBase",

@@ -9,7 +9,8 @@ DEPARTS = Fault(
     ERROR,
     "{summary}",
     "After a restart, the job trains something else than it would have, or not at all.",
-    "Save and load the weights, each rank's own optimizer state, the schedule, the scaler and the data position.",
+    "Save and load the weights, each rank's own optimizer state, the schedule, the scaler, "
+    "any moving average and the data position.",
 )
 OTHER_DRAWS = Fault(
     WARNING,

@@ -359,6 +359,8 @@ class EagerMode(Mode):
                 report.has_amp = "amp" in self._overrides.seen
             self.compared.ends_update(optimizer, bool(cycle.is_skipped))
         self._position.has_updated()
+        for listener in self._listeners:
+            listener.ends_update()
         cycle.live_bytes = live_bytes(self.watch)
         cycle.updated = self.watch.now()
         cycle.started += cycle.updated - paused  # a second optimizer may follow, and our work is no part of the step

@@ -9,13 +9,16 @@ import numpy as np
 from progdiff.ir.values import STATE, Summary
 from progdiff.recording.compared import INPUT, Data, Kept, Row, Tensor
 from progdiff.recording.experiments import MAIN, RESTART
+from progdiff.recording.records import AVERAGE
 from progdiff.worker.eager.listener import Listener
 from progdiff.worker.eager.parameters import Parameters
+from progdiff.worker.failures import own_work
 from progdiff.worker.one_card.held import Held
 from progdiff.worker.one_card.holdings import Holdings
+from progdiff.worker.one_card.origins import Origins
 from progdiff.worker.one_card.summaries import add_data, summarise_block
 from progdiff.worker.ops import tensors
-from progdiff.worker.ops.dispatch import Dispatch
+from progdiff.worker.ops.dispatch import Arguments, Dispatch, Entry, Options
 from progdiff.worker.watch import Watch
 
 
@@ -45,6 +48,8 @@ class Restored(Listener):
         self._kept: Kept | None = None
         self._added: set[tuple[str, str]] = set()
         self._inputs: list[Any] = []
+        #: Of the ops that follow the update of a step that is kept.
+        self._origins: Origins | None = None
 
     @property
     def _peers(self) -> list[int]:
@@ -98,8 +103,36 @@ class Restored(Listener):
         self._holdings.optimizers = [optimizer]
         if "_create_accumulators" not in vars(optimizer):
             optimizer._create_accumulators = partial(self._create_and_see, optimizer._create_accumulators)
+        if self._origins is None and self._is_due():
+            # A copy of the model that has been evaluated is among the parameters, and has no gradients.
+            trained = {id(own) for own in self._parameters if tensors.has_values(tensors.gradient_of(own))}
+            self._origins = Origins(self._parameters, lambda tensor: id(tensor) in trained)
+
+    def ends_update(self) -> None:
+        if self._origins:
+            self._dispatch.observers[self] = self._observe
+
+    @own_work
+    def _observe(self, entry: Entry, arguments: Arguments, options: Options, result: Any) -> None:
+        if self._origins:
+            self._origins.see_op(entry.op, tensors.tensors_in([arguments, options]), result, "", has_updated=True)
+
+    def _add_averages(self, kept: Kept, origins: Origins) -> None:
+        """They show themselves only as they are updated, so they are kept as the step ends, each with its weight."""
+        for weight, tensor, _ in origins.averages.values():
+            pair = self._holdings.of(weight, tensor, False, AVERAGE), self._holdings.of(weight, weight, False)
+            if pair[0] and pair[1]:
+                average, followed = (
+                    Row.of(Tensor(STATE, own.name, own.slot), _summary(own, None)) for own in pair if own
+                )
+                kept.averages.append((average, followed))
 
     def ends(self) -> None:
+        self._dispatch.observers.pop(self, None)
+        if self._kept and self._origins:
+            with self._dispatch.hidden():
+                self._add_averages(self._kept, self._origins)
+        self._origins = None
         if self._kept:
             self._saved_after.discard(self._kept.step)
             self._rank.record(self._kept)

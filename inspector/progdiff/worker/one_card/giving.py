@@ -28,7 +28,8 @@ class Giving:
         self._layouts: dict[str, Layout] = {}
         #: In this step: what has been given, what is still nudged, and whose gradients were rounded when given.
         self._given: set[tuple[str, str]] = set()
-        self._nudged: dict[str, Held] = {}
+        #: Each with the step that it was given for. One that an evaluation meets is given for the next.
+        self._nudged: dict[str, tuple[int, Held]] = {}
         self._rounded: set[str] = set()
         self._first_rows: list[Row] = []
         self._digests: dict[str, str] = {}
@@ -98,7 +99,7 @@ class Giving:
             self.has_taken_weights = self.has_taken_weights or not np.array_equal(values, held.values())
             self._first_rows += self._rows(Tensor(WEIGHTS, held.name), held, values)
         if self._experiment.nudge and values.dtype.kind == "f" and (held.is_trained or values.ndim > 1):
-            self._nudged[held.name] = held
+            self._nudged[held.name] = step, held
             return nudged(values, self._experiment.nudge, [self._experiment.nudge_seed, zlib.crc32(held.name.encode())])
         return values
 
@@ -147,8 +148,8 @@ class Giving:
                 held.write(values)
         self._behind -= {name for name, slot in self._given if slot not in ("", MASTER)} - missing
 
-    def undo_nudge(self, step: int, names: Iterable[str]) -> None:
-        for held in [self._nudged.pop(name) for name in names if name in self._nudged]:
+    def undo_nudge(self, names: Iterable[str]) -> None:
+        for step, held in [self._nudged.pop(name) for name in names if name in self._nudged]:
             assert held.write is not None
             held.write(self._before(step, held))
 
@@ -178,7 +179,7 @@ class Giving:
         return self._rows(held.tensor, held, next(changes([after], [before])), after)
 
     def end_step(self, step: int, state: list[Held]) -> list[Row]:
-        self.undo_nudge(step, list(self._nudged))
+        self.undo_nudge(list(self._nudged))
         rows = self._first_rows + [row for held in state for row in self._rows_of(step, held)]
         self._first_rows, self._given, self._rounded, self._last_step = [], set(), set(), step
         return rows

@@ -47,7 +47,7 @@ class OpWatch:
 
     def _set_value(self, assign: Any, tensor: Any, *arguments: Any, **options: Any) -> Any:
         if self._steps.report and self._dispatch.is_visible:
-            self._steps.writes.see_assignment(tensor, line_of_frame(sys._getframe()) or "?")
+            self._steps.writes.origins.see_assignment(tensor, line_of_frame(sys._getframe()) or "?")
         return assign(tensor, *arguments, **options)
 
     def _inspect(self, entry: Entry, arguments: Arguments, options: Options) -> tuple[Arguments, Options]:
@@ -116,7 +116,7 @@ class OpWatch:
             self._steps.data.see_derived(tensors_in([arguments, options]), result)
         if self._steps.report:
             given, has_updated = tensors_in([arguments, options]), self._steps.position.stage is Stage.UPDATED
-            self._steps.writes.after_op(given, result, self._line, has_updated)
+            self._steps.writes.origins.see_op(entry.op, given, result, self._line, has_updated)
         if self._steps.report and not self._steps.position.is_between_cycles:
             self._steps.cuts.see_op(entry, arguments, options, result)
             for half in filter(tensors.is_half, tensors_in([result])[:1]):

@@ -128,7 +128,7 @@ class ReferenceSteps(Steps):
         if not self.report:
             return
         names = (self.parameters.known(own).name for own in given_to(optimizer) if own in self.parameters)
-        self._giving.undo_nudge(self.report.step, names)
+        self._giving.undo_nudge(names)
         rates = self._giving.page(self.report.step).rates  # a script may scale them by the number of ranks
         rate = rates[min(self.position.updates, len(rates) - 1)] if rates else None
         if rate is not None and rate != optimizer.get_lr():

@@ -208,7 +208,7 @@ class Steps:
         written = self.writes.lines()
         for held in state:
             held.line = written.get(held.name, held.line)
-        for weight, tensor, line in self.writes.averages.values():
+        for weight, tensor, line in self.writes.origins.averages.values():
             if average := self.holdings.of(weight, tensor, False, AVERAGE):
                 average.line = line
                 state.append(average)

@@ -1,4 +1,4 @@
-"""How a compared step treats the tensors that outlive it: who writes and reads them, and the averages of weights."""
+"""How a compared step treats the tensors that outlive it: who writes and reads them."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from progdiff.ir.kinds import Kind
 from progdiff.ir.values import ROUNDING
 from progdiff.recording.compared import Compared
 from progdiff.worker.eager.parameters import Parameters
+from progdiff.worker.one_card.origins import LOOSE, Origins
 from progdiff.worker.ops import tensors
-from progdiff.worker.ops.tensors import ByTensor
 
 _ARITHMETIC = (Kind.ADD, Kind.SUBTRACT, Kind.MULTIPLY, Kind.DIVIDE, Kind.MATMUL)
 #: If this share of what is added to a tensor is under half its last digit, the tensor has stopped following.
@@ -22,12 +22,8 @@ class Writes:
 
     def __init__(self, parameters: Parameters, report: Compared) -> None:
         self._parameters, self._report = parameters, report
-        #: For each result in this step: its line, the state that it continues, and the weight that it comes from.
-        self._made: ByTensor[tuple[str, str | None, Any]] = ByTensor()
-        self._names: ByTensor[str] = ByTensor()
+        self.origins = Origins(parameters, parameters.__contains__)
         self._before_backward: dict[str, int] = {}
-        #: By the id of the weight that it follows.
-        self.averages: dict[int, tuple[Any, Any, str]] = {}
         self.meet()
 
     def _buffers(self) -> list[tuple[str, Any]]:
@@ -38,24 +34,16 @@ class Writes:
 
     def meet(self) -> None:
         for name, tensor in self._buffers():
-            self._names[tensor] = name
-
-    def _continues(self, tensor: Any) -> str | None:
-        """The name of a buffer, or an empty one for a tensor from before this step that no layer holds."""
-        if made := self._made.get(tensor):
-            return made[1]
-        is_loose = tensor.stop_gradient and tensor not in self._parameters
-        return self._names.get(tensor) or ("" if is_loose else None)
-
-    def _weight_in(self, tensor: Any) -> Any:
-        if tensor in self._parameters and not tensor.stop_gradient:
-            return tensor
-        return made[2] if (made := self._made.get(tensor)) else None
+            self.origins.buffers[tensor] = name
 
     def _see_sum(self, given: list[Any], line: str) -> None:
-        kept, added = given if self._continues(given[0]) is not None else given[::-1]
-        name, weight = self._continues(kept), self._weight_in(added)
-        if not tensors.is_half(kept) or kept.shape != added.shape or not (name or (name == "" and weight is not None)):
+        kept, added = given if self.origins.continues(given[0]) is not None else given[::-1]
+        name, weight = self.origins.continues(kept), self.origins.weight_in(added)
+        if (
+            not tensors.is_half(kept)
+            or kept.shape != added.shape
+            or not (name or (name == LOOSE and weight is not None))
+        ):
             return
         old, more = np.abs(tensors.read(kept)), np.abs(tensors.read(added))
         lost = more[more > 0] < old[more > 0] * ROUNDING[tensors.dtype_name(kept.dtype)] / 4
@@ -68,25 +56,12 @@ class Writes:
         if kind is Kind.ADD and len(given) == 2 and not is_differentiated:
             self._see_sum(given, line)
         if kind in _ARITHMETIC and is_differentiated:
-            for name in filter(None, map(self._continues, given)):
+            for name in filter(None, map(self.origins.continues, given)):
                 self._report.read_state.setdefault(name, line)
-
-    def after_op(self, given: list[Any], result: Any, line: str, has_updated: bool) -> None:
-        for tensor in tensors.tensors_in([result]):
-            alike = [own for own in given if own.shape == tensor.shape]
-            names = [name for name in map(self._continues, alike) if name is not None]
-            weights = [own for own in map(self._weight_in, alike) if own is not None] if has_updated else []
-            name = max(names, default=None) if tensor.stop_gradient or has_updated else None
-            self._made[tensor] = line, name, weights[0] if len(set(map(id, weights))) == 1 else None
-            if name == "" and len(set(map(id, weights))) == 1 and tensor not in self._parameters:
-                self.averages[id(weights[0])] = weights[0], tensor, line
-
-    def see_assignment(self, tensor: Any, line: str) -> None:
-        self._made[tensor] = line, self._continues(tensor), self._weight_in(tensor)
 
     def lines(self) -> dict[str, str]:
         """Where each buffer was written."""
-        return {name: made[0] for name, tensor in self._buffers() if (made := self._made.get(tensor))}
+        return {name: made.line for name, tensor in self._buffers() if (made := self.origins.made.get(tensor))}
 
     def begins_backward(self) -> None:
         self._before_backward = {name: tensors.checksum(own) for name, own in self._buffers() if self._is_small(own)}

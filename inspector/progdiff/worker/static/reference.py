@@ -147,7 +147,7 @@ class Reference:
                 self._rank.report_progress()
         for name, total in totals.items():
             self._write(name, total / len(losses) * (not page.is_skipped))
-        self._giving.undo_nudge(last, self._program.update_of)
+        self._giving.undo_nudge(self._program.update_of)
         # After an overflow Adam skips its update, and the other optimizers apply a gradient of zero.
         if not (page.is_skipped and all(operands.operand(op, "step count") for op in self._program.update_of.values())):
             copy.run_section(2, self._executor, scope, feed)
