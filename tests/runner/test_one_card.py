@@ -119,6 +119,12 @@ def test_an_average_is_followed_in_a_copy_of_the_model_and_over_a_restart(run, h
     assert words in said and bool(words) == bool(said) and "could not finish" not in said, said
 
 
+@pytest.mark.parametrize("wrong", ["", "wrong"])
+def test_the_evaluation_of_a_split_model_is_compared(run, wrong):
+    record = run(f"split_evaluation.py {wrong}")
+    assert (record["evaluation"]["equal"], len(record["warnings"])) == (not wrong, bool(wrong))
+
+
 def test_the_diff_of_two_runs_says_where_they_part(run, tmp_path, cli):
     for out, traits in (("a", "dp=2"), ("b", "dp=2 plant=2.up,backward,factor,1"), ("c", "dp=2 seed=1")):
         run(traits, out=out)

@@ -32,11 +32,17 @@ def _counted(samples: Counter[int], expected: Counter[int]) -> str | None:
 
 
 def compare_evaluation(starts: Starts) -> Evaluation | None:
-    """None unless the ranks share an evaluation out, and read a result of it."""
+    """None unless the ranks share an evaluation or its model out, and read a result of it."""
     ranks, steps = starts.main.of(Evaluated), starts.steps(Experiment())
     groups = batch_groups(steps) if steps else ()
     leaders = [own for own in ranks if any(own.rank == group[0] for group in groups)]
-    if len(leaders) < max(len(groups), 2) or not (shared := _shared(ranks)):
+    if len(ranks) < 2 or len(leaders) < max(len(groups), 1):
+        return None
+    # Ranks that split the model and take the same samples have no shares of a result.
+    is_model_split = len(groups) == 1
+    if is_model_split and any(own.samples != ranks[0].samples for own in ranks):
+        return None
+    if not (shared := _shared(leaders if is_model_split else ranks)):
         return None
     if len({own.buffers for own in leaders}) > 1:
         return {"equal": None, "summary": "not compared: each rank evaluates with statistics of its own"}

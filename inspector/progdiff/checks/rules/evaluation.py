@@ -9,7 +9,7 @@ DEPARTS = Fault(
     "The evaluation departs from one card: {summary}",
     "The reported metrics, and the checkpoint that they choose, depend on the number of ranks.",
     "A DistributedBatchSampler pads the last samples: cut what is gathered to the data set's length. Reduce sums and "
-    "counts, not means.",
+    "counts, not means. Gather a split layer's output before you read it.",
 )
 
 
