@@ -125,6 +125,20 @@ def test_the_evaluation_of_a_split_model_is_compared(run, wrong):
     assert (record["evaluation"]["equal"], len(record["warnings"])) == (not wrong, bool(wrong))
 
 
+@pytest.mark.parametrize(
+    ("habit", "seen"),
+    [
+        ("norm", []),
+        ("norm by_hand", ["it left out its update and that update's collectives"]),
+        ("converged", ["the job hung"]),
+    ],
+)
+def test_a_branch_is_provoked_unless_its_value_is_reduced(run, habit, seen):
+    record = run(f"kept_state.py {habit}", "--steps", 4)
+    assert record["verdict"] == "ok"
+    assert [own["seen"].partition(",")[0] for own in record.get("provoked", ())] == seen
+
+
 def test_the_diff_of_two_runs_says_where_they_part(run, tmp_path, cli):
     for out, traits in (("a", "dp=2"), ("b", "dp=2 plant=2.up,backward,factor,1"), ("c", "dp=2 seed=1")):
         run(traits, out=out)

@@ -53,6 +53,7 @@ def evaluate():
 net = Net()
 net.stem.weight.stop_gradient = HABIT == "unfreeze" and IS_WRONG
 model = paddle.DataParallel(net, find_unused_parameters=HABIT == "unfreeze")
+model = net if "by_hand" in sys.argv else model
 net.stem.weight.stop_gradient = HABIT == "unfreeze"
 optimizer = paddle.optimizer.Adam(0.01, parameters=net.parameters())
 average = net.head.weight.detach().astype("bfloat16" if HABIT == "half" and IS_WRONG else "float32").clone()
@@ -79,6 +80,11 @@ for step in range(first, 30):
         logged = net.stem(paddle.ones([16, 64])).tanh().sum()
         total = total + (logged if IS_WRONG else logged.detach())
     loss.backward()
+    if HABIT == "norm" and not paddle.isfinite(net.head.weight.grad.norm()):
+        optimizer.clear_grad()
+        continue
+    if "by_hand" in sys.argv:
+        fleet.utils.hybrid_parallel_util.fused_allreduce_gradients(net.parameters(), None)
     optimizer.step()
     optimizer.clear_grad()
     if HABIT in ("half", "average"):
@@ -89,3 +95,5 @@ for step in range(first, 30):
         evaluate()
     if HABIT == "resume" and step == 4 and RANK == 0:
         paddle.save({"net": net.state_dict(), "optimizer": optimizer.state_dict()}, "last")
+    if HABIT == "converged" and float(loss) < 1e-9:
+        break

@@ -4,10 +4,11 @@ import ast
 import linecache
 import operator
 from collections.abc import Sized
+from contextlib import suppress
 from functools import cache
 from math import prod
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from progdiff.ir.authors import is_users
 from progdiff.worker.source_lines import is_shown
@@ -45,9 +46,26 @@ def _may_matter(branch: Any) -> bool:
     return False
 
 
+class Branch(NamedTuple):
+    line: int
+    test: ast.expr
+    #: The variables that hold the value, or what was made of it.
+    holders: frozenset[str]
+
+    def threshold(self, frame: FrameType) -> float | None:
+        """The number that the value is compared with, if the source or a variable says it."""
+        comparisons = (node for node in ast.walk(self.test) if isinstance(node, ast.Compare))
+        for side in (side for node in comparisons for side in (node.left, *node.comparators)):
+            with suppress(Exception):  # it may be the value's own side, or a call
+                number = _value(side, frame.f_globals | frame.f_locals)
+                if isinstance(number, (int, float)) and self.holders.isdisjoint(_names_in(side)):
+                    return number
+        return None
+
+
 @cache
-def branch_fed_by(path: str, line: int) -> tuple[int, str] | None:
-    """The line and the test of the first branch that depends on a value read here, and that may do more than log."""
+def branch_fed_by(path: str, line: int) -> Branch | None:
+    """The first branch that depends on a value read here, and that may do more than log."""
     nodes, names = _nodes(path), set[str]()
     scopes = [node for node in nodes if isinstance(node, ast.FunctionDef) and _has_line(node, line)]
     inside = list(ast.walk(max(scopes, key=lambda node: node.lineno))) if scopes else nodes
@@ -59,7 +77,7 @@ def branch_fed_by(path: str, line: int) -> tuple[int, str] | None:
         if isinstance(node, ast.Assign):
             names.update(map(ast.unparse, node.targets))
         elif _may_matter(node):
-            return node.lineno, ast.unparse(node.test)
+            return Branch(node.lineno, node.test, frozenset(names))
     return None
 
 
