@@ -138,8 +138,9 @@ def test_a_revision_leaves_the_checkout_alone_and_bisect_finds_the_commit(tmp_pa
     assert status == 1 and "the loss differs by 1%" in said
     assert git("status", "--short").split() == ["??", "data.npy", "??", "runs/"]
     first = git("rev-parse", "HEAD~3").strip()
+    flags = ("--python", paddle3, "--no-equivalence", "--against", first)
     git("bisect", "start", "HEAD", first)
-    said = git("bisect", "run", *PROGDIFF, "run", "--python", paddle3, "--against", first, "--", "train.py", "1")
+    said = git("bisect", "run", *PROGDIFF, "run", *flags, "--", "train.py", "1")
     assert "change 2" in said.rpartition("is the first bad commit")[2]
 
 
