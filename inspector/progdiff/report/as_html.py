@@ -196,7 +196,7 @@ def _values(jobs: Sequence[Job], diff: Diff | None) -> str:
             plot = _plot("Largest gap over its tolerance, as a power of ten", values_report.curves(values))
             parts.append(
                 f"<details{'' if parts else ' open'}><summary><b>{_text(title)}</b></summary>"
-                f"{_section(Section('', list(lines)))}{plot}{_section(table)}</details>"
+                f"{_section(Section('', list(lines)))}{plot}{_section(table) if values.tensors else ''}</details>"
             )
     return f"<h2>Values</h2>{''.join(parts)}" if parts else ""
 

@@ -49,6 +49,8 @@ class Values(ReportView):
             return document
         document = Document(self._title, "← → pick a step; Enter opens a layer")
         document.add("", *summary, line())
+        if not self._diff.tensors:
+            return document
         document.add("", line(("The largest gap over its tolerance, on a log scale", "dim")), *self._plot())
         document.heading(f"Gaps and tolerances in step {self.step}")
         document.add("", values_report.layer_table(self._diff, self.step, self.text_width))
