@@ -87,9 +87,11 @@ class _Gatherer:
         """A vision suite saves every epoch into one folder. None of those stands for the folder."""
         holders: dict[tuple[str, str], set[str]] = {}
         for path in paths:
-            file = self.read(path)
-            for key in (*file.arrays, *file.values) if not path.name.startswith((*_APART, *_SETTINGS)) else ():
-                holders.setdefault((path.suffix, key), set()).add(self._group(path))
+            if path.name.startswith((*_APART, *_SETTINGS)):
+                continue
+            file, group = self.read(path), self._group(path)
+            for key in (*file.arrays, *file.values):
+                holders.setdefault((path.suffix, key), set()).add(group)
         several = (group for groups in holders.values() if len(groups) > 1 for group in groups)
         self._of_several = {group for group in several if group.partition(".")[0] not in _THE_MODEL}
 

@@ -5,8 +5,7 @@ from itertools import zip_longest
 
 from progdiff.diff.result import Diff, Entry, ProgramDiff
 from progdiff.ir.flow import flow_of
-from progdiff.ir.job import Job
-from progdiff.ir.passes import History, wrappers_in
+from progdiff.ir.passes import History
 from progdiff.ir.program import Op, Program
 from progdiff.readers.passes import history_of
 from progdiff.strategies.registry import all_strategies
@@ -48,17 +47,10 @@ def _pass_of(
     return next((name for name in other.removers.get(entry.op.type, ()) if name in differing), own[0])
 
 
-def _history(job: Job, program: Program) -> History | None:
-    """Every trace names its own wrappers, but passes are recorded for the main program alone."""
-    if job.run and program.traits.is_recorded:
-        return wrappers_in(program)
-    return history_of(job, program.rank) if program.name == "main" else None
-
-
 def with_passes(diff: Diff, program: ProgramDiff, differing: set[str]) -> ProgramDiff:
     if program.a is None or program.b is None or program.same:
         return program
-    a, b = _history(diff.a, program.a), _history(diff.b, program.b)
+    a, b = history_of(diff.a, program.a.rank, program.a.name), history_of(diff.b, program.b.rank, program.b.name)
     if a is None or b is None:
         return program
     strategy_of = {all_strategies()[name].meta_optimizer: name for name in differing}

@@ -105,12 +105,16 @@ def has_dropout(*runs: RunRecord) -> bool:
     return any(SAME_MASKS in own.get("given", ()) or "dropout" in own.get("not_covered", ()) for own in compared)
 
 
+def _is_on_gpus(run: RunRecord) -> bool:
+    return run.get("setting", {}).get("machine", {}).get("kind") == "gpu"
+
+
 def why_not_exact(a: RunRecord, b: RunRecord) -> str | None:
     machines = [run.get("setting", {}).get("machine", {}) for run in (a, b)]
     for name in machines[0].keys() & machines[1].keys():
         if machines[0][name] != machines[1][name]:
             return f"one side's {name} is {machines[0][name]}, and the other's {machines[1][name]}"
-    for run in (run for run in (a, b) if run.get("setting", {}).get("machine", {}).get("kind") == "gpu"):
+    for run in filter(_is_on_gpus, (a, b)):
         if run["setting"]["variables"].get("$FLAGS_cudnn_deterministic", "0").lower() in ("0", "false"):
             return "GPU kernels add up in no fixed order without FLAGS_cudnn_deterministic=1"
     return None
@@ -128,7 +132,7 @@ def switched_off(run: RunRecord) -> str | None:
         return "its own dropout masks"
     if precision_of(run) != "float32":
         return "half precision"
-    return "TF32" if run.get("setting", {}).get("machine", {}).get("kind") == "gpu" else None
+    return "TF32" if _is_on_gpus(run) else None
 
 
 def _is_compared(run: RunRecord) -> bool:
@@ -173,13 +177,13 @@ def _allow_for_growth(gaps: list[Gap]) -> None:
 
 
 def between_runs(a: RunRecord, b: RunRecord, exact: bool = False) -> ValueDiff:
-    of_a = {_key(value): value for value in a.get("values", ())}
     is_measured = _is_compared(a) or _is_compared(b)
     diff = ValueDiff(
         has_measured_tolerances=is_measured, is_exact=exact, obstacle=why_not_exact(a, b) if exact else None
     )
     if unlike := _why_unlike(a, b):
         return replace(diff, unlike=unlike, later=_later(a, b, exact) if exact else None)
+    of_a = {_key(value): value for value in a.get("values", ())}
     are_equal = True
     diff.hides_dropout = has_dropout(a, b)
     diff.hides_half_precision = any(

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from progdiff.artifacts.result import Setting, settings_that_differ
-from progdiff.diff.values import ValueDiff, between_runs, why_not_exact
+from progdiff.diff.values import ValueDiff, between_runs
 from progdiff.ir.job import Job
 from progdiff.ir.run import RunRecord
 from progdiff.ir.values import BATCH, WEIGHTS, Gap, difference_in_words, layer_of, percent, tensor_in_words
@@ -96,17 +96,17 @@ def compare(variant: str, before: Pinned, now: Pinned, job: Job, exact: bool) ->
         else:
             held.changes.append(Change("status", f"the job was {was}, and now its status is {now.status}"))
         return held
-    gap, beyond_rounding = values_change(before, now, exact), values_change(before, now, False)
-    obstacle = why_not_exact(before.as_run, now.as_run) if exact else None
+    values = between_runs(before.as_run, now.as_run)
+    in_bits = between_runs(before.as_run, now.as_run, exact=True) if exact or values.unlike else values
+    obstacle, gap_in_bits = in_bits.obstacle if exact else None, _first_gap(in_bits)
     held.notes += [f"bit for bit means little here: {obstacle}"] if obstacle else []
-    gap = beyond_rounding if obstacle else gap
+    gap = gap_in_bits if exact and not obstacle else _first_gap(values)
     held.changes += [_value_change(gap, job.run or {})] if gap else []
     held.changes += [Change("ops", *own) for own in changed_ops(before, now, job)]
     held.changes += [*_collectives(before, now), *_findings(before.findings, now.findings)]
-    if obstacle and not held.changes and values_change(before, now, True):
+    if obstacle and not held.changes and gap_in_bits:
         held.doubt = f"the values differ only within rounding, and {obstacle}"
-    values = between_runs(before.as_run, now.as_run)
-    if values.unlike and not held.changes and values_change(before, now, True):
+    if values.unlike and not held.changes and gap_in_bits:
         held.doubt = f"the losses or parameters differ, by rounding or more: {values.unlike}. Run it as it was run"
     elif now.status == "trained" and not (held.changes or values.tensors or values.unlike):
         held.doubt = "the two runs have no values in common"

@@ -51,9 +51,9 @@ def _by_place(before: Pinned, now: Pinned, job: Job) -> dict[str, tuple[str, str
         # A rank that is not listed has the program of one that is. Which one matters only if the lists differ.
         earlier, later = (side.ops.get(rank) or next(iter(side.ops.values()), {}) for side in (before, now))
         main = job.program("main", rank)
-        for place in {**later, **earlier}:
+        for place in [place for place in {**later, **earlier} if place not in found]:
             old, new = counts_in(earlier.get(place, "")), counts_in(later.get(place, ""))
-            if old != new and place not in found:
+            if old != new:
                 gained, ops = list(new - old), ops_by_layer(main).get(place, {}) if main else {}
                 line = next((source_line(op) for text in (*gained, *ops) for op in ops.get(text, ())[:1]), None)
                 found[place] = _in_words(list(old - new), gained, before, now), in_short(line)

@@ -25,13 +25,15 @@ def _history(content: bytes) -> History:
     return History(passes)
 
 
-def history_of(job: Job, rank: int) -> History | None:
-    """None unless progdiff has built this job."""
-    main = job.program("main", rank) if job.run else None
-    if main and main.traits.is_recorded:
-        return wrappers_in(main)
-    path = Path(main.source).with_name(f"passes.json.gz.{rank}") if main and main.source else None
-    if path is None or not path.is_file():
+def history_of(job: Job, rank: int, name: str = "main") -> History | None:
+    """None unless progdiff has built this job. Every trace names its wrappers, but only a main program has passes."""
+    program = job.program(name, rank) if job.run else None
+    if program and program.traits.is_recorded:
+        return wrappers_in(program)
+    if not (program and program.source and name == "main"):
+        return None
+    path = Path(program.source).with_name(f"passes.json.gz.{rank}")
+    if not path.is_file():
         return None
     try:
         return _history(path.read_bytes())

@@ -56,14 +56,19 @@ def summarise(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(message.split())[:600]}".removesuffix(": ")
 
 
+def _meta_optimizer_in(error: BaseException) -> str | None:
+    """The innermost one on the stack."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    owners = (type(frame.f_locals.get("self")) for frame in reversed(frames))
+    meta = (owner.__name__ for owner in owners if "meta_optimizers" in owner.__module__)
+    return next((name for name in meta if name.endswith("Optimizer")), None)
+
+
 def raised_in(error: BaseException) -> str | None:
     """The innermost meta optimizer or line that is worth naming, and the user's own line if that is further out."""
-    frames = list(traceback.walk_tb(error.__traceback__))
-    owners = (type(frame.f_locals.get("self")) for frame, _ in reversed(frames))
-    meta = (owner.__name__ for owner in owners if "meta_optimizers" in owner.__module__)
-    culprit = next((name for name in meta if name.endswith("Optimizer")), None)
-    places = [(frame.f_code.co_filename, line) for frame, line in frames]
-    inner, own = culprit or innermost(places), innermost(place for place in places if is_users(place[0]))
+    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    inner = _meta_optimizer_in(error) or innermost(places)
+    own = innermost(place for place in places if is_users(place[0]))
     return inner if own in (None, inner) else f"{inner} (called from {own})"
 
 
@@ -141,6 +146,6 @@ def classify(error: BaseException, is_built: bool, on_cpu: bool) -> tuple[str, s
         )
     if "gloo" in message and re.search("TIMEOUT|Timed out", message):
         return "hung", "a Gloo collective waited for its peers until its own time limit"
-    if (raised_in(error) or "").startswith("PipelineOptimizer") and "can only join an iterable" in message:
+    if _meta_optimizer_in(error) == "PipelineOptimizer" and "can only join an iterable" in message:
         return failed, f"{message}. {_MANY_STAGES}"
     return failed, message

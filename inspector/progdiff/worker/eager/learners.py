@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from progdiff.ir.job import REFERENCE
+from progdiff.recording.records import Key
 from progdiff.worker.eager.cycles import Cycle
 from progdiff.worker.eager.parameters import Parameters, given_to
 from progdiff.worker.ops import tensors
@@ -26,11 +27,10 @@ class Learners:
         for parameter in parameters:
             self._synchronised[parameter] = True
 
-    def is_left_out(self, learner: Learner, parameter: Any) -> bool:
-        """Whether the reducer passes over a parameter that has joined a learner's synchronised ones late."""
-        if not learner.cycles or self._synchronised.get(parameter):
-            return False
-        return any(map(self._synchronised.get, learner.parameters))
+    def passed_over(self, learner: Learner, late: dict[Key, Any]) -> list[str]:
+        """Of the parameters that have joined a learner's synchronised ones late, those that the reducer leaves out."""
+        names = [key.name for key, own in late.items() if learner.cycles and not self._synchronised.get(own)]
+        return names if names and any(map(self._synchronised.get, learner.parameters)) else []
 
     def of(self, optimizer: Any, cycle: Cycle) -> Learner:
         """The learner of an optimizer that ends this cycle, brought up to date."""

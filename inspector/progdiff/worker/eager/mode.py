@@ -114,8 +114,8 @@ class EagerMode(Mode):
             listeners.append(Evaluation(rank, self._dispatch, position, self.compared.hand_over_for_evaluation))
         if not self.task.is_one_card:
             listeners += [self._restored, Branches(rank, self._tracer, position), History(rank, self._probes, position)]
-            self._samplers.install()
             listeners.append(Growth(self.watch, self._dispatch, position))
+            self._samplers.install()
         watch_reads(self._dispatch, listeners)
 
     def steps_done(self) -> int:
@@ -310,7 +310,7 @@ class EagerMode(Mode):
             tracked = set(map(id, self._tracked.values()))
             late = self._parameters.by_key([own for own in learner.parameters if id(own) not in tracked])
             self._tracked |= late
-            if passed_over := [key.name for key, own in late.items() if self._learners.is_left_out(learner, own)]:
+            if passed_over := self._learners.passed_over(learner, late):
                 self.rank.tell(unfrozen_late=passed_over)
         self._pace.updates(learner, watch.steps, cycle.optimizer is None)
         if learner is self._pace.pacing and cycle.optimizer is None:

@@ -39,6 +39,10 @@ def _summary(held: Held, split_axis: int | None) -> Summary:
     return summary._replace(elements=count, sketch=summary.sketch if is_placed else ())
 
 
+def _row_of(held: Held, split_axis: int | None) -> Row:
+    return Row.of(Tensor(STATE, held.name, held.slot), _summary(held, split_axis))
+
+
 class Restored(Listener):
     def __init__(self, watch: Watch, dispatch: Dispatch, parameters: Parameters) -> None:
         self._watch, self._rank, self._dispatch, self._parameters = watch, watch.rank, dispatch, parameters
@@ -74,7 +78,7 @@ class Restored(Listener):
         axes = {self._parameters.known(own).name: getattr(own, "split_axis", None) for own in self._parameters}
         for held in (held for held in state if held.key not in self._added and held.is_saved):
             self._added.add(held.key)
-            row = Row.of(Tensor(STATE, held.name, held.slot), _summary(held, axes.get(held.name)))
+            row = _row_of(held, axes.get(held.name))
             row.part, row.start = held.place.part, held.place.start
             self._kept.rows.append(row)
 
@@ -120,12 +124,10 @@ class Restored(Listener):
     def _add_averages(self, kept: Kept, origins: Origins) -> None:
         """They show themselves only as they are updated, so they are kept as the step ends, each with its weight."""
         for weight, tensor, _ in origins.averages.values():
-            pair = self._holdings.of(weight, tensor, False, AVERAGE), self._holdings.of(weight, weight, False)
-            if pair[0] and pair[1]:
-                average, followed = (
-                    Row.of(Tensor(STATE, own.name, own.slot), _summary(own, None)) for own in pair if own
-                )
-                kept.averages.append((average, followed))
+            average = self._holdings.of(weight, tensor, False, AVERAGE)
+            followed = self._holdings.of(weight, weight, False)
+            if average and followed:
+                kept.averages.append((_row_of(average, None), _row_of(followed, None)))
 
     def ends(self) -> None:
         self._dispatch.observers.pop(self, None)

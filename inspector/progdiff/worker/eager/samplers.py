@@ -10,6 +10,7 @@ from typing import Any
 from progdiff.recording.records import Sampled
 from progdiff.worker import patches
 from progdiff.worker.one_card.generators import global_states
+from progdiff.worker.one_card.sources import loader_iterators
 
 _FETCHES_WATCHED = 8
 _KEPT_AS = "progdiff_sampler"
@@ -38,8 +39,7 @@ class Samplers:
         self._has_stream_drawn, self._fetches = mmap.mmap(-1, 1), 0
 
     def install(self) -> None:
-        iterators = importlib.import_module("paddle.io.dataloader.dataloader_iter")
-        for kind in (iterators._DataLoaderIterSingleProcess, iterators._DataLoaderIterMultiProcess):
+        for kind in loader_iterators():
             patches.assign(kind, "_sampler_iter", property(lambda iterator: vars(iterator)[_KEPT_AS][0], _follow))
             patches.wrap(kind, "__next__", self._load)
         patches.wrap(

@@ -51,38 +51,40 @@ class OpWatch:
         return assign(tensor, *arguments, **options)
 
     def _inspect(self, entry: Entry, arguments: Arguments, options: Options) -> tuple[Arguments, Options]:
-        if self._steps.report and not (
-            self._probes.is_in_backward or self._probes.is_updating or self._steps.is_evaluating
-        ):
-            self._line, given = line_of_frame(sys._getframe()) or "?", tensors_in([arguments, options])
-            is_trained = paddle.is_grad_enabled() and not all(tensor.stop_gradient for tensor in given)
-            with self._dispatch.hidden():
-                self._steps.writes.before_op(entry.op, given, self._line, is_trained)
-        if not self._steps.is_watching or self._steps.sources.is_open or self._probes.is_updating:
+        steps, probes = self._steps, self._probes
+        may_write = steps.report and not (probes.is_in_backward or probes.is_updating or steps.is_evaluating)
+        may_take_data = steps.is_watching and not (steps.sources.is_open or probes.is_updating)
+        if not (may_write or may_take_data):
             return arguments, options
-        given, is_outside = tensors_in([arguments, options]), self._probes.is_outside_models
+        given, is_outside = tensors_in([arguments, options]), probes.is_outside_models
         is_differentiated = paddle.is_grad_enabled() and not all(tensor.stop_gradient for tensor in given)
-        if is_differentiated and is_outside and not entry.op.endswith("_"):
-            self._steps.see_loose(given)
-        if not (report := self._steps.report) or self._steps.position.is_between_cycles:
+        if may_write:
+            self._line = line_of_frame(sys._getframe()) or "?"
+            with self._dispatch.hidden():
+                steps.writes.before_op(entry.op, given, self._line, is_differentiated)
+        if not may_take_data:
             return arguments, options
-        self._steps.see_op(entry, given)
-        line = line_of_frame(sys._getframe()) or "?"
-        arguments = self._steps.ops.see(entry.op, line, arguments, is_differentiated)
+        if is_differentiated and is_outside and not entry.op.endswith("_"):
+            steps.see_loose(given)
+        if not (report := steps.report) or steps.position.is_between_cycles:
+            return arguments, options
+        steps.see_op(entry, given)
+        line = self._line if may_write else line_of_frame(sys._getframe()) or "?"
+        arguments = steps.ops.see(entry.op, line, arguments, is_differentiated)
         if not is_outside:
             self._see_draws_and_statistics(report, entry, arguments, options, line)
-        elif not is_differentiated or entry.op.endswith("_") or self._steps.position.stage is not Stage.FORWARD:
+        elif not is_differentiated or entry.op.endswith("_") or steps.position.stage is not Stage.FORWARD:
             return arguments, options
         name = f"data for {entry.op} at {line}"
         if is_outside:
             report.sizes[name] = report.sizes.get(name, 0) + max(int(np.prod(tensor.shape)) for tensor in given)
-        is_entry = self._steps.data.is_data if is_outside else self._steps.data.is_from_outside
+        is_entry = steps.data.is_data if is_outside else steps.data.is_from_outside
         if not any(map(is_entry, given)) or entry.op.endswith("_"):
             return arguments, options
 
         def enter(tensor: Any) -> Any:
             role = TARGET if is_outside else ATTRIBUTE
-            return self._steps.data.take(report.step, ENTRY, name, role, tensor) if is_entry(tensor) else tensor
+            return steps.data.take(report.step, ENTRY, name, role, tensor) if is_entry(tensor) else tensor
 
         with self._dispatch.hidden():
             entered: tuple[Arguments, Options] = mapped(enter, (arguments, options))

@@ -50,6 +50,12 @@ def _past_own_frames(frame: Any) -> Any:
     return frame
 
 
+def loader_iterators() -> tuple[Any, Any]:
+    """The classes that hand out a DataLoader's batches, without workers and with them."""
+    iterators = importlib.import_module("paddle.io.dataloader.dataloader_iter")
+    return iterators._DataLoaderIterSingleProcess, iterators._DataLoaderIterMultiProcess
+
+
 class Sources:
     def __init__(self, take: Intercept, is_wanted: Callable[[], bool], position: Position) -> None:
         self._take, self._is_wanted, self._position = take, is_wanted, position
@@ -60,8 +66,7 @@ class Sources:
         wrap(paddle, "to_tensor", partial(self._make, False))
         for name in filter(partial(hasattr, paddle), _RANDOM):
             wrap(paddle, name, partial(self._make, True))
-        iterators = importlib.import_module("paddle.io.dataloader.dataloader_iter")
-        for iterator in (iterators._DataLoaderIterSingleProcess, iterators._DataLoaderIterMultiProcess):
+        for iterator in loader_iterators():
             wrap(iterator, "__next__", self._load)
 
     def _call(self, kind: str, place: str, is_drawn: bool, make: Callable[[], Any]) -> Any:
